@@ -16,7 +16,7 @@ import torch
 import distributed as dist
 from errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def join(args: Namespace) -> torch.device:
@@ -30,7 +30,7 @@ def join(args: Namespace) -> torch.device:
     device = dist.init(args.timeout, args.device)
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # By default each large tensor is mapped afresh, and the kernel zeroes its pages again at every step.
-        for option, value in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**30)):
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30)):
             ctypes.CDLL(None).mallopt(option, value)
     if args.workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
