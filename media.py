@@ -13,7 +13,18 @@ from torch import Tensor
 
 from errors import UserError
 
-__all__ = ["CROPS", "FILTERS", "decode", "fit", "format_size", "is_picture", "save_image", "to_tensor", "to_uint8"]
+__all__ = [
+    "CROPS",
+    "FILTERS",
+    "decode",
+    "fit",
+    "fixed_crop",
+    "format_size",
+    "is_picture",
+    "save_image",
+    "to_tensor",
+    "to_uint8",
+]
 
 CROPS = ("center", "random", "pad")
 FILTERS = ("bilinear", "bicubic", "lanczos", "box", "nearest")
@@ -105,6 +116,11 @@ def fit(image: Image.Image, size: tuple[int, int], crop: str = "center", resampl
         x0, y0, x1, y1 = (edge * old / new for edge, old, new in zip(box, image.size * 2, scaled * 2))
         return image.resize((width, height), method, (x0, y0, x1, y1))
     return image.resize(scaled, method).crop(box)
+
+
+def fixed_crop(crop: str | None) -> str:
+    """How to fit pictures that are shown or scored, for a model trained with `crop`: the same way, without chance."""
+    return "pad" if crop == "pad" else "center"
 
 
 def to_tensor(image: Image.Image) -> Tensor:

@@ -21,6 +21,7 @@ import gan_presets
 import training
 from dataset import Pictures
 from errors import blame
+from media import fixed_crop
 from model import AdaptiveP, Augment, Discriminator, Generator, update_average
 from scoring import Scorer
 from training import Run, flags
@@ -212,7 +213,7 @@ def main() -> None:
     labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
     fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
     data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, labels=labels)
-    val_crop, val_labels = "pad" if args.crop == "pad" else "center", None if data.classes else False
+    val_crop, val_labels = fixed_crop(args.crop), None if data.classes else False
     val = Pictures(args.val, **fit, crop=val_crop, labels=val_labels) if args.val else None
     scorer = Scorer(args, val, generative=True, classes=data.classes)
 

@@ -18,6 +18,7 @@ import distributed as dist
 import training
 from clips import Clips
 from errors import blame
+from media import fixed_crop
 from model import AdaptiveWeight, ClipDiscriminator, LeCam, MagViT, MagViTConfig, update_average
 from scoring import Perceptual, Scorer, load_perceptual
 from training import Run, flags
@@ -212,7 +213,7 @@ def main() -> None:
 
     window = {"frames": args.frames, "stride": args.frame_stride, "resample": args.resample}
     data = Clips(args.path, args.size, args.channels, **window, shift=True, crop=args.crop, mirror=args.mirror)
-    val_crop = "pad" if args.crop == "pad" else "center"
+    val_crop = fixed_crop(args.crop)
     val = Clips(args.val, args.size, args.channels, **window, crop=val_crop) if args.val else None
     perceptual = load_perceptual(args.perceptual, args.device)
     scorer = Scorer(args, val)

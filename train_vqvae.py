@@ -15,6 +15,7 @@ import distributed as dist
 import training
 from dataset import Pictures
 from errors import blame
+from media import fixed_crop
 from model import VQVAE, VQVAEConfig
 from scoring import Perceptual, Scorer, load_perceptual
 from training import Run, flags
@@ -124,7 +125,7 @@ def main() -> None:
         config = VQVAEConfig(**args.architecture)
 
     data = Pictures(args.path, args.size, args.channels, crop=args.crop, mirror=args.mirror, resample=args.resample)
-    val_crop = "pad" if args.crop == "pad" else "center"
+    val_crop = fixed_crop(args.crop)
     val = Pictures(args.val, args.size, args.channels, crop=val_crop, resample=args.resample) if args.val else None
     perceptual = load_perceptual(args.perceptual, args.device)
     scorer = Scorer(args, val)

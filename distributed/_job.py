@@ -155,9 +155,12 @@ def _meet(device: torch.device, host: int | None, seconds: float) -> tuple[c10d.
 
 
 @contextmanager
-def extra_time(seconds: float) -> Iterator[None]:
-    """Let this block take `seconds` more than the time-out. It is enough that the slow rank enters it."""
-    deadline = time.monotonic() + seconds
+def extra_time(seconds: float | None = None) -> Iterator[None]:
+    """Let this block take `seconds` more than the time-out, or twice the time-out. Only the slow rank need enter it.
+
+    Put it around each piece of a long job that has no collective, and the ranks that finish early wait for this one.
+    """
+    deadline = time.monotonic() + (job.watchdog.timeout if seconds is None and job.watchdog else seconds or 0)
     deadlines = job.watchdog.deadlines if job.watchdog else []
     deadlines.append(deadline)
     try:

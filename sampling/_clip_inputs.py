@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import distributed as dist
+import media
 import training
 from checkpoints import build_magvit, tokenizer_id
 from clips import _stream
@@ -21,7 +23,6 @@ from sources._codes import read_row
 from sources._lmdb import Reader, is_lmdb
 from sources._video import Video
 from sources._videos import Videos
-from training._command import progressing
 
 Pairs = Iterator[tuple[Tensor | None, Tensor]]  # each frame's input, if there is one, and its output
 
@@ -60,13 +61,13 @@ def find_videos(path: str, args: Namespace, checkpoint: dict[str, Any], model: M
 def input_frames(video: Video, args: Namespace, checkpoint: dict[str, Any], model: MagViT) -> Iterator[Tensor]:
     """Every frame as [1, C, H, W] on the device, fitted as in training, but never at random."""
     config, flags = model.config, checkpoint["flags"]
-    crop, resample = "pad" if flags.get("crop") == "pad" else "center", flags.get("resample", "bilinear")
+    crop, resample = media.fixed_crop(flags.get("crop")), flags.get("resample", "bilinear")
     return _feed(_stream(video, config.size, config.channels, crop, resample), args.device)
 
 
 def _feed(frames: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:
     for frame in frames:
-        with progressing():  # other ranks may be waiting for the end of a very long clip
+        with dist.extra_time():  # other ranks may be waiting for the end of a very long clip
             yield frame[None].to(device)
 
 

@@ -11,7 +11,6 @@ import distributed as dist
 import media
 import training
 from errors import UserError
-from training._command import progressing
 
 PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
@@ -52,7 +51,7 @@ def shares(count: int, batch: int) -> Iterator[range]:
     stride = batch * dist.get_world_size()
     with training.progress_bar(count, "sample") as bar:
         for start in range(dist.get_rank() * batch, count, stride):
-            with progressing():
+            with dist.extra_time():
                 yield range(start, min(start + batch, count))
             bar.update(min(stride, count - bar.n))
 

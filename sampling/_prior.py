@@ -12,7 +12,6 @@ import training
 from checkpoints import build_prior, open_checkpoint, tokenizer_id
 from errors import UserError, blame
 from model import VQVAE, PixelSNAIL, sample_codes
-from training._command import progressing
 
 from ._choices import choose_label, choose_seeds, labels_for, seed_stems
 from ._output import Output
@@ -73,7 +72,7 @@ def run(args: Namespace, checkpoint: dict[str, Any]) -> None:
             codes: list[Any] = [None]  # each level is the condition of the next
             labels = torch.tensor(labels_for(chosen, label, n_class), device=args.device)
             for prior, path in ((top, args.top), (bottom, args.bottom)):
-                with blame(path), progressing():
+                with blame(path), dist.extra_time():
                     own = labels if prior.config.n_class else None
                     codes.append(sample_codes(prior, chosen, codes[-1], own, progress=bar.update, **options))
             output.add(range(start, start + len(chosen)), vqvae.decode(*codes[1:]))

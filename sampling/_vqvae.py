@@ -38,7 +38,7 @@ def open_input(path: str, size: tuple[int, int], checkpoint: dict[str, Any], lab
     if checkpoint.get("upstream") and size == checkpoint["architecture"]["size"]:
         training.notice(f"{checkpoint['path']} stores no picture size, so it is upstream's 256. --size sets another.")
     flags = checkpoint["flags"]
-    crop, resample = "pad" if flags.get("crop") == "pad" else "center", flags.get("resample", "bilinear")
+    crop, resample = media.fixed_crop(flags.get("crop")), flags.get("resample", "bilinear")
     data = Pictures(path, size, checkpoint["architecture"]["channels"], crop=crop, resample=resample, labels=labels)
     check_readable(data)
     return data

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+import media
 from dataset import Pictures
 from errors import UnreadableError, UserError
 from model._features import InceptionFeatures
@@ -25,7 +26,7 @@ Result = tuple[dict[str, float], dict[str, Any]]  # the scores, and the settings
 def fitting(args: Namespace, channels: int, trained: dict[str, Any]) -> dict[str, Any]:
     """As the flags say, or else as the flags `trained` did, but never at random. It is noted in `args`."""
     args.channels = channels
-    args.crop = args.crop or ("pad" if trained.get("crop") == "pad" else "center")
+    args.crop = args.crop or media.fixed_crop(trained.get("crop"))
     args.resample = args.resample or trained.get("resample", "lanczos")
     return {name: getattr(args, name) for name in ("size", "channels", "crop", "resample")}
 

@@ -14,7 +14,6 @@ from tqdm import tqdm
 
 import distributed as dist
 from training import read_in_order
-from training._command import progressing
 
 _MESSAGE_CELLS = 2**22  # numbers in one collective, which may copy them
 
@@ -31,7 +30,7 @@ class Work:
         size = size or self.batch
         with _bar(count, what) as bar:
             for start in range(dist.get_rank() * size, count, dist.get_world_size() * size):
-                with progressing():
+                with dist.extra_time():
                     yield range(start, min(start + size, count))
                 bar.update(min(size * dist.get_world_size(), count - bar.n))
 

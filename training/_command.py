@@ -5,7 +5,6 @@ import io
 import shlex
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 from tqdm import tqdm
 
 import distributed as dist
-from distributed._job import job
 from errors import UserError
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -57,11 +55,6 @@ def progress_bar(total: int, unit: str, done: int = 0) -> tqdm:
     pause = 0.2 if sys.stderr.isatty() else 30  # a batch job's log file needs few lines
     bar: Any = functools.partial(tqdm, mininterval=pause, maxinterval=60, dynamic_ncols=True)
     return bar(total=total, initial=done, unit=unit, disable=not dist.is_primary())
-
-
-def progressing() -> AbstractContextManager:
-    """Around each piece of a long job with no collective in it, so that ranks that finish early wait for this one."""
-    return dist.extra_time(job.watchdog.timeout if job.watchdog else 0)
 
 
 def command_line(script: str, *arguments: object) -> str:

@@ -23,7 +23,6 @@ import distributed as dist
 from errors import UnreadableError, UserError
 from sources._base import spread
 
-from ._command import progressing
 from ._plan import Plan
 from ._seeds import derive, seed_all
 from ._stop import SIGNALS
@@ -164,5 +163,5 @@ def read_in_order(
             elif failed:
                 tqdm.write("\n".join(f"{failure}; left out" for failure in failed))
             if indices:
-                with progressing():
+                with dist.extra_time():
                     yield indices, to_device(samples, device)
