@@ -7,11 +7,14 @@ import zlib
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 import media
 from errors import UserError
 
 from ._base import Label, Source
 from ._labels import labels_from_folders, labels_from_json, portable
+from ._names import Names
 from ._tree import Tree
 
 
@@ -22,7 +25,7 @@ class Files(Source):
             path, single, "is not a zip, or is cut short. Give a folder of pictures, a zip or an LMDB's folder."
         )
         files = sorted(self._tree.files, key=lambda file: portable(file).replace("/", "\0"))
-        self._files = [file for file in files if media.is_picture(file)]
+        self._files = Names(filter(media.is_picture, files))
         others = [file for file in files if not media.is_picture(file)]
         tables = sorted((file for file in others if portable(file).split("/")[-1] == "dataset.json"), key=len)
         kinds = Counter(os.path.splitext(file)[1].lower() or "no extension" for file in others if file not in tables)
@@ -36,19 +39,23 @@ class Files(Source):
         names = [portable(file) for file in self._files]
         self._root = posixpath.dirname(posixpath.commonprefix([names[0], names[-1]]))
         table = next((t for t in tables if f"{self._root}/".startswith(portable(t)[: -len("dataset.json")])), None)
-        self._labels: list[Any] = []
         if table is None:
-            self._labels, self.classes = labels_from_folders([self._below_root(name) for name in names])
-            return
-        where, start = os.path.join(path, table), len(portable(table)) - len("dataset.json")
+            labels, self.classes = labels_from_folders([self._below_root(name) for name in names])
+        else:
+            labels, self.classes = self._read_labels(table, names, need_labels)
+        self._labels = np.array(labels)
+
+    def _read_labels(self, table: str, names: list[str], needed: bool) -> tuple[list[Any], list[str]]:
+        where, start = os.path.join(self.path, table), len(portable(table)) - len("dataset.json")
         try:
             text = self._read(table)
         except ValueError as error:
             raise UserError(f"cannot read {where}: {error}") from error
-        self._labels, self.classes, problem = labels_from_json(text, [n[start:] for n in names], where)
-        if problem and need_labels:
+        labels, classes, problem = labels_from_json(text, [n[start:] for n in names], where)
+        if problem and needed:
             raise UserError(problem)
         self.notes = [*self.notes, f"{problem} Labels are unused here."] if problem else self.notes
+        return labels, classes
 
     def _read(self, file: str) -> bytes:
         try:
@@ -67,10 +74,10 @@ class Files(Source):
         return portable(self._files[index])
 
     def label(self, index: int) -> Label:
-        return self._labels[index] if self._labels else 0
+        return self._labels[index].tolist() if len(self._labels) else 0
 
     def read(self, index: int) -> bytes:
         return self._read(self._files[index])
 
     def index_text(self) -> str:
-        return "\n".join(self._below_root(portable(file)) for file in self._files) + repr(self._labels)
+        return "\n".join(self._below_root(portable(file)) for file in self._files) + repr(self._labels.tolist())

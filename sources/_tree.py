@@ -1,17 +1,32 @@
 """The files in a folder or a zip, at any depth, or one file alone."""
 
+import bisect
 import os
+import struct
 import zipfile
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from operator import attrgetter
+from typing import IO
+
+import numpy as np
 
 from errors import UserError
 
 from ._labels import portable
+from ._names import Names
+
+_MEMBER_FIELDS = ("header_offset", "compress_type", "compress_size", "file_size", "CRC", "flag_bits")
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of two fields that lie before the data
 
 
 def _hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
+
+
+def _is_sample(member: str) -> bool:
+    parts = portable(member).split("/")
+    return bool(parts[-1]) and not any(map(_hidden, parts))
 
 
 def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -26,31 +41,45 @@ def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterato
                 yield prefix + entry.name
 
 
+class _Zip:
+    """A zip's index in arrays. A ZipFile takes 0.6 kB for each member, and each worker would need its own."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with zipfile.ZipFile(path) as archive:
+            members = {member.filename: member for member in archive.infolist() if _is_sample(member.filename)}
+        self.files = Names(sorted(members))
+        self._members = np.array([*map(attrgetter(*_MEMBER_FIELDS), map(members.get, self.files))], np.int64)
+
+    def open(self, file: str) -> IO[bytes]:
+        member = zipfile.ZipInfo(file)
+        for field, value in zip(_MEMBER_FIELDS, self._members[bisect.bisect_left(self.files, file)].tolist()):
+            setattr(member, field, value)
+        if member.flag_bits & 1:
+            raise zipfile.BadZipFile("it needs a password; unpack the zip first")
+        with ExitStack() as on_failure:
+            stream = on_failure.enter_context(open(self._path, "rb"))
+            stream.seek(member.header_offset)
+            stream.seek(sum(_LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size))), 1)
+            unpacked = zipfile.ZipExtFile(stream, "r", member, close_fileobj=True)  # it checks the CRC
+            on_failure.pop_all()
+        return unpacked  # type: ignore[return-value]
+
+
 class Tree:
     """`single` says that `path` is itself a sample. Any other file is taken for a zip; `not_zip` says if it is none."""
 
+    files: Sequence[str]
+
     def __init__(self, path: str, single: bool, not_zip: str) -> None:
         self._path = os.path.dirname(path) if single else path
-        self._is_zip = os.path.isfile(path) and not single
-        self._archives: dict[int, zipfile.ZipFile] = {}  # by process: a fork shares the file position
         try:
-            if self._is_zip:
-                members = {file: portable(file).split("/") for file in self._archive().namelist()}
-                self.files = [file for file, parts in members.items() if parts[-1] and not any(map(_hidden, parts))]
-            else:
-                self.files = [os.path.basename(path)] if single else list(_walk(path))
+            self._zip = _Zip(path) if os.path.isfile(path) and not single else None
+            self.files = self._zip.files if self._zip else Names([os.path.basename(path)] if single else _walk(path))
         except zipfile.BadZipFile as error:
             raise UserError(f"{path} {not_zip}") from error
         except OSError as error:
             raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
-    def _archive(self) -> zipfile.ZipFile:
-        if os.getpid() not in self._archives:
-            self._archives = {os.getpid(): zipfile.ZipFile(self._path)}
-        return self._archives[os.getpid()]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_archives": {}}
-
     def open(self, file: str) -> IO[bytes]:
-        return self._archive().open(file) if self._is_zip else open(os.path.join(self._path, file), "rb")
+        return self._zip.open(file) if self._zip else open(os.path.join(self._path, file), "rb")

@@ -39,7 +39,7 @@ class _Tree(Tree):
     def __init__(self, path: str) -> None:
         single = os.path.isfile(path) and (media.is_picture(path) or path.lower().endswith(MOVIES))
         super().__init__(path, single, f"is neither a whole zip nor a video ({', '.join(MOVIES)}, .gif, .webp).")
-        self.files.sort(key=_natural)
+        self.files = sorted(self.files, key=_natural)
 
     def read(self, file: str, limit: int = -1) -> bytes:
         with _reasons(), self.open(file) as stream:

@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import zipfile
 
 import lmdb
@@ -11,7 +12,7 @@ import torch
 from jobs import wait_for
 
 from dataset import Pictures
-from errors import UserError
+from errors import UnreadableError, UserError
 from training._loader import Reader, errands, in_workers
 from training._plan import Plan
 
@@ -54,6 +55,37 @@ def test_a_folder_and_its_zips_are_the_same_data(pictures, tmp_path):
         assert torch.equal(everything(path)[0], everything(folder)[0])
         assert everything(path, labels=True)[1].tolist() == [0, 0, 1]
     assert Pictures(pictures("other", CLASSES, seed=1), (16, 16)).fingerprint() != plain.fingerprint()
+
+
+@pytest.mark.parametrize("packing", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_a_zips_damaged_and_locked_members_are_named(pictures, tmp_path, packing):
+    names = ["a.png", "b é.png", "c.png", "d.png"]
+    folder, path = pictures(names=names), tmp_path / "data.zip"
+    with zipfile.ZipFile(path, "w", packing) as archive:
+        for name in reversed(names):
+            with archive.open(name, "w", force_zip64=True) as member:  # a longer header than the index shows
+                member.write((folder / name).read_bytes())
+        archive.getinfo("d.png").flag_bits |= 1
+        middle = archive.getinfo("c.png").header_offset + 100
+    whole = bytearray(path.read_bytes())
+    whole[middle] ^= 0xFF
+    path.write_bytes(whole)
+
+    data, plain = Pictures(path, (16, 16)), Pictures(folder, (16, 16))
+    assert all(torch.equal(data[n][0], plain[n][0]) for n in (0, 1))
+    for index, reason in ((2, "c.png"), (3, "d.png .* password")):
+        with pytest.raises(UnreadableError, match=reason):
+            data[index]
+
+
+def test_a_zips_index_is_no_object_for_each_file(tmp_path):
+    """A forked worker copies every page with a Python object that it reads."""
+    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
+        for number in range(20_000):
+            archive.writestr(f"{number % 500}/{number}.png", b"")
+    before = sys.getallocatedblocks()
+    data = Pictures(tmp_path / "data.zip", (16, 16), labels=True)
+    assert sys.getallocatedblocks() - before < len(data) / 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
