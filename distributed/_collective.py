@@ -35,8 +35,8 @@ def _checked(name: str, operation: Callable[[], object], site: str | None = None
     try:
         watchdog.announce(name if any_line else f"{name} at {state.place}")
         operation()
-    except torch.OutOfMemoryError:
-        raise
+    except (torch.OutOfMemoryError, torch.AcceleratorError, c10d.DistBackendError):
+        raise  # this rank's own fault, from CUDA or NCCL; the cause is on the error's later lines
     except RuntimeError as error:  # most often gloo's word for another rank's death
         state.detail += f", which failed ({str(error).partition(chr(10))[0][:200]}),"
         watchdog.investigate()

@@ -229,9 +229,10 @@ class Watchdog:
         self._wakeup.send(b"\0")
         for thread in self._threads:
             thread.join()  # a thread inside torch's code would abort the interpreter's shutdown
-        faulthandler.cancel_dump_traceback_later()
+        faulthandler.dump_traceback_later(self.timeout + GRACE, file=2, exit=True)  # NCCL can hang in its teardown
         if c10d.is_initialized():
             c10d.destroy_process_group()
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _main_stack() -> list:

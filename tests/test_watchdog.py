@@ -78,6 +78,33 @@ def test_under_srun_where_rank_0_serves_the_store(jobs, fault):
     assert all(bool(result.codes[0]) == (fault != "none") for result in results[-2:])
 
 
+def test_a_rank_whose_nccl_call_fails_is_blamed_with_the_whole_error(jobs):
+    script = jobs.script("""
+        import time, torch, distributed as dist
+        dist.init()
+
+        def queued(tensor):
+            if dist.get_rank() == 1:
+                raise torch.distributed.DistBackendError("NCCL error\\nno space in /dev/shm")
+
+        torch.distributed.all_reduce = queued
+        dist.all_reduce(torch.ones(4))
+        time.sleep(1e6)  # as in a wait for the GPU
+    """)
+    result = jobs.run(script, ranks=3)
+    assert result.culprits == ["rank 1"] and "no space in /dev/shm" in result.text
+
+
+def test_a_teardown_that_hangs_ends_with_its_stack(jobs):
+    script = jobs.script("""
+        import time, torch, distributed as dist
+        dist.init(timeout=2)
+        torch.distributed.destroy_process_group = lambda: time.sleep(1e6)
+    """)
+    result = jobs.start(script, ranks=2).wait(60)
+    assert all(result.codes) and "in _close" in result.text
+
+
 def test_a_healthy_run_says_nothing(jobs):
     assert jobs.run(jobs.script(LOOP), "none", 0, 8, ranks=3).ok().text == ""
 
