@@ -66,8 +66,11 @@ class _RunningPair:
         """Call once a step on every rank. Without `keep`, as after a skipped update, the step is forgotten."""
         parts, self._parts = self._parts, []
         if keep:
-            sums = total([F.pad(part, (0, 1), value=1) for part in parts], (3,))
-            self._means.lerp_(sums[:2] / sums[2], 1 - self._decay)
+            self._means.lerp_(self._combine(parts, total), 1 - self._decay)
+
+    def _combine(self, parts: list[Tensor], total: _Sum) -> Tensor:
+        sums = total([F.pad(part, (0, 1), value=1) for part in parts], (3,))
+        return sums[:2] / sums[2]
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"means": self._means}
@@ -97,6 +100,9 @@ class AdaptiveWeight(_RunningPair):
     def __init__(self, device: torch.device, share: float, limit: float) -> None:
         super().__init__(device, decay=0.9)
         self._share, self._limit = share, limit
+
+    def _combine(self, parts: list[Tensor], total: _Sum) -> Tensor:
+        return total([norms.square() for norms in parts], (2,)).sqrt()  # the norms over the whole batch
 
     @property
     def value(self) -> Tensor:

@@ -152,6 +152,18 @@ def test_the_adaptive_weight_gives_its_share_and_stops_at_its_limit():
         assert adaptive.value.item() == pytest.approx(expected)
 
 
+def test_the_adaptive_weight_does_not_depend_on_the_micro_batch():
+    def weight(micro_batch):
+        adaptive = AdaptiveWeight(torch.device("cpu"), share=0.1, limit=10)
+        for slopes in torch.tensor([1.0, 2, 5, 30]).split(micro_batch):
+            plain, judged = adaptive.split(torch.zeros(micro_batch, requires_grad=True))
+            (plain * slopes + judged).sum().backward()
+        adaptive.update(total)
+        return adaptive.value.item()
+
+    assert [weight(1), weight(2), weight(4)] == pytest.approx([0.1 * 930**0.5 / 2] * 3)
+
+
 def test_lecam_reads_its_anchors_as_they_stood_and_forgets_a_skipped_step():
     lecam, real, fake = LeCam(torch.device("cpu")), torch.tensor([3.0]), torch.tensor([-1.0])
     assert lecam(real, fake) == lecam(real, fake) == 10
