@@ -86,7 +86,7 @@ def train_tokenizer(
                 loss = loss + g_loss  # its gradient is weighted on the way back through `judged`
                 run.log(g=g_loss, gan_weight=state.adaptive.value)
                 fakes.append(out.detach())
-        run.backward(loss, inputs=list(model.parameters()))
+        run.backward(loss, inputs=[p for p in model.parameters() if p.requires_grad])  # not the discriminator's
         seen.append(quantized)
 
     run.average_gradients(model)
@@ -171,7 +171,7 @@ def make_parser() -> flags.TrainingParser:
     add("--n_res_block", type=flags.positive, default=2, help="residual blocks on each level")
     add("--space_compression", type=flags.positive, default=8, help="pixels along a token's side; a power of 2")
     add("--time_compression", type=flags.positive, default=4, help="frames under a token; a power of 2")
-    add("--space_attention", action="store_true", help="attend within each frame of tokens")
+    add("--space_attention", action=BooleanOptionalAction, default=False, help="attend within each frame of tokens")
     add("--time_attention", type=flags.natural, default=0, help="attend to this many frames of tokens; 0 does not")
     add("--quantizer", choices=("lfq", "fsq", "vq"), default="lfq", help="signs, a grid, or a learnt codebook")
     add("--embed_dim", type=flags.positive, default=18, help="fsq, vq: width of a token's vector")
@@ -194,7 +194,7 @@ def make_parser() -> flags.TrainingParser:
     add("--d_reg_every", type=flags.positive, default=16, help="steps between gradient penalties")
     add("--lecam", type=flags.weight, default=0.001, help="weight of the LeCam regulariser")
     add("--warmup", type=flags.natural, default=1000, help="steps over which the learning rate rises")
-    add("--decay_lr", action="store_true", help="then let it fall in a line to zero")
+    add("--decay_lr", action=BooleanOptionalAction, help="then let it fall in a line to zero")
     add("--ema_decay", type=flags.fraction, default=0.999, help="of the weights' moving average, for each step")
     add("--clip", type=flags.weight, default=1.0, help="the largest gradient norm; 0 does not clip")
     add("--activation_checkpointing", action=BooleanOptionalAction, help="less memory, for a slower step")
@@ -205,8 +205,11 @@ def make_parser() -> flags.TrainingParser:
 @training.command
 def main() -> None:
     args = training.setup(make_parser())
-    unused = {"lfq": ["embed_dim", "levels", "n_embed"], "fsq": ["bits", "n_embed"], "vq": ["bits", "levels"]}
-    training.warn_unused(args, f"with --quantizer {args.quantizer}", *unused[args.quantizer])
+    own = {"lfq": ["bits", "entropy_weight"], "fsq": ["embed_dim", "levels"], "vq": ["embed_dim", "n_embed"]}
+    unused = sorted({name for names in own.values() for name in names} - set(own[args.quantizer]))
+    training.warn_unused(args, f"with --quantizer {args.quantizer}", *unused)
+    if not args.gan_weight:
+        training.warn_unused(args, "with --gan_weight 0", "gan_start", "gan_weight_max", "r1", "d_reg_every", "lecam")
     with blame():
         config = MagViTConfig(**args.architecture)
         config.check_frames(args.frames)
@@ -235,6 +238,8 @@ def main() -> None:
 
     cap = 2**26 // (args.frames * args.size[0] * args.size[1] * args.channel)  # one clip of the paper's shape
     run = Run(args, data, val=val, max_micro_batch=cap, fixed_micro_batch=args.quantizer == "lfq", **vars(state))
+    if args.gan_weight and args.gan_start > run.total_steps:
+        training.notice(f"This run ends before the discriminator joins, at --gan_start {args.gan_start}.")
     train(args, run, state, perceptual, scorer)
 
     sample = training.command_line("sample", "--ckpt", run.checkpoint, "--input", args.path, f"{args.out}/result.png")

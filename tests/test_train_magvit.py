@@ -92,6 +92,16 @@ def test_a_picture_tokenizer_carries_over_to_video(jobs):
     assert all(torch.allclose(x, video[name], atol=1e-7) for name, x in part(pictures, "model").items())
 
 
+def test_the_decoder_alone_can_be_tuned_and_attention_dropped(jobs):
+    first = train(jobs, "first", "--iter 1 --space_attention --gan_weight 0")
+    line = "    discriminator = ClipDiscriminator(config)"
+    script = jobs.edited("train_magvit.py", (line, f"    model.encoder.requires_grad_(False)\n{line}"))
+    text = jobs.run(script, "demo", TINY, "--finetune", first, "--no-space_attention --iter 1 --out tuned").ok().text
+    assert "space.qkv.weight: only in the file" in text and "ends before the discriminator joins" in text
+    before, after = part(first, "model"), part(jobs.cwd / "tuned/checkpoint/000001.pt", "model")
+    assert {name.split(".")[0] for name, x in after.items() if not torch.equal(x, before[name])} == {"decoder"}
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
