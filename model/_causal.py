@@ -47,7 +47,8 @@ class FrameNorm(nn.GroupNorm):
         super().__init__(groups, channel, affine=affine)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(x), -1)).transpose(1, 2)
+        out = super().forward(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(x), -1)).transpose(1, 2)
+        return out.to(x.dtype, memory_format=torch.channels_last_3d)  # on CUDA it comes back in float32, channels first
 
 
 class AdaptiveNorm(nn.Module):

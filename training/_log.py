@@ -40,7 +40,8 @@ class Means:
         """Add up what all ranks have logged, and name each unreadable sample once."""
         mine = {}
         for name, entries in self._waiting.items():
-            sums = torch.stack([torch.as_tensor(entry[0], dtype=torch.float64) for entry in entries]).tolist()
+            device = next((x.device for x, *_ in entries if isinstance(x, Tensor) and not x.is_cpu), None)
+            sums = torch.stack([torch.as_tensor(x, dtype=torch.float64, device=device) for x, *_ in entries]).tolist()
             mine[name] = [(x, count) for x, (_, count, drop) in zip(sums, entries) if math.isfinite(x) or not drop]
         ranks = dist.all_gather((mine, set(self.failures)))
         self._waiting.clear()
