@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 __all__ = ["FSQ", "LFQ", "VQ", "Quantized", "Quantizer"]
 
-_SEARCH_CELLS = 2**24  # distances held at once: 64 MB
+_CPU_CELLS, _GPU_CELLS = 2**20, 2**24  # distances held at once: 4 MB stay in cache, and 64 MB spare kernel launches
 _SHARPNESS = 8.0  # LFQ's logit for each unit of input: a bit that sits on its code is 99.97% sure
 
 
@@ -103,7 +103,7 @@ class VQ(Quantizer):
     def _nearest(self, rows: Tensor) -> Tensor:
         with torch.autocast(rows.device.type, enabled=False):  # squares overflow fp16, and bf16 picks other codes
             norms = self.codebook.square().sum(1)  # |x - e|² = |e|² - 2 x·e + a term that no code changes
-            chunks = rows.split(max(1, _SEARCH_CELLS // self.n_embed))
+            chunks = rows.split(max(1, (_CPU_CELLS if rows.is_cpu else _GPU_CELLS) // self.n_embed))
             return torch.cat([torch.addmm(norms, chunk, self.codebook.T, alpha=-2).min(1).indices for chunk in chunks])
 
     def lookup(self, codes: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ def test_quantizers_share_one_interface(kind, shape):
 
 
 def test_the_search_in_chunks_finds_the_nearest_code(monkeypatch):
-    monkeypatch.setattr("model.quantize._SEARCH_CELLS", 100)
+    monkeypatch.setattr("model.quantize._CPU_CELLS", 100)
     torch.manual_seed(0)
     quantizer, vectors = VQ(4, 32), 0.01 * torch.randn(50, 4, 1)
     assert torch.equal(quantizer(vectors).codes[:, 0], torch.cdist(vectors[..., 0], quantizer.codebook).argmin(1))
