@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["reflect_pad", "upfirdn2d"]
-
 _Pair = tuple[int, int]
 _Sides = tuple[int, int, int, int]
 

@@ -14,8 +14,6 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["unpickle"]
-
 # A StyleGAN2 snapshot takes some tens of thousands of steps. A step allocates little beyond the bytes that it reads.
 _MAX_STEPS = 1_000_000
 _MAX_DEPTH = 64

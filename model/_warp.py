@@ -8,8 +8,6 @@ from torch import Tensor
 
 from ._resample import reflect_pad, upfirdn2d
 
-__all__ = ["warp"]
-
 
 def warp(images: Tensor, source_x: Tensor, source_y: Tensor, lowpass: Tensor) -> Tensor:
     """Enlarge 2x, sample bilinearly and shrink again; outside its frame the picture is mirrored without end.

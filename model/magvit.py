@@ -1,7 +1,6 @@
 """The MagViT2 video tokenizer (Yu et al. 2024, "Language Model Beats Diffusion")."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ._causal import AdaptiveNorm, CausalConv, FrameNorm, Memory, ResBlock, SpaceAttention, TimeAttention, Upsample
+from ._tokenizer_checks import check_quantizer, check_size
 from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer
 
 __all__ = ["MagViT", "MagViTConfig"]
@@ -39,18 +39,8 @@ class MagViTConfig:
         for name in ("space_compression", "time_compression"):
             if getattr(self, name) not in (1, 2, 4, 8, 16, 32):
                 raise ValueError(f"{name} must be 1, 2, 4, 8, 16 or 32, not {getattr(self, name)}.")
-        cell = self.space_compression
-        if any(side < cell or side % cell for side in self.size):
-            sizes = ([cell * max(1, to(side / cell)) for side in self.size] for to in (math.floor, math.ceil))
-            given, *near = ("x".join(map(str, dict.fromkeys(size))) for size in (self.size, *sizes))
-            near_text = " or ".join(dict.fromkeys(near))
-            raise ValueError(f"size {given} is not a multiple of {cell}, the pixels under a token. Try {near_text}.")
-        if self.quantizer not in ("lfq", "fsq", "vq"):
-            raise ValueError(f"quantizer must be lfq, fsq or vq, not {self.quantizer}.")
-        if not 1 <= self.bits <= 24:
-            raise ValueError(f"bits must be from 1 to 24, not {self.bits}: the batch entropy visits every code.")
-        if min(self.levels, default=0) < 2 or math.prod(self.levels) > 2**24:
-            raise ValueError("levels must each be at least 2, with a product of at most 2^24. Try 8,8,8,5,5,5.")
+        check_size(self.size, self.space_compression, "a token")
+        check_quantizer(self.quantizer, self.bits, self.levels)
 
     def check_frames(self, frames: int) -> None:
         """Raise ValueError unless `forward` takes clips of this length."""

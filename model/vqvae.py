@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ._tokenizer_checks import check_quantizer, check_size
 from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer, _Totals
 
 __all__ = ["VQVAE", "VQVAEConfig"]
@@ -31,19 +32,10 @@ class VQVAEConfig:
     bits: int = 9
 
     def __post_init__(self) -> None:
-        if any(side < 8 or side % 8 for side in self.size):
-            below, above = ([max(8, 8 * to(side / 8)) for side in self.size] for to in (math.floor, math.ceil))
-            near = " or ".join(dict.fromkeys(f"{h}" if h == w else f"{h}x{w}" for h, w in (below, above)))
-            given = "x".join(map(str, dict.fromkeys(self.size)))
-            raise ValueError(f"size {given} is not a multiple of 8, the pixels under a top code. Try {near}.")
+        check_size(self.size, 8, "a top code")
+        check_quantizer(self.quantizer, self.bits, self.levels)
         if self.channel < 2:
             raise ValueError("channel must be at least 2, as the outer layers have half as many.")
-        if self.quantizer not in ("vq", "fsq", "lfq"):
-            raise ValueError(f"quantizer must be vq, fsq or lfq, not {self.quantizer}.")
-        if not 1 <= self.bits <= 24:
-            raise ValueError(f"bits must be from 1 to 24, not {self.bits}: the batch entropy visits every code.")
-        if min(self.levels, default=0) < 2 or math.prod(self.levels) > 2**24:
-            raise ValueError("levels must each be at least 2, with a product of at most 2^24. Try 8,8,8.")
 
 
 class _ResBlock(nn.Module):
