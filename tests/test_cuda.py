@@ -1,9 +1,14 @@
 """The CUDA path: on fake tensors and mocks anywhere, and for real where there is a GPU."""
 
+import os
+
 import pytest
+import test_ranks
+import test_train_gan
+import test_train_magvit
+import test_train_pixelsnail
 import torch
-from jobs import assert_same_bits
-from test_ranks import TINY
+from jobs import ROOT, assert_same_bits
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import distributed as dist
@@ -58,15 +63,24 @@ def test_init_takes_the_local_ranks_gpu_and_the_backend_that_can_work(jobs, gpus
     jobs.run(script, ranks=2).ok()
 
 
+RECIPES = {
+    "vqvae": test_ranks.TINY,
+    "pixelsnail": test_train_pixelsnail.TINY,
+    "gan": f"{test_train_gan.TINY} --mbstd 2 --augment --augment_p 0.5",
+    "magvit": f"{test_train_magvit.TINY} --gan_start 2 --d_reg_every 2 --space_attention --time_attention 2",
+}
+
+
 def on_gpus(jobs, script, *flags, ranks):
-    env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(GPUS)))}
-    return jobs.torchrun(script, "demo", TINY, "--device cuda", *flags, ranks=ranks, env=env).wait().ok()
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))}
+    return jobs.torchrun(script, "demo", *flags, "--device cuda", ranks=ranks, env=env).wait().ok()
 
 
 @pytest.mark.skipif(GPUS < 1, reason="needs a GPU")
 @pytest.mark.parametrize("amp", ["off", "bf16", "fp16"])
-def test_gpus_give_the_same_bits_on_any_ranks(jobs, amp):
-    script, flags = jobs.edited("train_vqvae.py"), f"--deterministic --amp {amp}"
+@pytest.mark.parametrize("model", RECIPES)
+def test_gpus_give_the_same_bits_on_any_ranks(jobs, model, amp):
+    script, flags = ROOT / f"train_{model}.py", [RECIPES[model], f"--deterministic --amp {amp}"]
     on_gpus(jobs, script, flags, "--iter 8 --out one", ranks=1)
     on_gpus(jobs, script, flags, "--iter 4 --out more", ranks=2)
     on_gpus(jobs, script, flags, "--iter 8 --out more", ranks=3)
@@ -77,5 +91,5 @@ def test_gpus_give_the_same_bits_on_any_ranks(jobs, amp):
 def test_a_resume_leaves_nothing_extra_on_gpu_0(jobs):
     check = "    assert dist.is_primary() or not torch._C._cuda_hasPrimaryContext(0)\n    sample = training"
     script = jobs.edited("train_vqvae.py", ("    sample = training", check))
-    on_gpus(jobs, script, "--iter 2 --out run", ranks=2)
-    assert "resuming" in on_gpus(jobs, script, "--iter 4 --out run", ranks=2).text
+    on_gpus(jobs, script, RECIPES["vqvae"], "--iter 2 --out run", ranks=2)
+    assert "resuming" in on_gpus(jobs, script, RECIPES["vqvae"], "--iter 4 --out run", ranks=2).text
