@@ -17,6 +17,8 @@ from ._labels import labels_from_folders, labels_from_json, portable
 from ._names import Names
 from ._tree import Tree
 
+_MAX_BYTES = 2**30  # more than any picture within Pillow's limit; a file is read whole before that is checked
+
 
 class Files(Source):
     def __init__(self, path: str, need_labels: bool) -> None:
@@ -59,6 +61,10 @@ class Files(Source):
 
     def _read(self, file: str) -> bytes:
         try:
+            if (size := self._tree.size(file)) > _MAX_BYTES:
+                raise ValueError(
+                    f"it has {size / 2**30:.1f} GiB, and the limit is {_MAX_BYTES / 2**30:g}; scale it down"
+                )
             with self._tree.open(file) as stream:
                 return stream.read()
         except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:

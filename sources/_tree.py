@@ -51,10 +51,13 @@ class _Zip:
         self.files = Names(sorted(members))
         self._members = np.array([*map(attrgetter(*_MEMBER_FIELDS), map(members.get, self.files))], np.int64)
 
-    def open(self, file: str) -> IO[bytes]:
+    def member(self, file: str) -> zipfile.ZipInfo:
         member = zipfile.ZipInfo(file)
         for field, value in zip(_MEMBER_FIELDS, self._members[bisect.bisect_left(self.files, file)].tolist()):
             setattr(member, field, value)
+        return member
+
+    def open(self, member: zipfile.ZipInfo) -> IO[bytes]:
         if member.flag_bits & 1:
             raise zipfile.BadZipFile("it needs a password; unpack the zip first")
         with ExitStack() as on_failure:
@@ -82,4 +85,8 @@ class Tree:
             raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
     def open(self, file: str) -> IO[bytes]:
-        return self._zip.open(file) if self._zip else open(os.path.join(self._path, file), "rb")
+        return self._zip.open(self._zip.member(file)) if self._zip else open(os.path.join(self._path, file), "rb")
+
+    def size(self, file: str) -> int:
+        """In bytes, unpacked."""
+        return self._zip.member(file).file_size if self._zip else os.path.getsize(os.path.join(self._path, file))
