@@ -135,6 +135,7 @@ class _Probe:
             return _now(device) - start
 
         yield from timed(_WARM_UP)
+        _reset_peak(device)  # only now, as cuDNN's first trials take memory that training does not
         step_seconds = (yield from timed(self.steps)) / self.steps
         figures |= {"step_seconds": step_seconds, "images_per_second": run._plan.batch / step_seconds}
         figures["peak_mb"] = max(dist.all_gather(_peak_bytes(device))) / 2**20
@@ -200,7 +201,6 @@ def _measure(name: str, args: Namespace, extra: list[str], out: str) -> dict[str
     probe = _Probe(device, period, args.steps or (2 if args.quick else 16))
     words = [args.data, *str(sizes[2 if args.quick else device.type == "cuda"]).split(), *extra]
     launch = f"--device {device} --workers {args.workers} --timeout {args.timeout} --iter {probe.total_steps}".split()
-    _reset_peak(device)
     with (
         patch.object(sys, "argv", [f"train_{name}.py", *words, *launch, "--sample_every=0", "--out", out]),
         patch.object(Run, "steps", lambda run: probe.steps_of(run)),
@@ -255,7 +255,7 @@ def _share(part: str, figures: dict[str, Any]) -> str:
 @training.command
 def _main() -> None:
     parser = flags.Parser(__doc__)
-    add = parser.add_argument
+    add = parser.add_argument_group("what to time").add_argument
     add("--models", type=flags.list_of(str), default=",".join(_CASES), help="which scripts")
     add("--data", default="demo", help="what to train on; the demo's codes are 4x4 and 8x8")
     add("--steps", type=flags.positive, help="steps to time (default: 16, or 2 if quick)")

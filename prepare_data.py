@@ -9,7 +9,6 @@ import os
 from argparse import Namespace
 
 from torch.utils.data import Dataset
-from tqdm import tqdm
 
 import distributed as dist
 import media
@@ -50,15 +49,16 @@ class _Encoder(Dataset):
 
 def _parse() -> Namespace:
     parser = flags.Parser(__doc__)
-    add = parser.add_argument
-    add("path", metavar="DATA", help="a folder or zip of pictures")
+    parser.add_argument("path", metavar="DATA", help="a folder or zip of pictures")
+    add = parser.add_argument_group("what to store").add_argument
     add("--out", required=True, metavar="LMDB", help="the folder to write")
     add("--size", type=flags.list_of(flags.size), default="128,256,512,1024", help="pixels, each 64 or 64x96")
     add("--channels", type=int, choices=(1, 3, 4), default=3, help="grey, RGB or RGBA")
     add("--crop", choices=("center", "pad"), default="center", help="how to reach the size's shape")
     add("--resample", choices=media.FILTERS, default="lanczos", help="the resize filter")
     add("--format", choices=("png", "jpeg"), default="png", help="png is lossless; jpeg has quality 100")
-    add("--n_worker", "--workers", type=flags.natural, default=min(8, os.cpu_count() or 1), help="processes")
+    add = parser.add_argument_group("processes").add_argument
+    add("--n_worker", "--workers", type=flags.natural, default=min(8, os.cpu_count() or 1), help="how many resize")
     args = parser.parse_args()
     if args.format == "jpeg" and args.channels == 4:
         raise UserError("--format jpeg cannot hold the alpha of --channels 4. Use --format png.")
@@ -77,10 +77,10 @@ def _main() -> None:
     with (
         writing(args.out, "--out", {"classes": list(source.classes)}) as writer,
         in_workers(_Encoder(source, args), range(0, len(source), _CHUNK), args.n_worker) as chunks,
+        training.progress_bar(len(source), "picture") as bar,
     ):
-        for index, pictures in enumerate(
-            tqdm(itertools.chain.from_iterable(chunks), total=len(source), unit="picture")
-        ):
+        for index, pictures in enumerate(itertools.chain.from_iterable(chunks)):
+            bar.update()
             if isinstance(pictures, UnreadableError):
                 training.notice(f"{pictures}; left out")
             else:

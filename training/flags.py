@@ -91,6 +91,19 @@ def _amp(text: str) -> str:
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=32, width=120)
+
+    def add_usage(self, usage: str | None, actions: Any, groups: Any, prefix: str | None = None) -> None:
+        needed = [action for action in actions if action.required or not action.option_strings]
+        self._prog += " [flags]"
+        super().add_usage(usage, needed, [], prefix)
+
+    def _get_default_metavar_for_optional(self, action: argparse.Action) -> str:
+        if action.type in (positive, natural):
+            return "N"
+        return "X" if action.type in (rate, real, weight, fraction) else action.dest.upper()
+
     def _get_help_string(self, action: argparse.Action) -> str:
         shown = action.default is not False and action.default not in (None, argparse.SUPPRESS)
         return f"{action.help} (default: %(default)s)" if shown else action.help or ""
@@ -113,7 +126,12 @@ class Parser(argparse.ArgumentParser):
         add = self.add_argument_group("processes and devices").add_argument
         add("--device", help="cpu or cuda (default: a GPU if there is one)")
         add("--workers", type=natural, help="loader processes for each rank (default: by the free cores)")
-        add("--timeout", type=_duration, default=DEFAULT_TIMEOUT, help="seconds without progress that end the job")
+        add(
+            "--timeout",
+            type=_duration,
+            default=f"{DEFAULT_TIMEOUT:g}",
+            help="seconds without progress that end the job",
+        )
         add("--n_gpu", type=positive, help="start this many ranks, in place of torchrun")
         add("--dist_url", default="auto", help="with --n_gpu, where the ranks meet: tcp://127.0.0.1:PORT")
         add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # torch.distributed.launch passes it
