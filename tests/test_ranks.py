@@ -1,6 +1,7 @@
 """The first and third promises, on the real script."""
 
 import pytest
+import torch
 from jobs import assert_close, assert_same_bits, log_rows, tensors
 
 TINY = "--size 16 --channel 8 --n_res_channel 4 --embed_dim 4 --n_embed 16 --batch 12 --log_every 2 --n_sample 2"
@@ -39,3 +40,18 @@ def test_a_resume_on_the_same_ranks_is_exact_without_deterministic(jobs):
     unbroken = train(jobs, "unbroken", "--iter 20 --mirror", ranks=2)
     train(jobs, "resumed", "--iter 10 --mirror", ranks=2)
     assert_same_bits(unbroken, train(jobs, "resumed", "--iter 20 --workers 1", ranks=2))
+
+
+def test_a_resume_at_step_one_million_reads_only_the_samples_that_follow(jobs):
+    first = train(jobs, "run", "--iter 1")
+    late = torch.load(first, weights_only=True) | {"step": 10**6, "images": 12 * 10**6}
+    torch.save(late, first.with_name("1000000.pt"))
+    count = """    reads, read = [], Pictures.__getitem__
+    Pictures.__getitem__ = lambda *sample: reads.append(1) or read(*sample)
+    train(args, run, model, optimizer, perceptual, scorer)
+    print(len(reads), "reads")
+"""
+    script = jobs.edited("train_vqvae.py", ("    train(args, run, model, optimizer, perceptual, scorer)\n", count))
+    text = jobs.run(script, "demo", "--out run --iter 1000002 --workers 0").ok().text
+    assert f"{2 * 12 + 2} reads" in text  # two steps and the preview
+    assert log_rows(jobs.cwd / "run")[-1]["step"] == 1000002 and first.with_name("1000002.pt").exists()
