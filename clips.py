@@ -19,6 +19,7 @@ from sources._videos import Videos
 __all__ = ["Clips", "read_video"]
 
 _NAMED = 20  # unusable videos that get a line each
+_WINDOW_PIXELS = 2**27  # 2,048 frames of 256 px; a sample is held whole
 
 
 class Clips(Dataset[Tensor]):
@@ -26,6 +27,7 @@ class Clips(Dataset[Tensor]):
 
     A video gives as many samples as windows fit into it end to end. With `shift` each begins anywhere in its share of
     the video. That, crops and flips draw from Python's `random`, which training seeds for each sample.
+    With `together` every rank makes this call, and they share the reading of the movies' headers.
     """
 
     def __init__(
@@ -40,11 +42,17 @@ class Clips(Dataset[Tensor]):
         crop: str = "center",
         mirror: bool = False,
         resample: str = "bilinear",
+        together: bool = False,
     ) -> None:
+        if frames * size[0] * size[1] > _WINDOW_PIXELS:
+            raise UserError(
+                f"--frames {frames} at --size {media.format_size(size)} is past the limit of {_WINDOW_PIXELS:,} "
+                "pixels in a clip. Lower one of them."
+            )
         self._path, self._size, self._channels = os.fspath(path), size, channels
         self._frames, self._stride, self._span = frames, stride, (frames - 1) * stride + 1
         self._shift, self._crop, self._mirror, self._resample = shift, crop, mirror, resample
-        found = Videos(self._path, size, stills=frames == 1)
+        found = Videos(self._path, size, stills=frames == 1, together=together)
         self._videos = [video for video in found.videos if video.length >= self._span]
         self._ends = list(itertools.accumulate(max(1, video.length // (frames * stride)) for video in self._videos))
         self._fingerprint = found.fingerprint

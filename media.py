@@ -2,8 +2,12 @@
 
 import io
 import math
+import os
 import random
+import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +15,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from errors import UserError
+from errors import UserError, blame
 
 __all__ = [
     "CROPS",
@@ -59,11 +63,7 @@ def decode(data: bytes, channels: int = 3) -> Image.Image:
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith(("I", "F")):
                 image = _to_8_bits(image)
-            if image.has_transparency_data:
-                image = image.convert("RGBA")
-                if channels != 4:
-                    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-            return image.convert(_MODES[channels])
+            return _with_channels(image, channels)
     except UnidentifiedImageError as error:
         raise ValueError("not a picture in a known format" if data else "the file is empty") from error
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
@@ -72,6 +72,12 @@ def decode(data: bytes, channels: int = 3) -> Image.Image:
         raise
     except Exception as error:  # Pillow's readers raise many kinds on damaged bytes
         raise ValueError(str(error) or type(error).__name__) from error
+
+
+def _with_channels(image: Image.Image, channels: int) -> Image.Image:
+    if image.has_transparency_data and channels != 4:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(_MODES[channels])
 
 
 def _rescale_colour_key(image: Image.Image) -> None:
@@ -141,8 +147,30 @@ def save_image(images: Tensor, path: str | Path, columns: int | None = None) -> 
     rows = math.ceil(count / columns)
     cells = torch.cat([pixels, pixels.new_zeros(rows * columns - count, channels, height, width)])
     grid = cells.unflatten(0, (rows, columns)).permute(0, 3, 1, 4, 2).reshape(rows * height, columns * width, channels)
+    if (kind := Image.registered_extensions().get(Path(path).suffix.lower())) not in Image.SAVE:
+        raise UserError(f"cannot write {path}: its extension names no picture format. Use .png.")
+    with blame(f"cannot write {path}"), _staged(Path(path)) as partial:
+        Image.fromarray(grid.squeeze(2).numpy()).save(partial, kind, quality=95)
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    """A hidden name for a file or folder, which becomes `path` once it is whole.
+
+    Unlike a checkpoint it is not synced: there may be thousands, and they can be made again.
+    """
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+
+    def discard() -> None:
+        with suppress(OSError):
+            (shutil.rmtree if partial.is_dir() else os.unlink)(partial)
+
+    discard()  # a killed process may have had this id
     try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(grid.squeeze(2).numpy()).save(path, quality=95)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        os.replace(partial, path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        discard()

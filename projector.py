@@ -155,7 +155,7 @@ def _main() -> None:
     sets = [open_input(path, size, checkpoint, labels=by_folder) for path in args.files]
     names, labels = [data.name(n) for data in sets for n in range(len(data))], _labels(args, sets, checkpoint)
     files = [Path(args.out, f"{numbered(n, len(names), name)}.pt") for n, name in enumerate(names)]
-    claim_folder(args.out, [file.stem + suffix for file in files for suffix in (".png", *video.ANIMATIONS)])
+    claim_folder(args.out, [file.stem + suffix for file in files for suffix in (".png", *video._ANIMATIONS)])
 
     distance = load_distance(args.perceptual, args.device)
     if args.noise_regularize is None:  # upstream's weight would freeze a small picture's noise (docs/projection.md)

@@ -15,9 +15,9 @@ from torch import Tensor
 import media
 from errors import UserError, import_extra
 
-__all__ = ["ANIMATIONS", "save_video"]
+__all__ = ["save_video"]
 
-ANIMATIONS = (".gif", ".webp", ".mp4")
+_ANIMATIONS = (".gif", ".webp", ".mp4")
 
 
 def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: float = 25) -> int:
@@ -26,10 +26,10 @@ def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: floa
     Only WebP keeps alpha; the others lay it over white. The file gets its name once it is whole.
     """
     path, suffix = Path(path), Path(path).suffix.lower()
-    if suffix not in ANIMATIONS:
-        raise UserError(f"{path}: cannot write a video as {suffix or 'a folder'}. Use {', '.join(ANIMATIONS)}.")
+    if suffix not in _ANIMATIONS:
+        raise UserError(f"{path}: cannot write a video as {suffix or 'a folder'}. Use {', '.join(_ANIMATIONS)}.")
     write = {".gif": _write_gif, ".webp": _write_webp, ".mp4": _write_mp4}[suffix]
-    partial, count = path.with_name(f".{path.name}.partial"), 0
+    count = 0
 
     def images() -> Iterator[Image.Image]:
         nonlocal count
@@ -39,24 +39,14 @@ def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: floa
         if not count:
             raise UserError(f"cannot write {path}: there are no frames.")
 
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
-            write(images(), file, fps)
-        os.replace(partial, path)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        if os.path.exists(partial):
-            partial.unlink()
+    with media._staged(path) as partial, open(partial, "wb") as file:
+        write(images(), file, fps)
     return count
 
 
 def _to_image(frame: Tensor, keep_alpha: bool) -> Image.Image:
     image = Image.fromarray(media.to_uint8(frame).cpu().permute(1, 2, 0).squeeze(2).numpy())
-    if image.mode != "RGBA":
-        return image.convert("RGB")
-    return image if keep_alpha else Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    return media._with_channels(image, 4 if keep_alpha and image.mode == "RGBA" else 3)
 
 
 def _durations(fps: float, tick: int, least: int) -> Iterator[int]:

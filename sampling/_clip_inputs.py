@@ -4,6 +4,7 @@ import itertools
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,6 +26,7 @@ from sources._video import Video
 from sources._videos import Videos
 
 Pairs = Iterator[tuple[Tensor | None, Tensor]]  # each frame's input, if there is one, and its output
+_LONGEST_SIDE = 8192  # as for --size
 
 
 @dataclass
@@ -49,7 +51,8 @@ def load_magvit(args: Namespace, checkpoint: dict[str, Any]) -> MagViT:
 
 
 def find_videos(path: str, args: Namespace, checkpoint: dict[str, Any], model: MagViT) -> list[Video]:
-    found = Videos(path, model.config.size, stills=args.stills or checkpoint["flags"].get("frames") == 1)
+    stills = args.stills or checkpoint["flags"].get("frames") == 1 or is_lmdb(path)
+    found = Videos(path, model.config.size, stills, together=True)
     broken = [f"cannot read {name} in {path}: {why}" for name, why in sorted(found.broken.items())]
     if not found.videos:
         raise UserError(f"{broken[0]}. Repair it, or give another video.")
@@ -98,9 +101,28 @@ def decoded_clips(args: Namespace, model: MagViT) -> list[Clip]:
         )
 
     def pairs(index: int) -> Pairs:
-        row = read_row(reader, index)
+        row = _token_row(reader, index, model)
         tokens = _feed((torch.from_numpy(frame.astype(np.int64)) for frame in row["tokens"]), args.device)
         return ((None, out[0]) for out in itertools.islice(model.decode_stream(tokens), int(row["frames"])))
 
-    rows = ((index, read_row(reader, index)) for index in range(reader.length))
+    rows = ((index, _token_row(reader, index, model)) for index in range(reader.length))
     return [Clip(str(x["name"]), int(x["frames"]), float(np.divide(*x["rate"])), partial(pairs, i)) for i, x in rows]
+
+
+def _token_row(reader: Reader, index: int, model: MagViT) -> dict[str, Any]:
+    """A row that the model can decode, into frames no larger than `--size` allows."""
+    config, n_embed = model.config, model.quantizer.n_embed
+    with suppress(KeyError, MemoryError, TypeError, ValueError):  # an array's header can claim any shape
+        row = read_row(reader, index)
+        tokens, (length, *grid) = row["tokens"], row["tokens"].shape
+        if (
+            grid == reader.meta["grids"]["tokens"]
+            and max(grid) * config.space_compression <= _LONGEST_SIDE
+            and 0 <= tokens.min() <= tokens.max() < n_embed
+            and 0 < int(row["frames"]) <= 1 + (length - 1) * config.time_compression
+        ):
+            return row
+    raise UserError(
+        f"row {index} of {reader.path} is not a clip of tokens below {n_embed}, in the grid that the LMDB states and "
+        f"for at most {_LONGEST_SIDE} px a side. Extract the tokens again."
+    )

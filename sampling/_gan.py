@@ -1,8 +1,9 @@
 """Pictures from a GAN: by seed, as a style-mixing grid, or as a walk through w."""
 
 import functools
+import itertools
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import distributed as dist
 import media
 import training
 import video
+from _progress import counted
 from checkpoints import build_generator
 from errors import UserError
 from model import mean_w
@@ -131,7 +133,7 @@ def animate(args: Namespace, keys: Tensor, paint: Callable[[Tensor, Sequence[int
         time = torch.tensor([number % between / between for number in numbers], device=keys.device)[:, None, None]
         return paint(keys[start].lerp(keys[(start + 1) % len(keys)], time.square() * (3 - 2 * time)), numbers)
 
-    if is_folder(args.out, video.ANIMATIONS):
+    if is_folder(args.out, video._ANIMATIONS):
         output = Output(args.out, [numbered(number, count) for number in range(count)])
         for share in shares(count, args.batch):
             output.add(share, frames(share))
@@ -139,11 +141,5 @@ def animate(args: Namespace, keys: Tensor, paint: Callable[[Tensor, Sequence[int
     elif dist.is_primary():  # one file is written in order, by one rank
         batches = (frames(range(start, min(start + args.batch, count))) for start in range(0, count, args.batch))
         with training.progress_bar(count, "frame") as bar:
-            video.save_video(_counted(batches, bar.update), args.out, args.fps or 25)
+            video.save_video(counted(itertools.chain.from_iterable(batches), bar), args.out, args.fps or 25)
         training.notice(f"Wrote {args.out}: {count} frames")
-
-
-def _counted(batches: Iterator[Tensor], count: Callable[[int], object]) -> Iterator[Tensor]:
-    for batch in batches:
-        yield from batch
-        count(len(batch))

@@ -26,6 +26,7 @@ from ._output import Output, numbered, shares
 FLAGS = ("latents", "direction", "degree", "direction_layers")
 
 _STOPS = (-1, -0.5, 0, 0.5, 1)  # along a direction, in units of --degree
+_NPZ_BYTES, _NPZ_LATENTS = 2**30, 100_000  # a small file can unpack to any size
 _NOT_WITH_FILES = ("seeds", "n_sample", "label", "truncation_mean")
 
 # A point is a sample's w for each layer and then its noise, in one vector, so that both move together.
@@ -112,10 +113,12 @@ def _read(file: Path) -> dict[str, dict[str, Any]]:
     if file.suffix == ".npz":
         try:
             with np.load(file, allow_pickle=False) as arrays:
-                entries = {f"{file.stem}-{n}": {"latent": torch.from_numpy(w)} for n, w in enumerate(arrays["w"])}
+                if arrays.zip.getinfo("w.npy").file_size > _NPZ_BYTES or len(ws := arrays["w"]) > _NPZ_LATENTS:
+                    raise UserError(f"{file} holds more than {_NPZ_LATENTS:,} latents or 1 GiB. Split it.")
+                entries = {f"{file.stem}-{n}": {"latent": torch.from_numpy(w)} for n, w in enumerate(ws)}
         except OSError as error:
             raise UserError(f"cannot read {file}: {error.strerror}") from error
-        except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        except (EOFError, KeyError, MemoryError, TypeError, ValueError, zipfile.BadZipFile) as error:
             raise wrong from error
     else:
         entries = dist.load_checkpoint(file)

@@ -2,10 +2,9 @@
 
 import itertools
 import math
-import os
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,10 @@ from tqdm import tqdm
 import distributed as dist
 import media
 import training
+from _progress import counted
 from errors import UnreadableError, UserError
 from sources._base import spread
-from video import ANIMATIONS, save_video
+from video import _ANIMATIONS, save_video
 
 from ._clip_inputs import Clip, decoded_clips, load_magvit, reconstructed_clips
 from ._output import PICTURES, claim_folder, is_folder, keep_apart, numbered
@@ -31,7 +31,7 @@ _CLIPS_IN_ONE_FILE, _SHEET_FRAMES = 16, 9
 def run(args: Namespace, checkpoint: dict[str, Any]) -> None:
     if (args.input is None) == (args.codes is None):
         raise UserError(f"{args.ckpt} is a video tokenizer. Give it either --input DATA or --codes LMDB.")
-    folder = is_folder(args.out, tuple(dict.fromkeys(ANIMATIONS + PICTURES)))
+    folder = is_folder(args.out, tuple(dict.fromkeys(_ANIMATIONS + PICTURES)))
     if args.format and not folder:
         raise UserError(f"--format is for the files in a folder, and {args.out} has its own. Drop one of them.")
     keep_apart(args.out, args.input or args.codes)
@@ -44,17 +44,11 @@ def run(args: Namespace, checkpoint: dict[str, Any]) -> None:
         stems = [numbered(index, len(clips), clip.name) for index, clip in zip(chosen, own)]
         _write_folder(args.out, own, stems, args.format or "png")
     elif dist.is_primary():
-        (_write_animation if Path(args.out).suffix.lower() in ANIMATIONS else _write_sheet)(args.out, own)
+        (_write_animation if Path(args.out).suffix.lower() in _ANIMATIONS else _write_sheet)(args.out, own)
     ranks = dist.all_gather([(clip.decibels, clip.scored) for clip in own if clip.scored])
     if frames := sum(count for scores in ranks for _, count in scores):
         decibels = sum(total for scores in ranks for total, _ in scores)
         training.notice(f"Mean PSNR over {frames} frames: {decibels / frames:.2f} dB")
-
-
-def _counted(frames: Iterable[Tensor], bar: tqdm) -> Iterator[Tensor]:
-    for frame in frames:
-        yield frame
-        bar.update()
 
 
 def _write_folder(out: str, clips: Sequence[Clip], stems: Sequence[str], format: str) -> None:
@@ -63,7 +57,7 @@ def _write_folder(out: str, clips: Sequence[Clip], stems: Sequence[str], format:
     share, written = list(zip(clips, names))[dist.get_rank() :: dist.get_world_size()], 0
     with training.progress_bar(sum(clip.length for clip, _ in share), "frame") as bar:
         for clip, name in share:
-            frames, path = _counted((frame for _, frame in clip.pairs()), bar), Path(out, name)
+            frames, path = counted((frame for _, frame in clip.pairs()), bar), Path(out, name)
             try:
                 if format != "png":
                     save_video(frames, path, clip.fps)
@@ -80,19 +74,14 @@ def _write_folder(out: str, clips: Sequence[Clip], stems: Sequence[str], format:
 
 
 def _write_frames(frames: Iterable[Tensor], folder: Path) -> None:
-    def clear() -> None:
-        for old in folder.glob("[0-9]" * 6 + ".png"):
-            old.unlink()
-        with suppress(OSError):
-            os.rmdir(folder)
-
-    clear()  # an earlier, longer clip must not leave its end behind
-    try:
+    with media._staged(folder) as partial:
         for index, frame in enumerate(frames):
-            media.save_image(frame, folder / f"{index:06d}.png")
-    except UnreadableError:
-        clear()
-        raise
+            media.save_image(frame, partial / f"{index:06d}.png")
+        if folder.is_dir():  # an earlier clip's frames go all at once, and any other file stays
+            for other in set(folder.iterdir()) - set(folder.glob("[0-9]" * 6 + ".png")):
+                other.rename(partial / other.name)
+            with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as discarded:
+                folder.rename(Path(discarded, folder.name))
 
 
 def _write_animation(out: str, clips: Sequence[Clip]) -> None:
@@ -106,7 +95,7 @@ def _write_animation(out: str, clips: Sequence[Clip]) -> None:
             yield torch.cat([torch.cat(cells[n : n + columns], 2) for n in range(0, len(cells), columns)], 1)
 
     with training.progress_bar(max(clip.length for clip in clips), "frame") as bar:
-        count = save_video(_counted(grids(), bar), out, clips[0].fps)
+        count = save_video(counted(grids(), bar), out, clips[0].fps)
     print(f"Wrote {out}: {count} frames at {clips[0].fps:.4g} a second")
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 import distributed as dist
 import media
 import training
+from _progress import deal
 from errors import UserError
 
 PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
@@ -48,12 +49,7 @@ def claim_folder(out: str, names: Sequence[str], is_sample: Callable[[str], obje
 
 def shares(count: int, batch: int) -> Iterator[range]:
     """This rank's batches of `range(count)`, with a progress bar for all ranks."""
-    stride = batch * dist.get_world_size()
-    with training.progress_bar(count, "sample") as bar:
-        for start in range(dist.get_rank() * batch, count, stride):
-            with dist.extra_time():
-                yield range(start, min(start + batch, count))
-            bar.update(min(stride, count - bar.n))
+    return deal(count, batch, training.progress_bar(count, "sample"))
 
 
 class Output:

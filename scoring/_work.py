@@ -1,7 +1,6 @@
 """Dealing work to the ranks, and putting their results together in the samples' order."""
 
 import random
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import distributed as dist
+from _progress import deal, late_bar
 from training import read_in_order
 
 _MESSAGE_CELLS = 2**22  # numbers in one collective, which may copy them
@@ -26,18 +26,12 @@ class Work:
     _named: set[str] = field(default_factory=set)
 
     def deal(self, count: int, what: str, size: int | None = None) -> Iterator[range]:
-        """This rank's pieces of `range(count)`. They are cut in the same places on any number of ranks."""
-        size = size or self.batch
-        with _bar(count, what) as bar:
-            for start in range(dist.get_rank() * size, count, dist.get_world_size() * size):
-                with dist.extra_time():
-                    yield range(start, min(start + size, count))
-                bar.update(min(size * dist.get_world_size(), count - bar.n))
+        return deal(count, size or self.batch, late_bar(count, what))
 
     def read(self, data: Any, what: str) -> Iterator[tuple[list[int], Any]]:
         """This rank's batches of `data`, as (indices, batch). An unreadable sample is named and left out."""
         failures: list[str] = []
-        with _bar(len(data), what) as bar:
+        with late_bar(len(data), what) as bar:
             for item in read_in_order(data, self.batch, self.device, self.workers, failures):
                 yield item
                 bar.update(min(self.batch * dist.get_world_size(), len(data) - bar.n))
@@ -49,13 +43,6 @@ class Work:
         """The same without the labels, if there are any."""
         for indices, batch in self.read(data, what):
             yield indices, batch if isinstance(batch, Tensor) else batch[0]
-
-
-def _bar(total: int, what: str) -> tqdm:
-    """Shown only for a long wait."""
-    pause = 0.2 if sys.stderr.isatty() else 30
-    quiet = not dist.is_primary()
-    return tqdm(desc=what, total=total, delay=max(2, pause), mininterval=pause, leave=False, disable=quiet)
 
 
 class Table:

@@ -17,6 +17,8 @@ from ._demo import Demo
 MOVIES = (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv")
 # Not all that FFmpeg opens: a playlist would send it to other files and to the network, whatever the file's name.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf"
+_UNTAGGED, _RESERVED = 2, 3
+_MATRICES = (0, 1, 2, 3, 4, 5, 6, 7, 9)  # H.273's numbers for the colour matrices that can be turned into RGB
 
 Opener = Callable[[str], IO[bytes]]
 Frames = Generator[Image.Image, None, None]
@@ -74,6 +76,7 @@ class Animation(Video):
             times = []
             for index in range(min(self.length, 30)):  # durations are rounded, so one would not give the rate
                 image.seek(index)
+                _check_pixels(*image.size)  # a GIF's later frame can enlarge it
                 image.load()
                 times.append(image.info.get("duration") or 100)  # as players show a frame that has none
             self.fps = 1000 * len(times) / sum(times)
@@ -88,7 +91,8 @@ class Animation(Video):
         with self._open() as image:
             for index in range(start, self.length, stride):
                 image.seek(index)
-                yield _with_channels(image, channels)
+                _check_pixels(*image.size)
+                yield media._with_channels(image, channels)
 
 
 class Movie(Video):
@@ -124,6 +128,10 @@ class Movie(Video):
             if (stream := container.streams.best("video")) is None or stream.codec_context is None:
                 raise ValueError("it has no video track that FFmpeg can decode")
             _check_pixels(stream.width, stream.height)
+            if (matrix := stream.codec_context.colorspace) not in _MATRICES:
+                raise ValueError(f"its colour matrix, number {matrix} in H.273, is not supported; convert it to BT.709")
+            # The size can change after the header.
+            stream.codec_context.options = {"max_pixels": str(min(Image.MAX_IMAGE_PIXELS or 2**31, 2**31 - 1))}
             stream.thread_count = 1  # the loader's workers are the parallelism
             yield container, stream
 
@@ -153,10 +161,13 @@ class Movie(Video):
             sides = (frame.width * aspect, frame.height)
             scale = min(1, 2 * max(size) / min(sides))
             width, height = (max(1, round(side * scale)) for side in sides)
+            _check_pixels(width, height)  # a tag can stretch a frame by any amount
+            if frame.colorspace == _RESERVED:
+                frame.colorspace = _UNTAGGED
             with _reasons():
                 small = scaler.reformat(frame, width, height, "rgb24", interpolation="AREA", threads=1)
             image = Image.fromarray(small.to_ndarray()).rotate(frame.rotation, expand=True)
-            yield _with_channels(image, channels)
+            yield media._with_channels(image, channels)
 
 
 def back_off(start: int) -> Iterator[int]:
@@ -170,13 +181,11 @@ def back_off(start: int) -> Iterator[int]:
 
 def _check_pixels(width: int, height: int) -> None:
     if Image.MAX_IMAGE_PIXELS and width * height > Image.MAX_IMAGE_PIXELS:
-        raise ValueError(f"its frames are larger than Pillow's limit of {Image.MAX_IMAGE_PIXELS:,} pixels")
+        raise _too_large()
 
 
-def _with_channels(image: Image.Image, channels: int) -> Image.Image:
-    if image.has_transparency_data and channels != 4:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(media._MODES[channels])
+def _too_large() -> ValueError:
+    return ValueError(f"its frames are larger than Pillow's limit of {Image.MAX_IMAGE_PIXELS:,} pixels; scale it down")
 
 
 @contextmanager
@@ -185,6 +194,8 @@ def _reasons() -> Iterator[None]:
         yield
     except (MemoryError, UserError):
         raise
+    except Image.DecompressionBombError as error:
+        raise _too_large() from error
     except Exception as error:  # FFmpeg and Pillow raise many kinds on damaged bytes
         if isinstance(error, Image.UnidentifiedImageError) or type(error).__name__ == "InvalidDataError":
             raise ValueError("it is damaged, cut short, or not a video") from error

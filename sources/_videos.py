@@ -4,14 +4,17 @@ import hashlib
 import os
 import posixpath
 import re
+import warnings
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from tqdm import tqdm
+from PIL import Image
 
+import distributed as dist
 import media
+from _progress import counted, late_bar
 from errors import UserError
 
 from ._base import spread
@@ -19,7 +22,7 @@ from ._labels import portable
 from ._lmdb import is_lmdb
 from ._picture_lmdb import PictureLMDB
 from ._tree import Tree
-from ._video import MOVIES, Animation, DemoVideo, Movie, Stills, Video, _reasons
+from ._video import MOVIES, Animation, DemoVideo, Movie, Stills, Video, _check_pixels, _reasons
 
 _DEMO_VIDEOS, _DEMO_FRAMES = 256, 33
 
@@ -28,11 +31,6 @@ def _natural(name: str) -> tuple[list[Any], str]:
     """Sorts 2.png before 10.png."""
     parts = re.split(r"([0-9]+)", portable(name).replace("/", "\0"))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
-
-
-def _is_still_webp(head: bytes) -> bool:
-    """Pillow would read the whole file to tell."""
-    return not (len(head) == 21 and head[12:16] == b"VP8X" and head[20] & 0x02)
 
 
 class _Tree(Tree):
@@ -46,10 +44,40 @@ class _Tree(Tree):
             return stream.read(limit)
 
 
-class Videos:
-    """Each folder of pictures is one video, or with `stills` each picture is. `broken` has the reason for each file."""
+def _probe(tree: _Tree, file: str) -> Movie | Animation | str | None:
+    """The video, or why it cannot be read, or None for a still WebP."""
+    try:
+        if file.lower().endswith(".webp"):  # Pillow would read the whole file, and set its canvas aside
+            head = tree.read(file, 30)
+            if not (len(head) == 30 and head[12:16] == b"VP8X" and head[20] & 0x02):
+                return None
+            _check_pixels(1 + int.from_bytes(head[24:27], "little"), 1 + int.from_bytes(head[27:], "little"))
+        return (Movie if file.lower().endswith(MOVIES) else Animation)(file, tree.open)
+    except ValueError as error:
+        return str(error)
 
-    def __init__(self, path: str, size: tuple[int, int], stills: bool) -> None:
+
+def _scan(tree: _Tree, files: list[str], together: bool) -> dict[str, Movie | Animation | str | None]:
+    probed = {}
+    if together:
+        for part in dist.all_gather(_scan(tree, files[dist.get_rank() :: dist.get_world_size()], False)):
+            probed.update(part)
+        for video in probed.values():
+            if isinstance(video, Video):
+                video._opener = tree.open  # not the other rank's, whose path may differ
+    rest = [file for file in files if file not in probed]
+    with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool, late_bar(len(rest), "reading headers") as bar:
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # such a file is refused by name
+        return probed | dict(zip(rest, list(counted(pool.map(lambda file: _probe(tree, file), rest), bar))))
+
+
+class Videos:
+    """Each folder of pictures is one video, or with `stills` each picture is. `broken` has the reason for each file.
+
+    With `together` every rank makes this call, and each opens only its share of the movies.
+    """
+
+    def __init__(self, path: str, size: tuple[int, int], stills: bool, together: bool = False) -> None:
         self.videos: list[Video] = []
         self.broken: dict[str, str] = {}
         self.notes: list[str] = []
@@ -65,44 +93,38 @@ class Videos:
             self.videos = [Stills(rows.name(index), [index], rows.read) for index in range(len(rows))]
             self.fingerprint = rows.fingerprint()
         else:
-            self._search(path, stills)
+            self._search(path, stills, together)
 
-    def _search(self, path: str, stills: bool) -> None:
+    def _search(self, path: str, stills: bool, together: bool) -> None:
         tree, folders, strays = _Tree(path), defaultdict(list), Counter[str]()
-
-        def probe(file: str) -> Video | None:
-            try:
-                if file.lower().endswith(".webp") and _is_still_webp(tree.read(file, 21)):
-                    return None
-                return (Movie if file.lower().endswith(MOVIES) else Animation)(file, tree.open)
-            except ValueError as error:
-                self.broken[file] = str(error)
-                return None
-
         moving = [file for file in tree.files if file.lower().endswith((*MOVIES, ".gif", ".webp"))]
-        with ThreadPoolExecutor(8) as pool:
-            quiet = os.environ.get("RANK", "0") != "0"
-            results = tqdm(pool.map(probe, moving), "reading headers", len(moving), leave=False, delay=3, disable=quiet)
-            probed = dict(zip(moving, list(results)))
+        movies = {os.path.splitext(file)[0] for file in moving if file.lower().endswith(MOVIES)}
+        probed = _scan(tree, moving, together)
 
         for file in tree.files:
-            if (video := probed.get(file)) and (video.length > 1 or isinstance(video, Movie)):
+            video, (stem, suffix) = probed.get(file), os.path.splitext(file)
+            if isinstance(video, str):
+                self.broken[file] = video
+            elif video and (video.length > 1 or isinstance(video, Movie)):
                 self.videos.append(video)
-            elif media.is_picture(file) and file not in self.broken:
+            elif not media.is_picture(file):
+                strays[suffix.lower() or "no extension"] += 1
+            elif stem in movies:
+                strays[f"{suffix.lower()} named after a movie"] += 1
+            else:
                 folders[portable(file) if stills else posixpath.dirname(portable(file))].append(file)
-            elif file not in self.broken:
-                strays[os.path.splitext(file)[1].lower() or "no extension"] += 1
         for name, files in folders.items():
             whole = portable(files[0]) if len(files) == 1 else name or os.path.basename(os.path.abspath(path))
             self.videos.append(Stills(whole, files, tree.read))
-        self.videos.sort(key=lambda video: _natural(video.name))
+        # Stills are in the order of `Pictures`, so that their reconstructions pair up with them.
+        self.videos.sort(key=lambda video: portable(video.name).replace("/", "\0") if stills else _natural(video.name))
 
         others = ", ".join(f"{count} {kind}" for kind, count in strays.most_common(4))
         if not self.videos and not self.broken:
             found = f"only other files ({others})" if others else "it is empty"
             raise UserError(f"{path} holds no videos: {found}. Give MP4s, GIFs or the like, or folders of frames.")
         if others:
-            self.notes.append(f"{path}: passing over files that are neither videos nor pictures ({others})")
+            self.notes.append(f"{path}: passing over files that are neither videos nor frames ({others})")
 
         used = [file for files in (moving, *folders.values()) for file in files if file not in self.broken]
         digest = hashlib.sha256(repr(sorted(video.length for video in self.videos)).encode())

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from clips import Clips, read_video
+from dataset import Pictures
 from errors import UnreadableError, UserError
 from training._loader import Reader, in_workers
 from video import save_video
@@ -123,7 +124,9 @@ def test_a_folder_is_one_video_or_with_one_frame_a_sample_for_each_picture(tmp_p
     for path in (tmp_path / "data", archive):
         data = Clips(path, (8, 8), frames=12)
         assert [data.name(0), data.name(1)] == ["take2", "take10"] and numbers(data[1]) == list(range(12))
-        assert [numbers(clip)[0] for clip in Clips(path, (8, 8), frames=1)] == 2 * list(range(12))
+        stills = Clips(path, (8, 8), frames=1)
+        assert [numbers(clip)[0] for clip in stills] == 2 * sorted(range(12), key=str)
+        assert list(map(stills.name, range(24))) == list(map(Pictures(path, (8, 8)).name, range(24)))
     assert data.fingerprint() == Clips(tmp_path / "data", (8, 8), frames=12).fingerprint()
 
 
@@ -190,3 +193,46 @@ def test_seeking_in_an_old_x264_file_gives_the_frames_of_playing_it(shared):
     path = shared / "data" / "clips" / "cockatoo.mp4"
     played = list(itertools.islice(read_video(path, (16, 16)), 79))
     assert torch.equal(Clips(path, (16, 16), frames=1)[78][:, 0] / 127.5 - 1, played[78])  # a key frame is at 76
+
+
+def test_thumbnails_beside_movies_are_no_video(tmp_path):
+    for name, suffix in (("v0", "jpg"), ("v1", "jpg"), ("v2", "webp")):
+        write_movie(tmp_path / f"{name}.mp4", counting(3))
+        Image.new("RGB", (16, 16)).save(tmp_path / f"{name}.{suffix}")
+    data = Clips(tmp_path, (8, 8), frames=3)
+    assert [data.name(index) for index in range(len(data))] == ["v0.mp4", "v1.mp4", "v2.mp4"]
+    assert len(data.notes) == 1 and "2 .jpg" in data.notes[0] and "1 .webp" in data.notes[0]
+
+
+def test_a_reserved_colour_matrix_counts_as_none_and_one_that_cannot_be_converted_is_named(tmp_path):
+    for matrix in (2, 3, 8):
+        tag = lambda stream, matrix=matrix: setattr(stream.codec_context, "colorspace", matrix)  # noqa: E731
+        write_movie(tmp_path / f"{matrix}.mp4", [np.full((16, 16, 3), (200, 30, 30), np.uint8)] * 2, prepare=tag)
+    data = Clips(tmp_path, (8, 8), frames=2)
+    assert len(data) == 2 and torch.equal(data[0], data[1])
+    assert "8.mp4" in data.notes[0] and "colour matrix" in data.notes[0]
+
+
+def test_ranks_share_a_scan_of_headers_that_outlasts_the_timeout(jobs):
+    script = """
+        import threading, time, distributed as dist
+        from clips import Clips
+        from sources import _videos
+
+        probe, one_at_a_time, opened = _videos._probe, threading.Lock(), []
+
+        def slow(tree, file):
+            with one_at_a_time:
+                opened.append(time.sleep(0.5 * dist.get_rank()))
+                return probe(tree, file)
+
+        _videos._probe = slow
+        dist.init(timeout=2)
+        data = Clips("data", (8, 8), frames=2, together=True)
+        assert len(opened) == 8 and len(list(data)) == 15 and len(data.notes) == 1
+        dist.synchronize()
+    """
+    for n in range(15):
+        write(jobs.cwd / f"data/{n}.gif", counting(2))
+    (jobs.cwd / "data/empty.gif").touch()
+    assert jobs.run(jobs.script(script), ranks=2).ok().culprits == []

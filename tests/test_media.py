@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import media
+from errors import UserError
 
 
 def encoded(image, kind="PNG", **options):
@@ -107,3 +108,12 @@ def test_saving_clamps_and_loses_no_level(tmp_path):
     levels = torch.arange(256.0)
     media.save_image(torch.cat([torch.tensor([-1.2, 1.2]), levels / 127.5 - 1]).view(1, 1, -1), tmp_path / "a.png")
     assert np.asarray(Image.open(tmp_path / "a.png"))[0].tolist() == [0, 255, *range(256)]
+
+
+def test_a_failed_write_leaves_the_earlier_file(tmp_path):
+    media.save_image(torch.zeros(3, 4, 4), tmp_path / "keep.jpg")
+    before = (tmp_path / "keep.jpg").read_bytes()
+    for name in ("keep.jpg", "keep.what"):
+        with pytest.raises(UserError, match=f"cannot write .*{name}"):
+            media.save_image(torch.zeros(4, 4, 4), tmp_path / name)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]

@@ -12,6 +12,7 @@ from test_video import read_back
 
 from checkpoints import build_magvit, open_checkpoint
 from clips import read_video
+from sampling._magvit import _write_frames
 from video import save_video
 
 CKPT = ROOT / "tests/formats/magvit.pt"
@@ -124,3 +125,32 @@ def test_a_clip_ten_times_as_long_takes_ten_times_the_work_and_no_more_memory(jo
 def test_a_mistake_gets_one_message(jobs, data, flags, words):
     jobs.run("sample.py", "--ckpt", CKPT, flags).refused(*words)
     assert not (jobs.cwd / "out.gif").exists()
+
+
+def test_a_picture_lmdb_is_taken_as_stills(jobs):
+    jobs.run("sample.py", "--ckpt", CKPT, "--input", ROOT / "tests/formats/pictures", "out").ok()
+    assert {path.suffix for path in (jobs.cwd / "out").iterdir()} == {".png"}
+
+
+@pytest.mark.parametrize(("flags", "ranks"), [("--stills", 1), ([], 3)])
+def test_reconstructions_pair_up_with_inputs_whose_numbers_are_not_padded(jobs, flags, ranks):
+    for name, frames in (("take2", counting(60)[::5]), ("take10", counting(60)[::-20])):
+        write_frames(jobs.cwd / "data" / name, frames)
+    text = jobs.run("sample.py", "--ckpt", CKPT, flags, "--input data out").ok().text
+    paired = jobs.run("evaluate.py", "data", "out", "--paired --features none --batch 2", ranks=ranks).ok().text
+    expected = float(text.split()[-2])
+    assert json.loads(paired.splitlines()[-1])["psnr"] == pytest.approx(expected, abs=0.02)
+
+
+def test_a_folder_of_frames_is_the_old_clip_until_the_new_one_is_whole(tmp_path):
+    _write_frames(torch.zeros(3, 3, 4, 4), tmp_path / "clip")
+    (tmp_path / "clip/notes.txt").touch()
+    before = files(tmp_path / "clip")
+
+    def frames():
+        for frame in torch.ones(2, 3, 4, 4):
+            yield frame
+            assert files(tmp_path / "clip") == before
+
+    _write_frames(frames(), tmp_path / "clip")
+    assert list(files(tmp_path)) == ["clip/000000.png", "clip/000001.png", "clip/notes.txt"]

@@ -1,0 +1,100 @@
+"""Small files that ask for huge clips, frames or arrays are refused under a cap on memory and time."""
+
+import io
+import shutil
+import struct
+import sys
+import zipfile
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+import torch
+from jobs import ROOT
+from PIL import Image
+
+from checkpoints import build_magvit, open_checkpoint, tokenizer_id
+from sources._codes import code_row
+from sources._lmdb import writing
+from video import save_video
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")
+
+MAGVIT, GAN = ROOT / "tests/formats/magvit.pt", ROOT / "tests/formats/gan/checkpoint/000002.pt"
+CAPPED = """
+    import resource, runpy, sys, av, psutil
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**29,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+    sys.argv.pop(0)
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+"""
+
+
+def capped(jobs, *arguments):
+    return jobs.run(jobs.script(CAPPED), *arguments)
+
+
+def claiming(name, shape):
+    """An .npz whose array has a header and no values."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive, archive.open(f"{name}.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return file.getvalue()
+
+
+def write_png_movie(path, sides):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("png", 25)
+        stream.width, stream.height, stream.pix_fmt = sides[0], sides[0], "monob"
+        for index, side in enumerate(sides):
+            Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
+            packet = av.Packet(file.getvalue())
+            packet.stream, packet.pts, packet.dts, packet.time_base = stream, index, index, Fraction(1, 25)
+            container.mux(packet)
+
+
+def test_a_huge_window(jobs):
+    assert capped(jobs, "evaluate", "demo", "--ckpt", MAGVIT, "--frames 1000000001").refused("--frames", "134,217,728")
+
+
+def test_huge_frames(jobs):
+    data = jobs.cwd / "data"
+    for name in ("fine.gif", "a.gif", "a.webp"):
+        save_video(torch.zeros(2, 3, 8, 8), data / name)
+    shutil.copy(data / "a.gif", data / "b.gif")
+    shutil.copy(data / "a.gif", data / "later.gif")
+    second_frame = (data / "a.gif").read_bytes().rindex(b",\0\0\0\0\x08\0\x08\0") + 5
+    for name, offset, size in [
+        ("a.gif", 6, struct.pack("<2H", 10_000, 10_000)),
+        ("b.gif", 6, b"\xff" * 4),
+        ("later.gif", second_frame, struct.pack("<2H", 10_000, 10_000)),
+        ("a.webp", 24, (16_000).to_bytes(3, "little") * 2),
+    ]:
+        with open(data / name, "r+b") as file:
+            file.seek(offset)
+            file.write(size)
+    write_png_movie(data / "big.mov", [9500])
+    write_png_movie(data / "grows.mov", [16, 16, 9500])
+
+    text = capped(jobs, "sample", "--ckpt", MAGVIT, "--input data out").ok().text
+    assert text.count("larger than Pillow's limit") == 5 and "cannot read grows.mov" in text and "Warning" not in text
+    assert [path.name[7:] for path in (jobs.cwd / "out").iterdir()] == ["fine"]
+
+
+@pytest.mark.parametrize(("grid", "shape"), [(4, (10**6, 10**3, 10**3)), (4, (1, 2000, 2000)), (5000, (1, 5000, 1))])
+def test_huge_tokens(jobs, grid, shape):
+    tokenizer = {"id": tokenizer_id(build_magvit(open_checkpoint(MAGVIT))), "kind": "magvit"}
+    with writing(jobs.cwd / "codes", "", {"tokenizer": tokenizer, "grids": {"tokens": [grid, 1]}}) as writer:
+        if shape[0] > 1:
+            writer.add_row({"0": claiming("tokens", shape)})
+        else:
+            arrays = {"tokens": np.zeros(shape, np.uint8), "frames": np.array(1), "rate": np.array([25, 1])}
+            writer.add_row(code_row(0, "a", 0, **arrays))
+    assert capped(jobs, "sample", "--ckpt", MAGVIT, "--codes codes out").refused("row 0 of codes")
+
+
+@pytest.mark.parametrize("shape", [(10**9, 18, 512), (10**9, 0)])
+def test_huge_latents(jobs, shape):
+    (jobs.cwd / "w.npz").write_bytes(claiming("w", shape))
+    assert capped(jobs, "sample", "--ckpt", GAN, "--latents w.npz out.png").refused("w.npz holds")
