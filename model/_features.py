@@ -19,9 +19,24 @@ def _rgb(images: Tensor) -> Tensor:
 
 
 def _resize(images: Tensor, size: Sequence[int]) -> Tensor:
+    """Pillow's bicubic filter, without its rounding.
+
+    On CUDA, `F.interpolate` has no deterministic backward for it, and runs out of shared memory at large factors.
+    """
     if images.shape[2:] == tuple(size):
         return images
-    return F.interpolate(images, tuple(size), mode="bicubic", antialias=True)  # Pillow's filter, without its rounding
+    images = images.to(torch.promote_types(images.dtype, torch.float32))
+    rows, columns = (_bicubic(old, new, images.device).to(images) for old, new in zip(images.shape[2:], size))
+    with torch.autocast(images.device.type, enabled=False):
+        return rows @ images @ columns.T
+
+
+def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
+    """[new, old]: Keys' kernel with a = -0.5, widened when it shrinks."""
+    source, target = (torch.arange(count, dtype=torch.float64, device=device) + 0.5 for count in (old, new))
+    x = ((source - target[:, None] * (old / new)).abs() / max(1, old / new)).clamp(max=2)
+    weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    return weights / weights.sum(1, keepdim=True)
 
 
 class _Standardize(nn.Module):

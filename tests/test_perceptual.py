@@ -6,9 +6,11 @@ import sys
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from jobs import log_rows
 
 from errors import UserError
+from model._features import _resize
 from scoring import load_perceptual
 
 CPU = torch.device("cpu")
@@ -62,3 +64,13 @@ def test_both_scripts_train_with_it_and_with_lfq(jobs, weights, script, flags):
     jobs.run(script, "demo", tiny, flags, "--perceptual", weights).ok()
     row = log_rows(jobs.cwd / "run")[-1]
     assert row["perceptual"] > 0 and row["batch_entropy"] > row["token_entropy"] > 0
+
+
+@pytest.mark.parametrize(("old", "new"), [((400, 377), (8, 8)), ((16, 40), (32, 40)), ((1, 50), (7, 33))])
+def test_resizing_is_torchs_antialiased_bicubic_without_its_kernel(monkeypatch, old, new):
+    images = torch.rand(2, 3, *old, dtype=torch.float64)
+    expected = F.interpolate(images, new, mode="bicubic", antialias=True)
+    monkeypatch.delattr(F, "interpolate")
+    torch.testing.assert_close(_resize(images, new), expected)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(_resize(images.float(), new), expected.float())
