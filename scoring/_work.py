@@ -1,8 +1,9 @@
 """Dealing work to the ranks, and putting their results together in the samples' order."""
 
 import random
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,14 +79,18 @@ def summed(tensor: Tensor | None) -> Tensor | None:
 @contextmanager
 def measuring(device: torch.device) -> Iterator[None]:
     """Full float32 and no gradients. Afterwards, every random generator is where it was."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32, random.getstate(), np.random.get_state()
-    cudnn.allow_tf32 = matmul.allow_tf32 = False  # its rounding is larger than the step of path length
+    # Not `allow_tf32`, which cannot be read once a script has set these.
+    conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    matmul = torch.backends.cuda.matmul
+    before = conv.fp32_precision, matmul.fp32_precision, random.getstate(), np.random.get_state()
+    conv.fp32_precision = matmul.fp32_precision = "ieee"  # TF32's rounding is larger than the step of path length
     try:
         generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        with generators, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        # Parts of the compiler do read `allow_tf32`. If it is not loaded, nothing is compiled.
+        eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+        with eager, generators, torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
     finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = before[:2]
+        conv.fp32_precision, matmul.fp32_precision = before[:2]
         random.setstate(before[2])
         np.random.set_state(before[3])

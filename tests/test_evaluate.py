@@ -236,3 +236,20 @@ def test_a_video_tokenizer_scores_each_frame_once_in_training_and_on_any_ranks(j
     row = log_rows(jobs.cwd / "scored")[-1]
     assert {name: row[f"val_{name}"] for name in scores} == pytest.approx(scores, rel=1e-3)
     assert evaluate(jobs, "--ckpt", last, "val", "--features none --frames 10 --n_real 1")[1]["n_sample"] == 10
+
+
+def test_measuring_turns_tf32_off_and_back_on_whichever_way_a_script_chose_it(jobs):
+    script = """
+        import torch
+        from scoring._work import measuring
+
+        conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+        compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+        for name, value in (("fp32_precision", "tf32"), ("allow_tf32", True)):
+            setattr(matmul, name, value)
+            with measuring(torch.device("cpu")):
+                print(conv.fp32_precision, matmul.fp32_precision, int(compiled(torch.zeros(1))))
+            print(conv.fp32_precision, getattr(matmul, name), int(compiled(torch.zeros(1))))
+    """
+    lines = [x for x in jobs.run(jobs.script(script)).ok().text.splitlines() if x.startswith(("ieee", "tf32"))]
+    assert lines == ["ieee ieee 0", "tf32 tf32 1", "ieee ieee 0", "tf32 True 1"]
