@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import distributed as dist
 from errors import UserError, blame
@@ -33,6 +34,7 @@ __all__ = ["build_generator", "build_magvit", "build_prior", "build_vqvae", "ope
 
 _FORMAT = 1
 _Module = TypeVar("_Module", bound=nn.Module)
+_Config = TypeVar("_Config")
 
 # Rosinality's training flags that mean the same here. Its `ada_every` is not one: upstream ignores it.
 _GAN_FLAGS = (
@@ -41,15 +43,15 @@ _GAN_FLAGS = (
 )
 
 
-def open_checkpoint(path: str | os.PathLike[str], kind: str | None = None) -> dict[str, Any]:
+def open_checkpoint(path: str | os.PathLike[str], kind: str | Collection[str] | None = None) -> dict[str, Any]:
     """The file's `kind`, `architecture`, `state` and `flags`; and its `step`, which is None if it cannot resume."""
     if os.path.isdir(path):
         raise UserError(f"{path} is a folder. Give one of the .pt files in a run's checkpoint folder.")
     file = _read(Path(path))
     if file["format"] > _FORMAT:
         raise UserError(f"{path} was written by a newer Lockstep, in format {file['format']}. Update this one.")
-    if kind is not None and file["kind"] != kind:
-        raise UserError(f"{path} holds a {file['kind']} model, and a {kind} is needed here.")
+    if kind is not None and file["kind"] not in (kinds := [kind] if isinstance(kind, str) else kind):
+        raise UserError(f"{path} holds a {file['kind']} model, and a {' or '.join(kinds)} is needed here.")
     if file["kind"] == "gan":  # either generator stands in for the other
         for lacking, other in (("g", "g_ema"), ("g_ema", "g")):
             if lacking not in file["state"] and other in file["state"]:
@@ -95,41 +97,48 @@ def _from_gan(gan: ImportedGAN, path: Path) -> dict[str, Any]:
     return file
 
 
+def _misfit(checkpoint: dict[str, Any], error: Exception) -> UserError:
+    return UserError(f"{checkpoint['path']} does not fit the network in model/. Use the code that trained it. {error}")
+
+
+def _config(kind: type[_Config], checkpoint: dict[str, Any], **changes: Any) -> _Config:
+    try:
+        with blame(None if changes else checkpoint["path"]):
+            return kind(**checkpoint["architecture"] | changes)
+    except TypeError as error:
+        raise _misfit(checkpoint, error) from error
+
+
 def _load_weights(module: _Module, checkpoint: dict[str, Any], name: str) -> _Module:
     try:
         module.load_state_dict(checkpoint["state"][name])
     except (KeyError, RuntimeError) as error:
-        raise UserError(
-            f"{checkpoint['path']} does not fit the network in model/. Use the code that trained it. {error}"
-        ) from error
+        raise _misfit(checkpoint, error) from error
     return module.eval().requires_grad_(False)
 
 
 def build_vqvae(checkpoint: dict[str, Any], **changes: Any) -> VQVAE:
     """The trained network, on the CPU. `changes` replace entries of the architecture, such as `size`."""
-    with blame():
-        config = VQVAEConfig(**checkpoint["architecture"] | changes)
+    config = _config(VQVAEConfig, checkpoint, **changes)
     with torch.random.fork_rng(devices=[]):  # or a prior's first weights would depend on whether it has --vqvae
         return _load_weights(VQVAE(config), checkpoint, "model")
 
 
 def build_magvit(checkpoint: dict[str, Any], **changes: Any) -> MagViT:
     """The averaged network, on the CPU. `changes` replace entries of the architecture, such as `size`."""
-    with blame():
-        config = MagViTConfig(**checkpoint["architecture"] | changes)
-    return _load_weights(MagViT(config), checkpoint, "ema")
+    return _load_weights(MagViT(_config(MagViTConfig, checkpoint, **changes)), checkpoint, "ema")
 
 
 def build_prior(checkpoint: dict[str, Any]) -> PixelSNAIL:
     """The trained network, on the CPU."""
-    return _load_weights(PixelSNAIL(PriorConfig(**checkpoint["architecture"]), dropout=0), checkpoint, "model")
+    return _load_weights(PixelSNAIL(_config(PriorConfig, checkpoint), dropout=0), checkpoint, "model")
 
 
 def build_generator(checkpoint: dict[str, Any]) -> Generator:
     """The averaged generator, on the CPU."""
     if "g_ema" not in checkpoint["state"]:
         raise UserError(f"{checkpoint['path']} holds no generator. It can serve --finetune, for the discriminator.")
-    generator = _load_weights(Generator(GANConfig(**checkpoint["architecture"])), checkpoint, "g_ema")
+    generator = _load_weights(Generator(_config(GANConfig, checkpoint)), checkpoint, "g_ema")
     if not checkpoint.get("upstream"):  # the stored mean follows the live mapping, not the averaged one
         generator.w_avg.copy_(mean_w(generator))
     return generator
@@ -137,7 +146,12 @@ def build_generator(checkpoint: dict[str, Any]) -> Generator:
 
 def tokenizer_id(tokenizer: nn.Module) -> str:
     """Codes, and the priors trained on them, belong to the tokenizer with these very weights."""
-    digest = hashlib.sha256()
-    for _, tensor in sorted(tokenizer.state_dict().items()):
-        digest.update(tensor.cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+    return _digest(tensor for _, tensor in sorted(tokenizer.state_dict().items()))
+
+
+def _digest(tensors: Iterable[Tensor]) -> str:
+    """Tells these values from any others."""
+    total = hashlib.sha256()
+    for tensor in tensors:
+        total.update(tensor.detach().cpu().numpy().tobytes())
+    return total.hexdigest()[:16]

@@ -19,7 +19,7 @@ import media
 import training
 from checkpoints import open_checkpoint
 from errors import UserError
-from sampling._prior import find
+from sampling._pipeline import find
 from scoring import _generated, _given
 from scoring._work import measuring
 from training import flags
@@ -36,14 +36,15 @@ _MODES = {
     "pixelsnail": (_generated.prior, ""),
     "priors": (_generated.pipeline, f"{_PICTURES} vqvae top bottom old_relu n_sample seed temp top_k top_p"),
 }
+_KINDS = ("vqvae", "magvit", "gan", "pixelsnail")
 
 
 def _make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__)
-    add = parser.add_argument
+    add = parser.add_argument_group("what to score").add_argument
     add("path", metavar="DATA", help="the real data: a folder, zip, LMDB or video, or `demo`")
     add("samples", nargs="?", metavar="SAMPLES", help="pictures to score, in place of a model")
-    add("--ckpt", metavar="FILE", help="a checkpoint, ours or upstream's")
+    add("--ckpt", metavar="FILE", help="a VQ-VAE, GAN, video tokenizer or prior, ours or upstream's")
     add("--vqvae", metavar="FILE", help="in place of --ckpt: the VQ-VAE that made the priors' codes")
     add("--top", metavar="FILE", help="its top prior")
     add("--bottom", metavar="FILE", help="its bottom prior")
@@ -57,14 +58,18 @@ def _make_parser() -> flags.Parser:
 
     add = parser.add_argument_group("the real data").add_argument
     add("--n_real", type=flags.positive, help="use this many samples, evenly spaced (default: all)")
-    add("--size", type=flags.size, help="pixels: 64, or 64x96 (default: the model's, or the first sample's)")
+    add("--size", type=flags.size, help="pixels: 64, or 64x96 (default: the model's, or the first in SAMPLES)")
     add("--channels", type=int, choices=(1, 3, 4), help="with SAMPLES: grey, RGB or RGBA (default: 3)")
-    add("--crop", choices=("center", "pad"), help="how a picture reaches the size's shape (default: as in training)")
+    add(
+        "--crop",
+        choices=("center", "pad"),
+        help="to reach the size's shape (default: as in training, or center)",
+    )
     add("--resample", choices=media.FILTERS, help="the resize filter (default: as in training, or lanczos)")
     add("--frames", type=flags.positive, help="video: frames in each window (default: as in training)")
     add("--frame_stride", type=flags.positive, help="video: take every nth frame (default: as in training)")
 
-    add = parser.add_argument_group("samples").add_argument
+    add = parser.add_argument_group("the samples").add_argument
     add("--n_sample", type=flags.positive, help="how many (default: 50,000 from a model, or all of SAMPLES)")
     add("--seed", type=flags.natural, default=0, help="another number gives other samples")
     add("--truncation", "--trunc", type=flags.real, default=1.0, help="GAN: 1 leaves w alone")
@@ -97,19 +102,16 @@ def _main() -> None:
             "give one thing to score: --ckpt FILE, a second path after DATA, or all of --vqvae, --top and --bottom "
             "(see evaluate.py --help)"
         )
-    typed = {name for name, value in vars(args).items() if value not in (parser.get_default(name), "none")}
     args.device = training.join(args)
     if priors:
         kind, checkpoint = "priors", open_checkpoint(find(args.top), "pixelsnail")
     else:
-        checkpoint = open_checkpoint(args.ckpt) if args.ckpt else {"kind": "pictures"}
+        checkpoint = open_checkpoint(args.ckpt, _KINDS) if args.ckpt else {"kind": "pictures"}
         kind = checkpoint["kind"]
     score, own = _MODES[kind]
     foreign = {name for _, names in _MODES.values() for name in names.split()} - set(own.split())
-    if useless := sorted(foreign & typed):
-        raise UserError(
-            f"--{useless[0]} does not apply to the {kind} in {args.ckpt or args.samples or args.top}. Drop it."
-        )
+    useless = [name for name in foreign if getattr(args, name) != "none"]  # any model can do without a network
+    parser._unused(useless, f"to the {kind} in {args.ckpt or args.samples or args.top}")
     with measuring(args.device):
         scores, settings = score(args, checkpoint)
     _report(args, kind, scores, {"ckpt": args.ckpt, "step": checkpoint.get("step"), **settings})

@@ -1,14 +1,13 @@
 """Find the latents and noise from which a GAN draws your pictures. Under torchrun the ranks share the pictures.
 
-Each picture gives a PNG and a .pt file in --out. The same command again skips those that are done.
+Each picture gives a PNG and a .pt file in --out. The same command again skips those that are done, and other
+settings replace them.
 
 Example: python projector.py --ckpt GAN.pt --w_plus --progress gif face.png more_faces/
 """
 
 import math
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset
+from tqdm import tqdm
 
 import distributed as dist
 import media
 import training
 import video
-from checkpoints import build_generator, open_checkpoint, tokenizer_id
+from _progress import counted
+from checkpoints import _digest, build_generator, open_checkpoint, tokenizer_id
 from dataset import Pictures
 from distributed._checkpoint import on_cpu, replacing
 from errors import UserError, import_extra
@@ -29,10 +30,11 @@ from model import Generator, psnr
 from model._features import Distance
 from model._latent_space import Search, centre_and_spread, project
 from sampling._choices import choose_label
+from sampling._load import open_input
 from sampling._output import claim_folder, keep_apart, numbered
-from sampling._vqvae import open_input
-from scoring._networks import digest, load_distance
+from scoring._networks import load_distance
 from scoring._statistics import describe
+from scoring._work import measuring
 from training import flags
 from training._seeds import derive
 
@@ -53,27 +55,40 @@ def _labels(args: Namespace, sets: list[Pictures], checkpoint: dict[str, Any]) -
     if args.label is not None or not n_class:
         return [choose_label(args.label, n_class, checkpoint)] * sum(map(len, sets))
     names = checkpoint.get("data", {}).get("classes") or list(map(str, range(n_class)))
+    labels: list[int | None] = []
     for data in sets:
-        if not data.classes or set(data.classes) - set(names) or isinstance(data._label(0), list):
-            raise UserError(
-                f"{args.ckpt} is conditional, and the class of {data} is not known. Give --label, or put the pictures "
-                f"in folders named after their classes: {', '.join(names[:20])}."
-            )
-    return [names.index(data.classes[data._label(n)]) for data in sets for n in range(len(data))]
+        for n in range(len(data)):
+            # To a dataset, a folder that holds all of its pictures is no class.
+            folders = Path(Path(str(data)).resolve().name, data.name(n)).parent.parts[::-1]
+            own = data._label(n)
+            found = [] if isinstance(own, list) else [data.classes[own]] if data.classes else list(folders)
+            if (name := next((name for name in found if name in names), None)) is None:
+                raise UserError(
+                    f"{args.ckpt} is conditional, and the class of {data.name(n)} in {data} is not known. Give "
+                    f"--label, or give folders that are named after the classes: {', '.join(names[:20])}."
+                )
+            labels.append(names.index(name))
+    return labels
 
 
 def _earlier_score(args: Namespace, task: _Task) -> float | None:
-    """The PSNR of this very projection, if an earlier run has finished it."""
+    """The PSNR of this very projection, if an earlier run has finished it. Only other settings may replace one."""
+    try:
+        (saved,) = dist.load_checkpoint(task.file).values()
+        same = all(saved[key] == task.record[key] for key in ("target", "generator"))
+    except dist.CheckpointError:
+        return None
+    except (AttributeError, LookupError, TypeError, ValueError):
+        same = False
+    if not same:
+        raise UserError(f"{task.file} is from another picture or another --ckpt. Remove it, or give another --out.")
     suffixes = [".png", *([f".{args.progress}"] if args.progress else [])]
-    with suppress(dist.CheckpointError, KeyError, TypeError):
-        saved = dist.load_checkpoint(task.file)[task.name]
-        if task.record.items() <= saved.items() and all(task.file.with_suffix(x).exists() for x in suffixes):
-            return saved["psnr"]
-    return None
+    done = task.record.items() <= saved.items() and all(task.file.with_suffix(x).exists() for x in suffixes)
+    return saved["psnr"] if done else None
 
 
 def _project(
-    args: Namespace, g: Generator, distance: Distance | None, tasks: list[_Task], targets: Tensor, tick: Callable
+    args: Namespace, g: Generator, distance: Distance | None, tasks: list[_Task], targets: Tensor, bar: tqdm
 ) -> list[float]:
     """Project one batch and write its files. Returns each picture's PSNR."""
     starts = {label: centre_and_spread(g, label) for label in {task.record["label"] for task in tasks}}
@@ -81,12 +96,12 @@ def _project(
     streams = [torch.Generator(args.device).manual_seed(derive(args.seed, task.record["target"])) for task in tasks]
     search, frames = Search(**tasks[0].record["search"]), []
     steps = project(g, targets, [starts[task.record["label"]] for task in tasks], streams, distance, search)
-    for step, found in enumerate(steps):
+    for step, found in enumerate(counted(steps, bar)):
         if args.progress and step % math.ceil(args.step / _FRAMES) == 0:
             frames.append(media.to_uint8(g.synthesis(*found)).cpu())
-        tick()
 
-    images = g.synthesis(*found)
+    with measuring(args.device):  # as sample.py will draw them
+        images = g.synthesis(*found)
     if not images.isfinite().all():
         raise UserError(f"the projection of {tasks[0].name} or its batch is not finite. Try a smaller --lr.")
     scores = psnr(images, targets).tolist()
@@ -95,7 +110,8 @@ def _project(
         if args.progress:
             pictures = [*(frame[n] / 127.5 - 1 for frame in frames), *[images[n].cpu()] * 10]  # it rests at the end
             beside = (torch.cat([targets[n].cpu(), picture], 2) for picture in pictures)
-            video.save_video(beside, file.with_suffix(f".{args.progress}"), fps=15)
+            with dist.extra_time():
+                video.save_video(beside, file.with_suffix(f".{args.progress}"), fps=15)
         latents = {"latent": found.w[n].clone(), "noise": [layer[n : n + 1].clone() for layer in found.noise]}
         with replacing(file) as stream:  # last, since it says that the picture is done
             torch.save(on_cpu({name: latents | record | {"psnr": scores[n]}}), stream)
@@ -104,14 +120,14 @@ def _project(
 
 def _make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__)
-    add = parser.add_argument
+    add = parser.add_argument_group("input and output").add_argument
     add("files", nargs="+", metavar="FILES", help="pictures, or folders or zips of them")
     add("--ckpt", required=True, metavar="FILE", help="the GAN, ours or upstream's")
     add("--out", metavar="DIR", default="projected", help="the folder to write")
     add("--label", "--class", help="for a conditional GAN, a name or number (default: each picture's folder)")
     add("--progress", choices=("gif", "webp", "mp4"), help="also write each search as an animation")
     add("--batch", type=flags.positive, help="pictures at a time on each rank (default: by their size)")
-    add("--size", type=flags.size, help="only checked: it is read from the file")
+    add("--size", type=flags.size, help="pixels; only checked, since it is read from the file")
 
     add = parser.add_argument_group("the search").add_argument
     add("--w_plus", action="store_true", help="a w for each layer: closer, but less fit for editing")
@@ -167,15 +183,15 @@ def _main() -> None:
 
     scores, skipped = list[float](), 0
     with training.progress_bar(math.ceil(len(names) / batch / dist.get_world_size()) * args.step, "step") as bar:
-        for indices, (targets, _) in training.read_in_order(ConcatDataset(sets), batch, args.device):
-            own = [{"label": labels[n], "target": digest([media.to_uint8(x)])} for n, x in zip(indices, targets)]
+        for indices, (targets, _) in training.read_in_order(ConcatDataset(sets), batch, args.device, args.workers):
+            own = [{"label": labels[n], "target": _digest([media.to_uint8(x)])} for n, x in zip(indices, targets)]
             tasks = [_Task(names[n], files[n], shared | x | {"seed": args.seed}) for n, x in zip(indices, own)]
             earlier = [score for task in tasks if (score := _earlier_score(args, task)) is not None]
             if len(earlier) == len(tasks):
                 scores, skipped = scores + earlier, skipped + len(tasks)
                 bar.update(args.step)
             else:
-                scores += _project(args, g, distance, tasks, targets, bar.update)
+                scores += _project(args, g, distance, tasks, targets, bar)
 
     ranks = dist.all_gather((scores, skipped))
     scores, skipped = [score for own, _ in ranks for score in own], sum(count for _, count in ranks)

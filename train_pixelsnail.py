@@ -10,6 +10,7 @@ from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -112,16 +113,25 @@ def make_parser() -> flags.TrainingParser:
     return parser
 
 
+def open_inputs(args: Namespace) -> tuple[Any, Any, VQVAE | None]:
+    """The training and validation codes, and with --vqvae the network that made them."""
+    labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
+    if not args.vqvae:
+        return *open_codes(args.path, args.val, labels, args.n_embed), None
+    file = open_checkpoint(args.vqvae, "vqvae")
+    vqvae = build_vqvae(file)
+    data, val = open_codes(args.path, args.val, labels, vqvae.top_quantizer.n_embed)
+    if data.tokenizer and data.tokenizer["id"] != tokenizer_id(vqvae):
+        raise UserError(f"--vqvae {args.vqvae} did not make {args.path}; {data.tokenizer['path']} did. Give that file.")
+    if data.tokenizer and data.tokenizer.get("old_relu"):  # upstream's file does not say so itself
+        vqvae = build_vqvae(file, old_relu=True)
+    return data, val, vqvae.to(args.device)
+
+
 @training.command
 def main() -> None:
     args = training.setup(make_parser())
-    vqvae = build_vqvae(open_checkpoint(args.vqvae, "vqvae")).to(args.device) if args.vqvae else None
-    labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
-    data, val = open_codes(args.path, args.val, labels, vqvae.top_quantizer.n_embed if vqvae else args.n_embed)
-    if vqvae and data.tokenizer and data.tokenizer["id"] != tokenizer_id(vqvae):
-        raise UserError(f"--vqvae {args.vqvae} did not make {args.path}; {data.tokenizer['path']} did. Give that file.")
-    if vqvae and data.tokenizer and data.tokenizer.get("old_relu"):  # upstream's file does not say so itself
-        vqvae = build_vqvae(open_checkpoint(args.vqvae), old_relu=True).to(args.device)
+    data, val, vqvae = open_inputs(args)
     if args.n_embed not in (None, data.n_embed) and not args.finetune:
         raise UserError(f"--n_embed {args.n_embed} contradicts {args.path}, whose vocabulary is {data.n_embed}.")
     if val is not None and args.features != "none" and not vqvae:

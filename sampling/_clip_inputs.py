@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 import distributed as dist
-import media
 import training
-from checkpoints import build_magvit, tokenizer_id
+from checkpoints import tokenizer_id
 from clips import _stream
 from errors import UserError
 from model import MagViT, psnr
@@ -24,6 +23,8 @@ from sources._codes import read_row
 from sources._lmdb import Reader, is_lmdb
 from sources._video import Video
 from sources._videos import Videos
+
+from ._load import as_trained
 
 Pairs = Iterator[tuple[Tensor | None, Tensor]]  # each frame's input, if there is one, and its output
 _LONGEST_SIDE = 8192  # as for --size
@@ -45,11 +46,6 @@ class Clip:
             yield frame, out
 
 
-def load_magvit(args: Namespace, checkpoint: dict[str, Any]) -> MagViT:
-    """The network on the device, with `--size` applied."""
-    return build_magvit(checkpoint, **({"size": args.size} if args.size else {})).to(args.device)
-
-
 def find_videos(path: str, args: Namespace, checkpoint: dict[str, Any], model: MagViT) -> list[Video]:
     stills = args.stills or checkpoint["flags"].get("frames") == 1 or is_lmdb(path)
     found = Videos(path, model.config.size, stills, together=True)
@@ -63,9 +59,7 @@ def find_videos(path: str, args: Namespace, checkpoint: dict[str, Any], model: M
 
 def input_frames(video: Video, args: Namespace, checkpoint: dict[str, Any], model: MagViT) -> Iterator[Tensor]:
     """Every frame as [1, C, H, W] on the device, fitted as in training, but never at random."""
-    config, flags = model.config, checkpoint["flags"]
-    crop, resample = media.fixed_crop(flags.get("crop")), flags.get("resample", "bilinear")
-    return _feed(_stream(video, config.size, config.channels, crop, resample), args.device)
+    return _feed(_stream(video, model.config.size, model.config.channels, *as_trained(checkpoint)), args.device)
 
 
 def _feed(frames: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:
@@ -86,8 +80,6 @@ def reconstructed_clips(args: Namespace, checkpoint: dict[str, Any], model: MagV
 
 def decoded_clips(args: Namespace, model: MagViT) -> list[Clip]:
     path, make = args.codes, "Make one with extract_code.py --ckpt MAGVIT --name LMDB DATA."
-    if args.size or args.stills:
-        raise UserError("--size and --stills are for --input: stored tokens have their shape already. Drop them.")
     if not is_lmdb(path):
         raise UserError(f"--codes {path} {'is not an LMDB' if os.path.exists(path) else 'does not exist'}. {make}")
     reader = Reader(path, "extract_code.py")

@@ -1,13 +1,11 @@
 """Pictures from a GAN: by seed, as a style-mixing grid, or as a walk through w."""
 
-import functools
 import itertools
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,11 +16,10 @@ import video
 from _progress import counted
 from checkpoints import build_generator
 from errors import UserError
-from model import mean_w
-from model._latent_space import draw_noise
 
 from ._choices import choose_label, choose_seeds, labels_for, seed_stems
 from ._output import Output, is_folder, numbered, shares
+from ._seeded import Seeded
 
 FLAGS = (
     *("ckpt", "size", "n_sample", "seeds", "label", "columns", "truncation", "truncation_mean", "noise"),
@@ -45,46 +42,34 @@ class Painter:
         self._args = args
         self._label = None if args.latents else choose_label(args.label, g.config.n_class, checkpoint)
         # A published file's own mean gives its authors' pictures. Ours truncate towards the mean of the class.
-        stored_mean = checkpoint.get("upstream") and not args.truncation_mean
-        count = args.truncation_mean or 4096
-        self._centre = functools.cache(lambda label: g.w_avg if stored_mean else mean_w(g, label, count))
+        stored_mean = bool(checkpoint.get("upstream")) and not args.truncation_mean
+        self._seeded = Seeded(g, args.truncation, stored_mean, args.truncation_mean or 4096)
 
     def w(self, seeds: Sequence[int]) -> Tensor:
-        """[seeds, layers, width], from the latents that NVlabs' script draws."""
-        config, device = self.g.config, self._args.device
-        z = torch.from_numpy(np.stack([np.random.RandomState(seed).randn(config.latent) for seed in seeds]))
-        labels = labels_for(seeds, self._label, config.n_class)
-        w = self.g.mapping(z.float().to(device), torch.tensor(labels, device=device))
-        if self._args.truncation != 1:
-            w = torch.stack([self._centre(label) for label in labels]).lerp(w, self._args.truncation)
-        return w[:, None].expand(-1, config.n_style, -1)
+        """[seeds, layers, width]."""
+        (w,) = self._seeded.w(seeds, torch.tensor(labels_for(seeds, self._label, self.g.config.n_class)))
+        return w[:, None].expand(-1, self.g.config.n_style, -1)
 
     def paint(self, w: Tensor, seeds: Sequence[int]) -> Tensor:
         """`seeds` are for `--noise random`, which then does not depend on the batch."""
         if self._args.noise != "random":
             return self.g.synthesis(w, "none" if self._args.noise == "none" else "stored")
-        return self.g.synthesis(w, draw_noise(self.g, [torch.Generator().manual_seed(seed) for seed in seeds]))
+        return self.g.synthesis(w, self._seeded.noise(seeds))
+
+
+def is_moving(args: Namespace) -> bool:
+    return bool(args.interpolate) or Path(args.out).suffix.lower() == ".mp4"
 
 
 def run(args: Namespace, checkpoint: dict[str, Any]) -> None:
     ways = [f"--{name}" for name in ("mix", "interpolate", "pics") if getattr(args, name)]
     if len(ways) > 1:
         raise UserError(f"{' and '.join(ways)} do not go together. Give one.")
-    moving = args.interpolate or Path(args.out).suffix.lower() == ".mp4"
-    for name, useless, why in [
-        ("mix_layers", not args.mix, "without --mix"),
-        ("fps", not moving, "without --interpolate"),
-        ("pics", args.seeds or args.n_sample, "beside --seeds or --n_sample"),
-        ("sample", args.mix or moving, "with --mix or --interpolate"),
-        ("columns", args.mix or moving, "with --mix or --interpolate"),
-    ]:
-        if getattr(args, name) and useless:
-            raise UserError(f"--{name} does nothing {why}. Drop it.")
     painter, each = Painter(args, checkpoint), args.sample or 1
     seeds = choose_seeds(args, args.pics * each if args.pics else 4 if ways else 16)
     if args.mix:
         _mixing_grid(args, painter, seeds)
-    elif moving:
+    elif is_moving(args):
         if len(seeds) < 2:
             raise UserError("--interpolate needs at least two --seeds to move between.")
         animate(args, painter.w(seeds), painter.paint)

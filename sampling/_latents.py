@@ -20,25 +20,23 @@ from model import Generator
 from model._latent_space import directions
 
 from ._choices import choose_seeds, seed_stems
-from ._gan import Painter, animate
+from ._gan import Painter, animate, is_moving
 from ._output import Output, numbered, shares
 
 FLAGS = ("latents", "direction", "degree", "direction_layers")
 
 _STOPS = (-1, -0.5, 0, 0.5, 1)  # along a direction, in units of --degree
 _NPZ_BYTES, _NPZ_LATENTS = 2**30, 100_000  # a small file can unpack to any size
-_NOT_WITH_FILES = ("seeds", "n_sample", "label", "truncation_mean")
 
 # A point is a sample's w for each layer and then its noise, in one vector, so that both move together.
 _Point = Callable[[], Tensor]
 
 
 def run(args: Namespace, checkpoint: dict[str, Any]) -> None:
-    _check_flags(args)
     painter = Painter(args, checkpoint)
     g = painter.g
     named = _saved(args.latents, g) if args.latents else _seeded(choose_seeds(args, 4), painter)
-    moving = args.interpolate or Path(args.out).suffix.lower() == ".mp4"
+    moving = is_moving(args)
     if args.direction:
         named = _moved(args, named, g, (-1, 1) if moving else _STOPS)
 
@@ -56,18 +54,6 @@ def run(args: Namespace, checkpoint: dict[str, Any]) -> None:
     for share in shares(len(named), args.batch):
         output.add(share, paint(torch.stack([named[n][1]() for n in share]), share))
     output.finish(args.columns or (len(_STOPS) if args.direction else None))
-
-
-def _check_flags(args: Namespace) -> None:
-    if not args.direction and (args.degree or args.direction_layers):
-        raise UserError("--degree and --direction_layers need a direction. Give --direction 0 too.")
-    given = [name for name in ("mix", "mix_layers", "pics", "sample") if getattr(args, name)]
-    if args.latents:
-        given += [name for name in _NOT_WITH_FILES if getattr(args, name)] + ["truncation"] * (args.truncation != 1)
-    if given:
-        raise UserError(
-            f"--{given[0]} and --{'latents' if args.latents else 'direction'} do not go together. Give one."
-        )
 
 
 def _pack(w: Tensor, noise: Sequence[Tensor], g: Generator) -> Tensor:

@@ -20,7 +20,8 @@ from errors import UnreadableError, UserError
 from sources._base import spread
 from video import _ANIMATIONS, save_video
 
-from ._clip_inputs import Clip, decoded_clips, load_magvit, reconstructed_clips
+from ._clip_inputs import Clip, decoded_clips, reconstructed_clips
+from ._load import load_magvit
 from ._output import PICTURES, claim_folder, is_folder, keep_apart, numbered
 
 FLAGS = ("ckpt", "input", "codes", "size", "n_sample", "format", "stills")

@@ -9,39 +9,16 @@ from torch.utils.data import Subset
 import distributed as dist
 import media
 import training
-from checkpoints import build_vqvae
-from dataset import Pictures
 from errors import UserError
-from model import VQVAE, psnr
+from model import psnr
 from sources._base import spread
-from training._loader import check_readable
 
+from ._load import load_vqvae, open_input
 from ._output import Output, is_folder, keep_apart, numbered
 
 FLAGS = ("ckpt", "input", "size", "n_sample", "old_relu")
 
 _COLUMNS = 8
-
-
-def load_vqvae(args: Namespace, checkpoint: dict[str, Any]) -> VQVAE:
-    """The network on the device, with `--size` and `--old_relu` applied."""
-    changes: dict[str, Any] = {"size": args.size} if args.size else {}
-    if args.old_relu:
-        if not (checkpoint.get("upstream") or checkpoint["architecture"]["old_relu"]):
-            raise UserError(f"--old_relu contradicts {checkpoint['path']}, which has the newer block. Drop the flag.")
-        changes["old_relu"] = True
-    return build_vqvae(checkpoint, **changes).to(args.device)
-
-
-def open_input(path: str, size: tuple[int, int], checkpoint: dict[str, Any], labels: bool | None = False) -> Pictures:
-    """Pictures fitted as they were in training, but never at random."""
-    if checkpoint.get("upstream") and size == checkpoint["architecture"]["size"]:
-        training.notice(f"{checkpoint['path']} stores no picture size, so it is upstream's 256. --size sets another.")
-    flags = checkpoint["flags"]
-    crop, resample = media.fixed_crop(flags.get("crop")), flags.get("resample", "bilinear")
-    data = Pictures(path, size, checkpoint["architecture"]["channels"], crop=crop, resample=resample, labels=labels)
-    check_readable(data)
-    return data
 
 
 def run(args: Namespace, checkpoint: dict[str, Any]) -> None:

@@ -1,21 +1,21 @@
 """What `evaluate.py` does for models that draw: a GAN, a prior, and a VQ-VAE with its two priors."""
 
-import functools
 import math
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import distributed as dist
-from checkpoints import build_generator, build_prior, open_checkpoint
+from checkpoints import build_generator, build_prior
 from dataset import open_codes
-from errors import UserError, blame
-from model import PixelSNAIL, code_loss, mean_w, sample_codes
+from errors import UserError
+from model import PixelSNAIL, code_loss
 from model._latent_space import PATH_STEP
-from sampling._prior import find, load_pipeline
+from sampling._pipeline import Pipeline
+from sampling._seeded import Seeded
 from training import notice
 
 from ._distribution import named
@@ -41,18 +41,10 @@ def gan(args: Namespace, checkpoint: dict[str, Any]) -> Result:
     if args.size not in (None, g.config.size):
         raise UserError(f"--size contradicts {args.ckpt}, whose pictures have one size. Drop it.")
     args.size, n_class = g.config.size, g.config.n_class
-    data = open_data(args, args.path, g.config.channels, checkpoint["flags"], labels=None if n_class else False)
-    samples = Samples(g, labels_like(data, _classes(checkpoint), n_class, len(seeds)), seeds.start)
+    data = open_data(args, args.path, g.config.channels, checkpoint, labels=None if n_class else False)
+    seeded = Seeded(g, args.truncation, stored_mean=bool(checkpoint.get("upstream")))
+    samples = Samples(seeded, labels_like(data, _classes(checkpoint), n_class, len(seeds)), seeds.start)
     scorer = make_scorer(args, data, generative=True, perceptual=True)
-
-    centre = functools.cache(lambda label: mean_w(g, label))
-
-    def truncate(w: Tensor, labels: Tensor) -> Tensor:
-        """As `sample.py` does: towards a published file's own mean, or else towards that of the class."""
-        stored = checkpoint.get("upstream") or labels.dim() == 2
-        return (g.w_avg if stored else torch.stack([centre(n) for n in labels.tolist()])).lerp(w, args.truncation)
-
-    samples.truncate = None if args.truncation == 1 else truncate
     scores = scorer.samples(len(seeds), samples.pictures(scorer._work))
     settings = scorer._settings() | {"seed": args.seed, "truncation": args.truncation, "noise": "random"}
     if distance := scorer._distance:
@@ -102,31 +94,21 @@ def prior(args: Namespace, checkpoint: dict[str, Any]) -> Result:
 
 
 def pipeline(args: Namespace, checkpoint: dict[str, Any]) -> Result:
-    if not args.top_p:
-        raise UserError("--top_p 0 leaves no code to draw. For the likeliest code, use --temp 0.")
-    (vqvae, top, bottom, labelled), seeds = load_pipeline(args, checkpoint), _seeds(args)
-    args.size, n_class = tuple(8 * side for side in top.config.grid), labelled["architecture"]["n_class"]
-    trained = {"resample": "bilinear"} | open_checkpoint(find(args.vqvae))["flags"]
-    data = open_data(args, args.path, vqvae.config.channels, trained, labels=None if n_class else False)
+    models, seeds = Pipeline(args, checkpoint), _seeds(args)
+    vqvae, labelled, n_class = models.vqvae, models.labelled, models.n_class
+    data = open_data(args, args.path, vqvae.config.channels, models.vqvae_file, labels=None if n_class else False)
     labels = labels_like(data, _classes(labelled), n_class, len(seeds)).to(args.device)
     scorer = make_scorer(args, data, generative=True, perceptual=False)
-    options = {"temperature": args.temp, "top_k": args.top_k, "top_p": args.top_p}
 
-    def pictures() -> Iterator[tuple[range, Tensor]]:
-        for part in scorer._work.deal(len(seeds), "samples"):
-            codes: list[Any] = [None]  # each level is the condition of the next
-            for model, path in ((top, args.top), (bottom, args.bottom)):
-                own = labels[part.start : part.stop] if model.config.n_class else None
-                with blame(path):
-                    codes.append(sample_codes(model, seeds[part.start : part.stop], codes[-1], own, **options))
-            yield part, vqvae.decode(*codes[1:])
-
-    scores = scorer.samples(len(seeds), pictures())
+    parts = scorer._work.deal(len(seeds), "samples")
+    pictures = ((x, models.draw(seeds[x.start : x.stop], labels[x.start : x.stop])) for x in parts)
+    scores = scorer.samples(len(seeds), pictures)
     if n_class and not data.classes:
         notice("There are no bits per code, since these priors need each picture's label")
     else:
         numbers, batches = _renumbered(data, labelled, args.device), scorer._work.read(scorer._data, "codes")
-        bits, _ = _bits([top, bottom], ((*vqvae.encode(image), numbers[label]) for _, (image, label) in batches))
+        coded = ((*vqvae.encode(image), numbers[label]) for _, (image, label) in batches)
+        bits, _ = _bits([models.top, models.bottom], coded)
         scores |= {f"{hier}_bits_per_code": value for hier, value in bits.items()}
     files = {"vqvae": args.vqvae, "top": args.top, "bottom": args.bottom, "old_relu": vqvae.config.old_relu}
-    return scores, scorer._settings() | files | options | {"seed": args.seed, "step": None}
+    return scores, scorer._settings() | files | models.options | {"seed": args.seed, "step": None}

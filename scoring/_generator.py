@@ -1,18 +1,17 @@
 """The samples by which a generator is scored. Each follows from its own seed, whatever its batch or rank."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from errors import UserError
-from model import Generator
 from model._features import Distance
-from model._latent_space import Latents, draw_noise, path_lengths
+from model._latent_space import Latents, path_lengths
 from model._metrics import trimmed_mean
+from sampling._seeded import Seeded
 from training import notice
 
 from ._work import Table, Work
@@ -46,27 +45,23 @@ def labels_like(data: Any, names: Sequence[str], n_class: int, count: int) -> Te
 class Samples:
     """Sample n is `sample.py`'s for the seed `first + n`, with random noise as published scores have it."""
 
-    g: Generator
+    seeded: Seeded
     labels: Tensor
     first: int = 0
-    truncate: Callable[[Tensor, Tensor], Tensor] | None = None  # of w and labels
 
-    def _draw(self, part: range, device: torch.device, count: int) -> tuple[list[Tensor], list[Tensor]]:
+    def _draw(self, part: range, count: int) -> tuple[list[Tensor], list[Tensor]]:
         """`count` w's for each sample, and its noise."""
-        seeds, labels = [self.first + n for n in part], self.labels[part.start : part.stop].to(device)
-        z = np.stack([np.random.RandomState(seed).randn(count, self.g.config.latent) for seed in seeds], 1)
-        ws = [self.g.mapping(row, labels) for row in torch.from_numpy(z).float().to(device)]
-        noise = draw_noise(self.g, [torch.Generator(device).manual_seed(seed) for seed in seeds])
-        return [self.truncate(w, labels) for w in ws] if self.truncate else ws, noise
+        seeds = [self.first + n for n in part]
+        return self.seeded.w(seeds, self.labels[part.start : part.stop], count), self.seeded.noise(seeds)
 
     def pictures(self, work: Work) -> Iterator[tuple[range, Tensor]]:
         for part in work.deal(len(self.labels), "samples"):
-            (w,), noise = self._draw(part, work.device, 1)
-            yield part, self.g.synthesis(w, noise)
+            (w,), noise = self._draw(part, 1)
+            yield part, self.seeded.g.synthesis(w, noise)
 
     def path_length(self, distance: Distance, work: Work) -> float:
         lengths = Table(len(self.labels))
         for part in work.deal(len(self.labels), "path length"):
-            (w, towards), noise = self._draw(part, work.device, 2)
-            lengths.put(part, path_lengths(self.g, Latents(w, noise), towards, distance))
+            (w, towards), noise = self._draw(part, 2)
+            lengths.put(part, path_lengths(self.seeded.g, Latents(w, noise), towards, distance))
         return trimmed_mean(lengths.gather())

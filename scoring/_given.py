@@ -11,8 +11,7 @@ import media
 from clips import Clips
 from dataset import Pictures
 from errors import UserError
-from sampling._clip_inputs import load_magvit
-from sampling._vqvae import load_vqvae
+from sampling._load import load_magvit, load_vqvae
 from sources._files import Files
 from sources._labels import portable
 from sources._video import Stills
@@ -24,11 +23,11 @@ from ._inputs import Result, fitting, limited, make_scorer, open_data, own_size
 _FRAME = re.compile(r"(^|/)\d{6,}_[^/]*/\d{6}\.png$")  # as sample.py names one
 
 
-def folders(args: Namespace, _: dict[str, Any]) -> Result:
+def folders(args: Namespace, checkpoint: dict[str, Any]) -> Result:
     if args.size is None:
         args.size = own_size(args.samples)
         notice(f"Both sets are fitted to {media.format_size(args.size)}, the first sample's size. --size sets another.")
-    real, fake = (open_data(args, path, args.channels or 3, {}) for path in (args.path, args.samples))
+    real, fake = (open_data(args, path, args.channels or 3, checkpoint) for path in (args.path, args.samples))
     if not args.paired:
         if args.perceptual:
             raise UserError("--perceptual compares a picture with its original. Add --paired, or drop it.")
@@ -62,10 +61,8 @@ def _partners(real: Pictures, fake: Pictures, size: tuple[int, int]) -> Sequence
 
 def vqvae(args: Namespace, checkpoint: dict[str, Any]) -> Result:
     model = load_vqvae(args, checkpoint)
-    if checkpoint.get("upstream") and not args.size:
-        notice(f"{args.ckpt} stores no picture size, so upstream's 256 is used. --size sets another.")
     args.size = model.config.size
-    data = open_data(args, args.path, model.config.channels, {"resample": "bilinear"} | checkpoint["flags"])
+    data = open_data(args, args.path, model.config.channels, checkpoint)
     scorer = make_scorer(args, data, generative=False, perceptual=True)
     tally = scorer.reconstructions(model.top_quantizer.n_embed)
     for _, image in scorer._work.pictures(scorer._data, "reconstructions"):
@@ -78,7 +75,7 @@ def magvit(args: Namespace, checkpoint: dict[str, Any]) -> Result:
     model, trained = load_magvit(args, checkpoint), checkpoint["flags"]
     args.size, args.frames = model.config.size, args.frames or trained["frames"]
     stride = args.frame_stride or trained["frame_stride"]
-    fitted = fitting(args, model.config.channels, trained)
+    fitted = fitting(args, model.config.channels, checkpoint)
     data = Clips(args.path, **fitted, frames=args.frames, stride=stride, together=True)
     for note in data.notes:
         notice(note)

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-import media
 from dataset import Pictures
 from errors import UnreadableError, UserError
 from model._features import InceptionFeatures
+from sampling._load import as_trained
 from sources._base import spread
 from sources._files import Files
 from sources._lmdb import is_lmdb
@@ -23,18 +23,17 @@ from ._scorer import Scorer
 Result = tuple[dict[str, float], dict[str, Any]]  # the scores, and the settings that they depend on
 
 
-def fitting(args: Namespace, channels: int, trained: dict[str, Any]) -> dict[str, Any]:
-    """As the flags say, or else as the flags `trained` did, but never at random. It is noted in `args`."""
-    args.channels = channels
-    args.crop = args.crop or media.fixed_crop(trained.get("crop"))
-    args.resample = args.resample or trained.get("resample", "lanczos")
+def fitting(args: Namespace, channels: int, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """As the flags say, or else as in the checkpoint's training. It is noted in `args`."""
+    crop, resample = as_trained(checkpoint)
+    args.channels, args.crop, args.resample = channels, args.crop or crop, args.resample or resample
     return {name: getattr(args, name) for name in ("size", "channels", "crop", "resample")}
 
 
 def open_data(
-    args: Namespace, path: str, channels: int, trained: dict[str, Any], labels: bool | None = False
+    args: Namespace, path: str, channels: int, checkpoint: dict[str, Any], labels: bool | None = False
 ) -> Pictures:
-    data = Pictures(path, **fitting(args, channels, trained), labels=labels)
+    data = Pictures(path, **fitting(args, channels, checkpoint), labels=labels)
     check_readable(data)
     return data
 

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import distributed as dist
+from checkpoints import _digest
 from errors import UserError, import_extra
 from model._features import Distance, Features, InceptionFeatures, Perceptual, TimmFeatures, VGGStages
 from training import notice
@@ -38,14 +39,6 @@ class _Choice(NamedTuple):
 
     def __str__(self) -> str:
         return self.name + (f"@{self.size}" if self.size else "")
-
-
-def digest(tensors: Iterable[Tensor]) -> str:
-    """Tells these values from any others."""
-    total = hashlib.sha256()
-    for tensor in tensors:
-        total.update(tensor.detach().cpu().numpy().tobytes())
-    return total.hexdigest()[:16]
 
 
 def load_features(text: str | None, device: torch.device) -> Features | None:
@@ -89,7 +82,7 @@ def _load(
                 raise UserError(problem)
             notice(f"warning: going on with {flag} none. {problem}")
             return None
-    if len(set(dist.all_gather(digest(network.state_dict().values())))) > 1:
+    if len(set(dist.all_gather(_digest(network.state_dict().values())))) > 1:
         raise UserError(f"{flag} {choice}: the ranks have different weights. Copy one file to all nodes.")
     return network.to(device).eval().requires_grad_(False)
 
@@ -199,7 +192,7 @@ def _lpips(choice: _Choice) -> Distance:
         weights = [heads[f"lin{n}.model.1.weight"].reshape(width) for n, width in enumerate((64, 128, 256, 512, 512))]
     except (KeyError, RuntimeError) as error:
         raise _misfit(choice, files, f"copies of {_VGG_URL} and {_LPIPS_URL}, in this order") from error
-    if not choice.files or (_is_published(files[0], _VGG_URL) and digest(weights) == _LPIPS_DIGEST):
+    if not choice.files or (_is_published(files[0], _VGG_URL) and _digest(weights) == _LPIPS_DIGEST):
         return Distance("lpips", VGGStages(layers), weights=weights)
     notice(f"warning: {' and '.join(files)} are not the published files, so their distance is not called LPIPS")
     return Distance("other_vgg16", VGGStages(layers), weights=weights)

@@ -15,6 +15,7 @@ from errors import UserError
 from model import Generator, psnr
 from model._features import Distance, Thumbnails
 from model._metrics import NEIGHBOUR, SPLITS, code_use, ssim
+from sampling._seeded import Seeded
 from training import notice
 
 from ._distribution import compare, frechet, named
@@ -66,7 +67,7 @@ class Scorer:
     def generator(self, g: Generator, prefix: str = "") -> dict[str, float]:
         """The scores of as many samples as the data has, up to 50,000. They have the same seeds every time."""
         assert self._labels is not None
-        scores = self.samples(len(self._labels), Samples(g, self._labels).pictures(self._work))
+        scores = self.samples(len(self._labels), Samples(Seeded(g), self._labels).pictures(self._work))
         return {prefix + name: score for name, score in scores.items()}
 
     def redrawn(self, draw: Callable[[Any, Sequence[int]], Tensor], prefix: str = "") -> dict[str, float]:

@@ -14,12 +14,12 @@ from torch import Tensor
 
 import distributed as dist
 import media
+from checkpoints import _digest
 from model._features import Features
 from model._metrics import moments
 from sources._base import spread
 from training import notice
 
-from ._networks import digest
 from ._work import Table, Work, summed
 
 KEPT = 50_000  # samples whose own vectors are kept; the moments take in any number
@@ -85,7 +85,7 @@ def describe(network: Any) -> dict[str, str] | None:
     if network is None:
         return None
     resize = {"resize": network.resize} if isinstance(network, Features) else {}
-    return {"name": network.name, "weights": digest(network.state_dict().values()), **resize}
+    return {"name": network.name, "weights": _digest(network.state_dict().values()), **resize}
 
 
 def content(data: Any, work: Work) -> str:
@@ -98,11 +98,11 @@ def content(data: Any, work: Work) -> str:
         parts = ((part, map(_hash, media.to_uint8(batch))) for part, batch in work.pictures(data, what))
     for indices, hashes in parts:
         table.put(indices, torch.tensor([list(own) for own in hashes], dtype=torch.uint8))
-    return digest([table.gather()])
+    return _digest([table.gather()])
 
 
 def _hash(pixels: Tensor) -> bytes:
-    return digest([torch.tensor(pixels.shape), pixels]).encode()
+    return _digest([torch.tensor(pixels.shape), pixels]).encode()
 
 
 def of_dataset(data: Any, hashed: str, network: Features, work: Work) -> Statistics:

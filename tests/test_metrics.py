@@ -21,6 +21,7 @@ import media
 from dataset import Pictures
 from errors import UserError
 from model import GANConfig, Generator, _features, _latent_space, _metrics
+from sampling._seeded import Seeded
 from scoring import Scorer, _distribution, _generator, _networks, _statistics
 from scoring._work import Work
 
@@ -257,7 +258,7 @@ def test_path_length_is_torch_fidelitys(monkeypatch):
     monkeypatch.setattr(np, "percentile", lambda x, q, **how: percentile(x, q, method=next(iter(how.values()))))
     theirs = torch_fidelity.GenerativeModelModuleWrapper(Synthesis(), 8, "normal", 0)
     expected = metric_ppl.calculate_ppl(1, input1=theirs, input1_model_num_samples=210, cuda=False, verbose=False)
-    ours = _generator.Samples(g, torch.zeros(210, dtype=torch.long)).path_length(distance, WORK)
+    ours = _generator.Samples(Seeded(g), torch.zeros(210, dtype=torch.long)).path_length(distance, WORK)
     assert ours == pytest.approx(expected["perceptual_path_length_mean"], rel=1e-6)
 
 

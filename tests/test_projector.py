@@ -1,6 +1,7 @@
 """projector.py, and what sample.py does with latents."""
 
 import re
+import shutil
 from dataclasses import asdict
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 from PIL import Image
 
 import media
+from checkpoints import open_checkpoint
 from model import GANConfig, Generator
 from model._features import Distance
 from model._latent_space import Search, centre_and_spread, directions, noise_penalty, project
+from sampling._load import open_input
 
 PIXELS = "--perceptual none"
 
@@ -155,3 +158,38 @@ def test_mistakes_get_one_message(jobs, script, flags, words):
     save_gan(jobs)
     np.savez(jobs.cwd / "wide.npz", w=np.zeros((1, 6, 9), np.float32))
     assert jobs.run(script, f"--ckpt gan.pt {flags}").refused(*words)
+
+
+def test_an_idle_rank_waits_for_a_search_that_takes_longer_than_the_timeout(jobs):
+    save_gan(jobs)
+    search = "        if args.progress and step %"
+    script = jobs.edited("projector.py", (search, f"        __import__('time').sleep(0.5)\n{search}"))
+    assert "Projected 1" in jobs.run(script, "--ckpt gan.pt in/a.png --step 14 --timeout 2", PIXELS, ranks=2).ok().text
+
+
+def test_a_projection_of_another_picture_or_by_another_gan_is_not_replaced(jobs):
+    save_gan(jobs)
+    flags, result = ["--ckpt gan.pt --step 1", PIXELS], jobs.cwd / "projected/000000_a.pt"
+    jobs.run("projector.py", flags, "in/a.png").ok()
+    before = result.read_bytes()
+    shutil.copy(jobs.cwd / "in/b.png", jobs.cwd / "a.png")
+    shutil.copy(jobs.cwd / "in/a.png", jobs.cwd / "first.png")
+    jobs.run("projector.py", flags, "a.png").refused("000000_a.pt", "--out")
+    save_gan(jobs, channel_max=4)
+    shutil.copy(jobs.cwd / "first.png", jobs.cwd / "a.png")
+    jobs.run("projector.py", flags, "a.png").refused("000000_a.pt", "--out")
+    assert result.read_bytes() == before
+
+
+def test_one_class_folder_is_enough(jobs):
+    save_gan(jobs, ("blue", "red"))
+    shutil.rmtree(jobs.cwd / "in/blue")
+    jobs.run("projector.py", "--ckpt gan.pt --step 1 in in/red", PIXELS).ok()
+    files = (jobs.cwd / "projected").glob("*.pt")
+    assert [entry["label"] for file in files for entry in torch.load(file).values()] == [1, 1]
+
+
+def test_upstreams_gan_gets_the_filter_that_scores_it_and_no_word_about_its_size(jobs, capsys):
+    save_gan(jobs)
+    checkpoint = open_checkpoint(jobs.cwd / "gan.pt") | {"upstream": True}
+    assert open_input("demo", (16, 16), checkpoint)._resample == "lanczos" and not capsys.readouterr().out

@@ -4,12 +4,15 @@ import argparse
 import difflib
 import math
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import media
 from distributed._job import DEFAULT_TIMEOUT
 from errors import UserError
+
+from ._command import notice
 
 __all__ = [
     "Parser",
@@ -117,6 +120,14 @@ class Parser(argparse.ArgumentParser):
         add("--n_gpu", type=positive, help="start this many ranks, in place of torchrun")
         add("--dist_url", default="auto", help="with --n_gpu, where the ranks meet: tcp://127.0.0.1:PORT")
         add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # torch.distributed.launch passes it
+
+    def _unused(self, names: Collection[str], why: str, harmless: bool = False) -> None:
+        """Refuse any of these flags that is on the command line. If it is `harmless` to ignore, only warn."""
+        for flag in (word.partition("=")[0] for word in sys.argv[1:]):
+            if (action := self._option_string_actions.get(flag)) and action.dest in names:
+                if not harmless:
+                    raise UserError(f"{flag} does not apply {why}. Drop it.")
+                notice(f"warning: {flag} does nothing {why}")
 
     def _typed(self, argv: list[str] | None) -> dict[str, Any]:
         """Only the flags that are on the command line."""
