@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import distributed as dist
+from _progress import deal, late_bar
 from training import read_in_order
 
 _MESSAGE_CELLS = 2**22  # numbers in one collective, which may copy them
@@ -26,18 +27,12 @@ class Work:
     _named: set[str] = field(default_factory=set)
 
     def deal(self, count: int, what: str, size: int | None = None) -> Iterator[range]:
-        """This rank's pieces of `range(count)`. They are cut in the same places on any number of ranks."""
-        size = size or self.batch
-        with _bar(count, what) as bar:
-            for start in range(dist.get_rank() * size, count, dist.get_world_size() * size):
-                with dist.extra_time():
-                    yield range(start, min(start + size, count))
-                bar.update(min(size * dist.get_world_size(), count - bar.n))
+        return deal(count, size or self.batch, late_bar(count, what))
 
     def read(self, data: Any, what: str) -> Iterator[tuple[list[int], Any]]:
         """This rank's batches of `data`, as (indices, batch). An unreadable sample is named and left out."""
         failures: list[str] = []
-        with _bar(len(data), what) as bar:
+        with late_bar(len(data), what) as bar:
             for item in read_in_order(data, self.batch, self.device, self.workers, failures):
                 yield item
                 bar.update(min(self.batch * dist.get_world_size(), len(data) - bar.n))
@@ -49,13 +44,6 @@ class Work:
         """The same without the labels, if there are any."""
         for indices, batch in self.read(data, what):
             yield indices, batch if isinstance(batch, Tensor) else batch[0]
-
-
-def _bar(total: int, what: str) -> tqdm:
-    """Shown only for a long wait."""
-    pause = 0.2 if sys.stderr.isatty() else 30
-    quiet = not dist.is_primary()
-    return tqdm(desc=what, total=total, delay=max(2, pause), mininterval=pause, leave=False, disable=quiet)
 
 
 class Table:
@@ -91,14 +79,18 @@ def summed(tensor: Tensor | None) -> Tensor | None:
 @contextmanager
 def measuring(device: torch.device) -> Iterator[None]:
     """Full float32 and no gradients. Afterwards, every random generator is where it was."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32, random.getstate(), np.random.get_state()
-    cudnn.allow_tf32 = matmul.allow_tf32 = False  # its rounding is larger than the step of path length
+    # Not `allow_tf32`, which cannot be read once a script has set these.
+    conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    matmul = torch.backends.cuda.matmul
+    before = conv.fp32_precision, matmul.fp32_precision, random.getstate(), np.random.get_state()
+    conv.fp32_precision = matmul.fp32_precision = "ieee"  # TF32's rounding is larger than the step of path length
     try:
         generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        with generators, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        # Parts of the compiler do read `allow_tf32`. If it is not loaded, nothing is compiled.
+        eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+        with eager, generators, torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
     finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = before[:2]
+        conv.fp32_precision, matmul.fp32_precision = before[:2]
         random.setstate(before[2])
         np.random.set_state(before[3])
