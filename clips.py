@@ -46,7 +46,7 @@ class Clips(Dataset[Tensor]):
     ) -> None:
         if frames * size[0] * size[1] > _WINDOW_PIXELS:
             raise UserError(
-                f"--frames {frames} at --size {media.format_size(size)} is past the limit of {_WINDOW_PIXELS:,} "
+                f"--frames {frames} at --size {media._format_size(size)} is past the limit of {_WINDOW_PIXELS:,} "
                 "pixels in a clip. Lower one of them."
             )
         self._path, self._size, self._channels = os.fspath(path), size, channels

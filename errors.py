@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-__all__ = ["UnreadableError", "UserError", "blame", "import_extra"]
+__all__ = ["UnreadableError", "UserError", "blame"]
 
 
 class UserError(Exception):
@@ -28,7 +28,7 @@ def blame(subject: object = None) -> Iterator[None]:
         raise UserError(f"{subject}: {error}" if subject else f"--{error}") from error
 
 
-def import_extra(module: str, package: str, purpose: str) -> ModuleType:
+def _import_extra(module: str, package: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -17,18 +17,7 @@ from torch import Tensor
 
 from errors import UserError, blame
 
-__all__ = [
-    "CROPS",
-    "FILTERS",
-    "decode",
-    "fit",
-    "fixed_crop",
-    "format_size",
-    "is_picture",
-    "save_image",
-    "to_tensor",
-    "to_uint8",
-]
+__all__ = ["CROPS", "FILTERS", "decode", "fit", "fixed_crop", "save_image", "to_tensor", "to_uint8"]
 
 CROPS = ("center", "random", "pad")
 FILTERS = ("bilinear", "bicubic", "lanczos", "box", "nearest")
@@ -42,11 +31,11 @@ _SUFFIXES = (
 )
 
 
-def is_picture(name: str) -> bool:
+def _is_picture(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def format_size(size: tuple[int, int]) -> str:
+def _format_size(size: tuple[int, int]) -> str:
     """As `--size` takes it: 64, or 64x96 for height and width."""
     return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
 

@@ -88,7 +88,7 @@ def _main() -> None:
         if writer.length < len(source) / 2:
             raise UserError(f"most of {args.path} is unreadable (see above), so nothing was written.")
 
-    sizes = ", ".join(map(media.format_size, args.size))
+    sizes = ", ".join(map(media._format_size, args.size))
     classes = f" in {len(source.classes)} classes" if source.classes else ""
     print(f"Wrote {writer.length} of {len(source)} pictures{classes} to {args.out}, at size {sizes}.")
 

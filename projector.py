@@ -25,7 +25,7 @@ from _progress import counted
 from checkpoints import _digest, build_generator, open_checkpoint, tokenizer_id
 from dataset import Pictures
 from distributed._checkpoint import on_cpu, replacing
-from errors import UserError, import_extra
+from errors import UserError, _import_extra
 from model import Generator, psnr
 from model._features import Distance
 from model._latent_space import Search, centre_and_spread, project
@@ -161,9 +161,9 @@ def _main() -> None:
     g = build_generator(checkpoint).to(args.device)
     size = g.config.size
     if args.size not in (None, size):
-        raise UserError(f"--size contradicts {args.ckpt}, which has {media.format_size(size)}. Drop it.")
+        raise UserError(f"--size contradicts {args.ckpt}, which has {media._format_size(size)}. Drop it.")
     if args.progress == "mp4":
-        import_extra("av", "av", "--progress mp4")
+        _import_extra("av", "av", "--progress mp4")
 
     for path in args.files:
         keep_apart(args.out, path)

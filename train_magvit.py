@@ -214,7 +214,7 @@ def main() -> None:
         config = MagViTConfig(**args.architecture)
         config.check_frames(args.frames)
 
-    window = {"frames": args.frames, "stride": args.frame_stride, "resample": args.resample}
+    window = {"frames": args.frames, "stride": args.frame_stride, "resample": args.resample, "together": True}
     data = Clips(args.path, args.size, args.channels, **window, shift=True, crop=args.crop, mirror=args.mirror)
     val_crop = fixed_crop(args.crop)
     val = Clips(args.val, args.size, args.channels, **window, crop=val_crop) if args.val else None

@@ -13,7 +13,7 @@ from PIL import GifImagePlugin, Image
 from torch import Tensor
 
 import media
-from errors import UserError, import_extra
+from errors import UserError, _import_extra
 
 __all__ = ["save_video"]
 
@@ -94,7 +94,7 @@ def _write_webp(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> No
 
 
 def _write_mp4(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> None:
-    av = import_extra("av", "av", "writing MP4")
+    av = _import_extra("av", "av", "writing MP4")
     first = next(images)
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "16"})

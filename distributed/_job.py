@@ -20,7 +20,7 @@ from ._watchdog import Watchdog
 P = ParamSpec("P")
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 1800.0
+DEFAULT_TIMEOUT = 1800
 
 
 @dataclass

@@ -33,7 +33,7 @@ class Painter:
 
     def __init__(self, args: Namespace, checkpoint: dict[str, Any]) -> None:
         self.g = g = build_generator(checkpoint).to(args.device)
-        for name, show in (("size", media.format_size), ("channel_multiplier", "{:g}".format)):
+        for name, show in (("size", media._format_size), ("channel_multiplier", "{:g}".format)):
             given, stored = getattr(args, name), getattr(g.config, name)
             if given is not None and given != stored:
                 raise UserError(f"--{name} {show(given)} contradicts {args.ckpt}, which has {show(stored)}. Drop it.")

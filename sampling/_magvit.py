@@ -54,7 +54,7 @@ def run(args: Namespace, checkpoint: dict[str, Any]) -> None:
 
 def _write_folder(out: str, clips: Sequence[Clip], stems: Sequence[str], format: str) -> None:
     names = [stem if format == "png" and clip.length > 1 else f"{stem}.{format}" for clip, stem in zip(clips, stems)]
-    claim_folder(out, names, lambda name: media.is_picture(name) or name[:6].isdecimal())
+    claim_folder(out, names, lambda name: media._is_picture(name) or name[:6].isdecimal())
     share, written = list(zip(clips, names))[dist.get_rank() :: dist.get_world_size()], 0
     with training.progress_bar(sum(clip.length for clip, _ in share), "frame") as bar:
         for clip, name in share:

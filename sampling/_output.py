@@ -36,7 +36,7 @@ def numbered(index: int, count: int, name: str = "") -> str:
     return f"{index:0{max(6, len(str(count - 1)))}d}" + (f"_{stem}" if stem else "")
 
 
-def claim_folder(out: str, names: Sequence[str], is_sample: Callable[[str], object] = media.is_picture) -> None:
+def claim_folder(out: str, names: Sequence[str], is_sample: Callable[[str], object] = media._is_picture) -> None:
     """Refuse a folder in which other samples would be mixed with the new ones, `names`."""
     if os.path.isfile(out):
         raise UserError(f"{out} is a file, and without an extension OUT must be a folder. Choose another name.")

@@ -26,7 +26,9 @@ _FRAME = re.compile(r"(^|/)\d{6,}_[^/]*/\d{6}\.png$")  # as sample.py names one
 def folders(args: Namespace, checkpoint: dict[str, Any]) -> Result:
     if args.size is None:
         args.size = own_size(args.samples)
-        notice(f"Both sets are fitted to {media.format_size(args.size)}, the first sample's size. --size sets another.")
+        notice(
+            f"Both sets are fitted to {media._format_size(args.size)}, the first sample's size. --size sets another."
+        )
     real, fake = (open_data(args, path, args.channels or 3, checkpoint) for path in (args.path, args.samples))
     if not args.paired:
         if args.perceptual:

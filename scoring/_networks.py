@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import distributed as dist
 from checkpoints import _digest
-from errors import UserError, import_extra
+from errors import UserError, _import_extra
 from model._features import Distance, Features, InceptionFeatures, Perceptual, TimmFeatures, VGGStages
 from training import notice
 
@@ -141,7 +141,7 @@ def _fetch(choice: _Choice, *urls: str) -> list[str]:
 
 def _read(path: str) -> dict[str, Tensor]:
     if path.endswith(".safetensors"):
-        safetensors = import_extra("safetensors", "safetensors", path)
+        safetensors = _import_extra("safetensors", "safetensors", path)
         try:
             with safetensors.safe_open(path, "pt") as file:
                 return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -167,7 +167,7 @@ def _misfit(choice: _Choice, files: list[str], wanted: str) -> UserError:
 
 
 def _inception(choice: _Choice) -> Features:
-    fidelity = import_extra("torch_fidelity", "torch-fidelity", f"{choice.flag} inception")
+    fidelity = _import_extra("torch_fidelity", "torch-fidelity", f"{choice.flag} inception")
     (path,) = _fetch(choice, _INCEPTION_URL)
     checked = io.BytesIO()  # the library would open the file itself in a way that runs code
     torch.save(_read(path), checked)
@@ -200,7 +200,7 @@ def _lpips(choice: _Choice) -> Distance:
 
 def _timm(choice: _Choice, **options: Any) -> tuple[Any, tuple[int, int], bool]:
     """The model, the size that it is to see, and whether it can see no other."""
-    timm = import_extra("timm", "timm", f"{choice.flag} {choice}")
+    timm = _import_extra("timm", "timm", f"{choice.flag} {choice}")
     try:
         config = timm.get_pretrained_cfg(choice.name, allow_unregistered=False)
     except RuntimeError as error:

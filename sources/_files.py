@@ -22,13 +22,13 @@ _MAX_BYTES = 2**30  # more than any picture within Pillow's limit; a file is rea
 
 class Files(Source):
     def __init__(self, path: str, need_labels: bool) -> None:
-        self.path, single = path, media.is_picture(path) and not os.path.isdir(path)
+        self.path, single = path, media._is_picture(path) and not os.path.isdir(path)
         self._tree = Tree(
             path, single, "is not a zip, or is cut short. Give a folder of pictures, a zip or an LMDB's folder."
         )
         files = sorted(self._tree.files, key=lambda file: portable(file).replace("/", "\0"))
-        self._files = Names(filter(media.is_picture, files))
-        others = [file for file in files if not media.is_picture(file)]
+        self._files = Names(filter(media._is_picture, files))
+        others = [file for file in files if not media._is_picture(file)]
         tables = sorted((file for file in others if portable(file).split("/")[-1] == "dataset.json"), key=len)
         kinds = Counter(os.path.splitext(file)[1].lower() or "no extension" for file in others if file not in tables)
         strays = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common(4))

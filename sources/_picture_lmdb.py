@@ -11,13 +11,13 @@ from ._lmdb import Reader
 
 
 def row_entries(index: int, pictures: dict[tuple[int, int], bytes], name: str, label: Label) -> dict[str, bytes]:
-    entries = {f"{media.format_size(size)}-{index:05d}": data for size, data in pictures.items()}
+    entries = {f"{media._format_size(size)}-{index:05d}": data for size, data in pictures.items()}
     return {**entries, f"info-{index:05d}": json.dumps({"name": name, "label": label}).encode()}
 
 
 class PictureLMDB(Source):
     def __init__(self, path: str, size: tuple[int, int]) -> None:
-        self.path, self._size = path, media.format_size(size)
+        self.path, self._size = path, media._format_size(size)
         self._reader = Reader(path, "prepare_data.py")
         self.classes = self._reader.meta.get("classes", [])
         sizes = self._sizes()

@@ -10,7 +10,7 @@ from typing import IO, Any
 from PIL import Image
 
 import media
-from errors import UserError, import_extra
+from errors import UserError, _import_extra
 
 from ._demo import Demo
 
@@ -122,7 +122,7 @@ class Movie(Video):
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
-        av = import_extra("av", "av", f"reading {self.name}")
+        av = _import_extra("av", "av", f"reading {self.name}")
         options = {"container_options": {"format_whitelist": _CONTAINERS}, "metadata_errors": "ignore"}
         with _reasons(), self._opener(self.name) as file, av.open(file, "r", **options) as container:
             if (stream := container.streams.best("video")) is None or stream.codec_context is None:
@@ -155,7 +155,7 @@ class Movie(Video):
                     return
 
     def frames(self, start: int, stride: int, size: tuple[int, int], channels: int) -> Frames:
-        scaler = import_extra("av.video.reformatter", "av", f"reading {self.name}").VideoReformatter()
+        scaler = _import_extra("av.video.reformatter", "av", f"reading {self.name}").VideoReformatter()
         for frame, aspect in itertools.islice(self._decode_from(start), 0, None, stride):
             # Shrinking to twice the size before the change to RGB is several times quicker than after it.
             sides = (frame.width * aspect, frame.height)

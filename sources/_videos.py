@@ -35,7 +35,7 @@ def _natural(name: str) -> tuple[list[Any], str]:
 
 class _Tree(Tree):
     def __init__(self, path: str) -> None:
-        single = os.path.isfile(path) and (media.is_picture(path) or path.lower().endswith(MOVIES))
+        single = os.path.isfile(path) and (media._is_picture(path) or path.lower().endswith(MOVIES))
         super().__init__(path, single, f"is neither a whole zip nor a video ({', '.join(MOVIES)}, .gif, .webp).")
         self.files = sorted(self.files, key=_natural)
 
@@ -107,7 +107,7 @@ class Videos:
                 self.broken[file] = video
             elif video and (video.length > 1 or isinstance(video, Movie)):
                 self.videos.append(video)
-            elif not media.is_picture(file):
+            elif not media._is_picture(file):
                 strays[suffix.lower() or "no extension"] += 1
             elif stem in movies:
                 strays[f"{suffix.lower()} named after a movie"] += 1

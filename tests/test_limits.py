@@ -1,26 +1,39 @@
-"""What is past a stated limit is refused by name, with little memory and little work."""
+"""What is past a stated limit is refused by name, under a cap on memory and time."""
 
+import io
 import pickle
+import shutil
+import struct
+import sys
 import zipfile
+from fractions import Fraction
 
+import av
+import numpy as np
 import pytest
+import torch
 from jobs import ROOT
 from PIL import Image
 
-CAPPED = """
-    import resource, runpy, sys
-    import psutil
+from checkpoints import build_magvit, open_checkpoint, tokenizer_id
+from sources._codes import code_row
+from sources._lmdb import writing
+from video import save_video
 
-    memory = psutil.Process().memory_info().vms + 2**30  # torch is loaded by now
-    resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-    resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-    del sys.argv[0]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")
+
+MAGVIT, GAN = ROOT / "tests/formats/magvit.pt", ROOT / "tests/formats/gan/checkpoint/000002.pt"
+CAPPED = """
+    import resource, runpy, sys, av, psutil
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**29,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+    sys.argv.pop(0)
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 """
 
 
-def capped(jobs, script, *arguments):
-    return jobs.run(jobs.script(CAPPED), ROOT / script, *arguments)
+def capped(jobs, *arguments):
+    return jobs.run(jobs.script(CAPPED), *arguments)
 
 
 def sparse(path, start=b""):
@@ -29,7 +42,7 @@ def sparse(path, start=b""):
         file.truncate(3 * 2**30)
 
 
-@pytest.mark.parametrize("script", ["train_vqvae.py", "prepare_data.py"])
+@pytest.mark.parametrize("script", ["train_vqvae", "prepare_data"])
 def test_a_picture_with_too_many_pixels_or_bytes(jobs, script):
     (jobs.cwd / "data").mkdir()
     Image.new("1", (20000, 20000)).save(jobs.cwd / "data/wide.png")
@@ -42,19 +55,18 @@ def test_a_zips_member_is_measured_before_it_is_unpacked(jobs):
     with zipfile.ZipFile(jobs.cwd / "data.zip", "w") as archive:
         archive.writestr("a.png", b"")
         archive.getinfo("a.png").file_size = 3 * 2**30
-    capped(jobs, "train_vqvae.py", "data.zip", "--size 16").refused("a.png", "3.0 GiB")
+    capped(jobs, "train_vqvae", "data.zip", "--size 16").refused("a.png", "3.0 GiB")
 
 
 @pytest.mark.parametrize(
-    ("script", "flags", "words"),
+    ("flags", "words"),
     [
-        ("train_vqvae.py", "--size 8200", ["--size", "8192"]),
-        ("train_vqvae.py", "--size 8192 --batch 1", ["out of memory", "--size"]),
-        ("train_magvit.py", "--frames 100001", ["--frames"]),
+        ("--size 8200", ["--size", "8192"]),
+        ("--size 8192 --batch 1", ["out of memory", "--size"]),
     ],
 )
-def test_a_size_or_a_clip_that_is_too_large(jobs, script, flags, words):
-    capped(jobs, script, "demo", flags).refused(*words)
+def test_a_size_that_is_too_large(jobs, flags, words):
+    capped(jobs, "train_vqvae", "demo", flags).refused(*words)
 
 
 @pytest.mark.parametrize(
@@ -69,4 +81,69 @@ def test_a_size_or_a_clip_that_is_too_large(jobs, script, flags, words):
 )
 def test_a_pickle_that_is_too_large_or_too_deep(jobs, content, words):
     (jobs.cwd / "net.pkl").write_bytes(content) if content else sparse(jobs.cwd / "net.pkl", b"\x80\x04")
-    capped(jobs, "sample.py", "--ckpt net.pkl", "out.png").refused("net.pkl", words)
+    capped(jobs, "sample", "--ckpt net.pkl", "out.png").refused("net.pkl", words)
+
+
+def claiming(name, shape):
+    """An .npz whose array has a header and no values."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive, archive.open(f"{name}.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return file.getvalue()
+
+
+def write_png_movie(path, sides):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("png", 25)
+        stream.width, stream.height, stream.pix_fmt = sides[0], sides[0], "monob"
+        for index, side in enumerate(sides):
+            Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
+            packet = av.Packet(file.getvalue())
+            packet.stream, packet.pts, packet.dts, packet.time_base = stream, index, index, Fraction(1, 25)
+            container.mux(packet)
+
+
+def test_a_huge_window(jobs):
+    assert capped(jobs, "evaluate", "demo", "--ckpt", MAGVIT, "--frames 1000000001").refused("--frames", "134,217,728")
+
+
+def test_huge_frames(jobs):
+    data = jobs.cwd / "data"
+    for name in ("fine.gif", "a.gif", "a.webp"):
+        save_video(torch.zeros(2, 3, 8, 8), data / name)
+    shutil.copy(data / "a.gif", data / "b.gif")
+    shutil.copy(data / "a.gif", data / "later.gif")
+    second_frame = (data / "a.gif").read_bytes().rindex(b",\0\0\0\0\x08\0\x08\0") + 5
+    for name, offset, size in [
+        ("a.gif", 6, struct.pack("<2H", 10_000, 10_000)),
+        ("b.gif", 6, b"\xff" * 4),
+        ("later.gif", second_frame, struct.pack("<2H", 10_000, 10_000)),
+        ("a.webp", 24, (16_000).to_bytes(3, "little") * 2),
+    ]:
+        with open(data / name, "r+b") as file:
+            file.seek(offset)
+            file.write(size)
+    write_png_movie(data / "big.mov", [9500])
+    write_png_movie(data / "grows.mov", [16, 16, 9500])
+
+    text = capped(jobs, "sample", "--ckpt", MAGVIT, "--input data out").ok().text
+    assert text.count("larger than Pillow's limit") == 5 and "cannot read grows.mov" in text and "Warning" not in text
+    assert [path.name[7:] for path in (jobs.cwd / "out").iterdir()] == ["fine"]
+
+
+@pytest.mark.parametrize(("grid", "shape"), [(4, (10**6, 10**3, 10**3)), (4, (1, 2000, 2000)), (5000, (1, 5000, 1))])
+def test_huge_tokens(jobs, grid, shape):
+    tokenizer = {"id": tokenizer_id(build_magvit(open_checkpoint(MAGVIT))), "kind": "magvit"}
+    with writing(jobs.cwd / "codes", "", {"tokenizer": tokenizer, "grids": {"tokens": [grid, 1]}}) as writer:
+        if shape[0] > 1:
+            writer.add_row({"0": claiming("tokens", shape)})
+        else:
+            arrays = {"tokens": np.zeros(shape, np.uint8), "frames": np.array(1), "rate": np.array([25, 1])}
+            writer.add_row(code_row(0, "a", 0, **arrays))
+    assert capped(jobs, "sample", "--ckpt", MAGVIT, "--codes codes out").refused("row 0 of codes")
+
+
+@pytest.mark.parametrize("shape", [(10**9, 18, 512), (10**9, 0)])
+def test_huge_latents(jobs, shape):
+    (jobs.cwd / "w.npz").write_bytes(claiming("w", shape))
+    assert capped(jobs, "sample", "--ckpt", GAN, "--latents w.npz out.png").refused("w.npz holds")

@@ -15,7 +15,7 @@ from torch import Tensor
 import distributed as dist
 import media
 from distributed._checkpoint import replacing
-from errors import UserError, import_extra
+from errors import UserError, _import_extra
 
 from ._command import notice
 from ._folder import writing
@@ -66,9 +66,9 @@ class Means:
 
 def check_extras(args: Namespace) -> None:
     if args.tensorboard and dist.is_primary():
-        import_extra("tensorboard", "tensorboard", "--tensorboard")
+        _import_extra("tensorboard", "tensorboard", "--tensorboard")
     if args.wandb and dist.is_primary():
-        import_extra("wandb", "wandb", "--wandb")
+        _import_extra("wandb", "wandb", "--wandb")
 
 
 class Log:

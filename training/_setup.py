@@ -163,7 +163,7 @@ def check_architecture(args: Namespace, checkpoint: dict[str, Any]) -> None:
     for name, stored in checkpoint["architecture"].items():
         if show(wanted := args.architecture.get(name, stored)) != show(stored):
             if name == "size":
-                wanted, stored = media.format_size(wanted), media.format_size(stored)
+                wanted, stored = media._format_size(wanted), media._format_size(stored)
             subject = f"--{name} {show(wanted)}" if name in args else f"{name} = {show(wanted)}, from the data,"
             raise UserError(
                 f"{subject} contradicts {checkpoint['path']}, which has {show(stored)}. To go on, keep the file's "

@@ -129,12 +129,7 @@ class Parser(argparse.ArgumentParser):
         add = self.add_argument_group("processes and devices").add_argument
         add("--device", help="cpu or cuda (default: a GPU if there is one)")
         add("--workers", type=natural, help="loader processes for each rank (default: by the free cores)")
-        add(
-            "--timeout",
-            type=_duration,
-            default=f"{DEFAULT_TIMEOUT:g}",
-            help="seconds without progress that end the job",
-        )
+        add("--timeout", type=_duration, default=DEFAULT_TIMEOUT, help="seconds without progress that end the job")
         add("--n_gpu", type=positive, help="start this many ranks, in place of torchrun")
         add("--dist_url", default="auto", help="with --n_gpu, where the ranks meet: tcp://127.0.0.1:PORT")
         add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # torch.distributed.launch passes it
