@@ -118,8 +118,11 @@ class _Filter(torch.autograd.Function):
         if transposed and stride == 1:  # the same as a wider padding, which has faster kernels
             transposed, padding = False, 3 - padding
         convolve = F.conv_transpose2d if transposed else F.conv2d
+        # oneDNN has no quick half-precision kernel for the transpose: it would take 20 times as long.
+        dtype = torch.promote_types(x.dtype, torch.float32) if transposed and x.is_cpu else x.dtype
         with manual_precision(x.device):
-            return convolve(x, kernel, stride=stride, padding=padding, groups=len(kernel))
+            out = convolve(x.to(dtype), kernel.to(dtype), stride=stride, padding=padding, groups=len(kernel))
+        return out.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
