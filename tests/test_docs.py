@@ -7,7 +7,7 @@ import test_ranks
 import test_train_gan
 from jobs import ROOT, assert_same_bits
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RECIPES = re.findall(
     r"^## ([^\n]+)\n(?:(?!^## ).)*?```diff\n--- (\S+)\n(.*?)```", (ROOT / "docs/editing.md").read_text(), re.S | re.M
 )
