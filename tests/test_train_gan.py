@@ -79,10 +79,12 @@ def test_17_steps_with_no_compiler_keep_snapshots(jobs):
     assert "d: not in the file" in jobs.run("train_gan.py", "demo", "--out new --iter 1 --finetune", snapshot).ok().text
 
 
-@pytest.mark.parametrize("channels", [1, 4])
-def test_grey_and_rgba_with_augmentation(jobs, channels):
-    last = train(jobs, "run", f"--iter 1 --channels {channels} --augment --augment_p 1 --augpipe bgcfnc")
-    assert sample(jobs, last, "--seeds 0").shape == (1, channels, 8, 8)
+@pytest.mark.parametrize(("channels", "height", "width"), [(1, 8, 8), (4, 8, 8), (3, 32, 64)])
+def test_grey_rgba_and_wide_pictures_with_augmentation(jobs, pictures, channels, height, width):
+    flags = f"--iter 1 --channels {channels} --size {height}x{width} --augment --augment_p 1 --augpipe bgcfnc"
+    last = train(jobs, "run", flags, "--features none --val", pictures(names=6))
+    assert sample(jobs, last, "--seeds 0").shape == (1, channels, height, width)
+    assert log_rows(jobs.cwd / "run")[-1]["val_fd_pixels"] > 0
 
 
 def test_the_colour_follows_the_label(jobs):
