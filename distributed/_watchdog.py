@@ -114,7 +114,8 @@ class Watchdog:
             if select.select([self._signals], [], [], BEAT)[0]:
                 if signal.SIGTERM in self._signals.recv(256) and not self._signalled:
                     self._signalled = True
-                    threading.Thread(target=self._roll_call, daemon=True).start()
+                    self._threads.append(threading.Thread(target=self._roll_call, daemon=True))
+                    self._threads[-1].start()
                 continue
             if self._launcher not in (None, os.getppid()):
                 self._store_lost()
@@ -138,7 +139,8 @@ class Watchdog:
         try:
             states = before = self._read_states()
             for _ in range(round(grace / BEAT)):
-                time.sleep(BEAT)
+                if self._closed.wait(BEAT):  # this rank is done, and the store may go
+                    return states
                 states = self._read_states()
                 silent = [new for old, new in zip(before, states) if new.beats == old.beats and new.status not in _GONE]
                 if not silent:

@@ -105,6 +105,22 @@ def test_a_teardown_that_hangs_ends_with_its_stack(jobs):
     assert all(result.codes) and "in _close" in result.text
 
 
+def test_no_thread_outlives_a_job_that_ends_just_after_sigterm(jobs):
+    """One that comes back from torch's code while the interpreter shuts down aborts the process."""
+    script = jobs.script("""
+        import atexit, signal, threading, time, distributed as dist
+        atexit.register(lambda: print(f"threads: {threading.active_count()};"))
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        dist.init()
+        dist.synchronize()
+        before = threading.active_count()
+        signal.raise_signal(signal.SIGTERM)
+        while threading.active_count() == before:
+            time.sleep(0.01)
+    """)
+    assert jobs.start(script, ranks=2).wait(60).ok().text.count("threads: 1;") == 2
+
+
 def test_a_healthy_run_says_nothing(jobs):
     assert jobs.run(jobs.script(LOOP), "none", 0, 8, ranks=3).ok().text == ""
 
