@@ -110,7 +110,8 @@ class Watchdog:
         # Rounds are counted, not clock time, so that a job that was suspended and continued is not late.
         progress, stalled, beats, unheard = None, 0.0, 0, 0.0
         while not self._closed.is_set():
-            faulthandler.dump_traceback_later(self.timeout + GRACE, file=2)  # fires if native code holds the GIL
+            with suppress(RuntimeError):  # it starts a thread, for which there may be no memory just now
+                faulthandler.dump_traceback_later(self.timeout + GRACE, file=2)  # fires if native code holds the GIL
             if select.select([self._signals], [], [], BEAT)[0]:
                 if signal.SIGTERM in self._signals.recv(256) and not self._signalled:
                     self._signalled = True
