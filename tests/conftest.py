@@ -19,6 +19,12 @@ def shared():
     return Path(folder).resolve()
 
 
+@pytest.fixture
+def fake_gpus():
+    if not torch.backends.cuda.is_built() or torch.__version__ < "2.10":
+        pytest.skip("fake CUDA tensors need a CUDA build of torch, and in 2.9 they ask for a driver")
+
+
 @pytest.fixture(scope="session")
 def zygote():
     server = Zygote()

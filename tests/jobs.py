@@ -64,7 +64,7 @@ class Job:
     @property
     def text(self):
         text = (self.files / "output").read_text(errors="replace")
-        return re.sub(r"\[Gloo\] Rank \d+ is connected.*\n", "", text)  # torch 2.9 prints this
+        return re.sub(r"(?m)^.*(\[Gloo\]|peer ranks).*\n(\d*\n)*", "", text)  # torch 2.9's ranks say this, all at once
 
     @property
     def rank_pids(self):

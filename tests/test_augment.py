@@ -296,7 +296,7 @@ def test_no_value_reaches_the_host(in_order):
     assert grad.is_meta and grad.shape == images.shape
 
 
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake GPUs need a CUDA build of torch")
+@pytest.mark.usefixtures("fake_gpus")
 def test_everything_stays_on_the_second_gpu():
     augment, ada = Augment("bgcfnc"), AdaptiveP()
     with FakeTensorMode():

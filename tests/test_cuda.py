@@ -19,11 +19,10 @@ from training._plan import Plan
 from training._update import draw_rows
 
 GPUS = torch.cuda.device_count()
-needs_cuda_build = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build")
 
 
-@needs_cuda_build
 @pytest.mark.parametrize("quantizer", ["vq", "fsq"])
+@pytest.mark.usefixtures("fake_gpus")
 def test_a_step_keeps_to_its_device_and_never_reads_from_it(quantizer):
     """A fake tensor has no values, so any wait for the device would raise."""
     device = torch.device("cuda:1")

@@ -62,7 +62,7 @@ def test_a_zips_member_is_measured_before_it_is_unpacked(jobs):
     ("flags", "words"),
     [
         ("--size 8200", ["--size", "8192"]),
-        ("--size 8192 --batch 1", ["out of memory", "--size"]),
+        ("--size 512 --batch 32 --micro_batch 32", ["out of memory", "--size"]),
     ],
 )
 def test_a_size_that_is_too_large(jobs, flags, words):

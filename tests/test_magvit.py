@@ -189,6 +189,7 @@ def test_the_papers_preset_passes_a_step_on_fake_tensors():
     assert all(parameter.grad is not None for parameter in parameters)
 
 
+@pytest.mark.usefixtures("fake_gpus")
 def test_everything_stays_on_the_inputs_device():
     with faked(MagViTConfig(**TINY | ATTENTION), "cuda:1") as (model, discriminator), torch.no_grad():
         clip = torch.empty(1, 3, 5, 16, 16, device="cuda:1")

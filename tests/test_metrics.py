@@ -262,7 +262,7 @@ def test_path_length_is_torch_fidelitys(monkeypatch):
     assert ours == pytest.approx(expected["perceptual_path_length_mean"], rel=1e-6)
 
 
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build")
+@pytest.mark.usefixtures("fake_gpus")
 def test_the_networks_and_the_arithmetic_keep_to_their_device():
     device, g = torch.device("cuda:1"), Generator(GANConfig(size=(16, 16), latent=8, w_dim=8, channel_max=8))
     features = _features.TimmFeatures("test", timm.create_model("test_resnet").eval(), (32, 32))

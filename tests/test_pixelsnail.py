@@ -89,6 +89,7 @@ def test_compiles_to_one_graph(hier):
 
 
 @both_levels
+@pytest.mark.usefixtures("fake_gpus")
 def test_forward_stays_on_its_device_and_reads_no_value(hier):
     with FakeTensorMode(), torch.device("cuda:1"):
         prior = PixelSNAIL(PriorConfig(hier=hier, grid=(3, 5), n_class=2, **{**TINY, "n_block": 1}))

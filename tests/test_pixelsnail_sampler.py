@@ -109,6 +109,7 @@ def test_each_position_is_computed_once(hier):
 
 
 @both_levels
+@pytest.mark.usefixtures("fake_gpus")
 def test_the_loop_stays_on_its_device_and_reads_no_value(hier, monkeypatch):
     monkeypatch.setattr(pixelsnail_sampler, "_check_range", lambda *_: None)
     monkeypatch.setattr(pixelsnail_sampler, "_check_against_forward", lambda *_: None)

@@ -250,6 +250,7 @@ def test_compiles_as_one_graph(half):
     torch.testing.assert_close(*grads, **({"rtol": 0.05, "atol": 0.05} if half else {}))
 
 
+@pytest.mark.usefixtures("fake_gpus")
 def test_forward_on_a_second_gpu():
     with FakeTensorMode(), torch.no_grad():
         with torch.device("cuda:1"):
