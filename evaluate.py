@@ -60,11 +60,7 @@ def _make_parser() -> flags.Parser:
     add("--n_real", type=flags.positive, help="use this many samples, evenly spaced (default: all)")
     add("--size", type=flags.size, help="pixels: 64, or 64x96 (default: the model's, or the first in SAMPLES)")
     add("--channels", type=int, choices=(1, 3, 4), help="with SAMPLES: grey, RGB or RGBA (default: 3)")
-    add(
-        "--crop",
-        choices=("center", "pad"),
-        help="to reach the size's shape (default: as in training, or center)",
-    )
+    add("--crop", choices=("center", "pad"), help="to reach the size's shape (default: as in training, or center)")
     add("--resample", choices=media.FILTERS, help="the resize filter (default: as in training, or lanczos)")
     add("--frames", type=flags.positive, help="video: frames in each window (default: as in training)")
     add("--frame_stride", type=flags.positive, help="video: take every nth frame (default: as in training)")

@@ -75,14 +75,19 @@ def _write_folder(out: str, clips: Sequence[Clip], stems: Sequence[str], format:
 
 
 def _write_frames(frames: Iterable[Tensor], folder: Path) -> None:
+    earlier = None
     with media._staged(folder) as partial:
         for index, frame in enumerate(frames):
             media.save_image(frame, partial / f"{index:06d}.png")
-        if folder.is_dir():  # an earlier clip's frames go all at once, and any other file stays
-            for other in set(folder.iterdir()) - set(folder.glob("[0-9]" * 6 + ".png")):
-                other.rename(partial / other.name)
-            with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as discarded:
-                folder.rename(Path(discarded, folder.name))
+        if folder.is_dir():
+            earlier = folder.rename(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    if earlier:  # only its frames are ever deleted, wherever this is cut off
+        for file in list(earlier.iterdir()):
+            if file.match("[0-9]" * 6 + ".png"):
+                file.unlink()
+            else:
+                file.rename(folder / file.name)
+        earlier.rmdir()
 
 
 def _write_animation(out: str, clips: Sequence[Clip]) -> None:

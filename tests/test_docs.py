@@ -29,6 +29,8 @@ def test_every_flag_in_a_command_exists_and_every_help_has_an_example(jobs):
     scripts = re.findall(r'"(\w+)"', re.search(r"_SCRIPTS = \((.*?)\)", (ROOT / "__main__.py").read_text(), re.S)[1])
     helps = {name: jobs.run(f"{name}.py", "--help").ok().text for name in scripts}
     assert len(RECIPES) == 4 and all("Example" in text for text in helps.values())
+    for name, text in helps.items():  # every flag but --help is in a named group
+        assert re.search(r"^options:\n  -h, --help .*\n(\n|\Z)", text, re.M) and "(default: " in text, name
     flags = {name: set(re.findall(r"--[\w-]+", text)) for name, text in helps.items()}
     flags["benchmark"] = set().union(*flags.values())  # it passes flags on
 
