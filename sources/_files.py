@@ -61,11 +61,7 @@ class Files(Source):
 
     def _read(self, file: str) -> bytes:
         try:
-            if (size := self._tree.size(file)) > _MAX_BYTES:
-                raise ValueError(
-                    f"it has {size / 2**30:.1f} GiB, and the limit is {_MAX_BYTES / 2**30:g}; scale it down"
-                )
-            with self._tree.open(file) as stream:
+            with self._tree.open(file, _MAX_BYTES) as stream:
                 return stream.read()
         except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(getattr(error, "strerror", None) or str(error)) from error

@@ -1,6 +1,7 @@
 """The files in a folder or a zip, at any depth, or one file alone."""
 
 import bisect
+import math
 import os
 import struct
 import zipfile
@@ -84,9 +85,9 @@ class Tree:
         except OSError as error:
             raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
-    def open(self, file: str) -> IO[bytes]:
-        return self._zip.open(self._zip.member(file)) if self._zip else open(os.path.join(self._path, file), "rb")
-
-    def size(self, file: str) -> int:
-        """In bytes, unpacked."""
-        return self._zip.member(file).file_size if self._zip else os.path.getsize(os.path.join(self._path, file))
+    def open(self, file: str, most: float = math.inf) -> IO[bytes]:
+        """A file of more than `most` bytes, unpacked, is a ValueError."""
+        path, member = os.path.join(self._path, file), self._zip.member(file) if self._zip else None
+        if (size := member.file_size if member else os.path.getsize(path)) > most:
+            raise ValueError(f"it has {size / 2**30:.1f} GiB, and the limit is {most / 2**30:g}; scale it down")
+        return self._zip.open(member) if self._zip and member else open(path, "rb")
