@@ -22,6 +22,7 @@ __all__ = ["CROPS", "FILTERS", "decode", "fit", "fixed_crop", "save_image", "to_
 CROPS = ("center", "random", "pad")
 FILTERS = ("bilinear", "bicubic", "lanczos", "box", "nearest")
 
+_LONGEST_SIDE = 8192  # of what a model is asked to draw
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # Not all that Pillow opens: it would hand an EPS file to Ghostscript, whatever the file's name.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "TGA")

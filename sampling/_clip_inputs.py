@@ -18,6 +18,7 @@ import training
 from checkpoints import tokenizer_id
 from clips import _stream
 from errors import UserError
+from media import _LONGEST_SIDE
 from model import MagViT, psnr
 from sources._codes import read_row
 from sources._lmdb import Reader, is_lmdb
@@ -27,7 +28,6 @@ from sources._videos import Videos
 from ._load import as_trained
 
 Pairs = Iterator[tuple[Tensor | None, Tensor]]  # each frame's input, if there is one, and its output
-_LONGEST_SIDE = 8192  # as for --size
 
 
 @dataclass

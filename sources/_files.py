@@ -13,7 +13,7 @@ import media
 from errors import UserError
 
 from ._base import Label, Source
-from ._labels import labels_from_folders, labels_from_json, portable
+from ._labels import labels_from_folders, labels_from_json, path_order, portable
 from ._names import Names
 from ._tree import Tree
 
@@ -26,7 +26,7 @@ class Files(Source):
         self._tree = Tree(
             path, single, "is not a zip, or is cut short. Give a folder of pictures, a zip or an LMDB's folder."
         )
-        files = sorted(self._tree.files, key=lambda file: portable(file).replace("/", "\0"))
+        files = sorted(self._tree.files, key=path_order)
         self._files = Names(filter(media._is_picture, files))
         others = [file for file in files if not media._is_picture(file)]
         tables = sorted((file for file in others if portable(file).split("/")[-1] == "dataset.json"), key=len)

@@ -16,6 +16,11 @@ def portable(name: str) -> str:
     return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
 
 
+def path_order(name: str) -> str:
+    """The key by which samples are numbered: folder by folder, however the path is spelt."""
+    return portable(name).replace("/", "\0")
+
+
 def _number(words: list[str]) -> tuple[list[int], list[str]]:
     numbers = {word: number for number, word in enumerate(sorted(set(words)))}
     return [numbers[word] for word in words], list(numbers)

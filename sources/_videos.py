@@ -18,7 +18,7 @@ from _progress import counted, late_bar
 from errors import UserError
 
 from ._base import spread
-from ._labels import portable
+from ._labels import path_order, portable
 from ._lmdb import is_lmdb
 from ._picture_lmdb import PictureLMDB
 from ._tree import Tree
@@ -29,7 +29,7 @@ _DEMO_VIDEOS, _DEMO_FRAMES = 256, 33
 
 def _natural(name: str) -> tuple[list[Any], str]:
     """Sorts 2.png before 10.png."""
-    parts = re.split(r"([0-9]+)", portable(name).replace("/", "\0"))
+    parts = re.split(r"([0-9]+)", path_order(name))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
@@ -117,7 +117,7 @@ class Videos:
             whole = portable(files[0]) if len(files) == 1 else name or os.path.basename(os.path.abspath(path))
             self.videos.append(Stills(whole, files, tree.read))
         # Stills are in the order of `Pictures`, so that their reconstructions pair up with them.
-        self.videos.sort(key=lambda video: portable(video.name).replace("/", "\0") if stills else _natural(video.name))
+        self.videos.sort(key=lambda video: path_order(video.name) if stills else _natural(video.name))
 
         others = ", ".join(f"{count} {kind}" for kind, count in strays.most_common(4))
         if not self.videos and not self.broken:

@@ -71,7 +71,8 @@ rate = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
 real = _number(float, math.isfinite, "a number")
 weight = _number(float, lambda x: 0 <= x < math.inf, "a number from 0 up")
 fraction = _number(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
-size = _number(_sides, lambda x: 0 < min(x) <= max(x) <= 8192, "64, or 64x96 for height and width, up to 8192")
+_SIZES = f"64, or 64x96 for height and width, up to {media._LONGEST_SIDE}"
+size = _number(_sides, lambda x: 0 < min(x) <= max(x) <= media._LONGEST_SIDE, _SIZES)
 _duration = _number(_seconds, lambda x: 0 < x <= 1e9, "seconds, or a time such as 90m, 4h or 3:50:00")
 
 
