@@ -14,6 +14,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy __init__.py
 
 .venv/.installed: requirements.txt
 	$(PYTHON) -m venv .venv

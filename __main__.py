@@ -1,5 +1,10 @@
-"""Runs a script of the installed package: `torchrun --nproc_per_node=2 -m lockstep train_vqvae DATA`."""
+"""Runs one of our scripts, or your own, against the installed package.
 
+torchrun --nproc_per_node=2 -m lockstep train_vqvae DATA
+torchrun --nproc_per_node=2 -m lockstep my_trainer.py DATA
+"""
+
+import importlib
 import runpy
 import sys
 from pathlib import Path
@@ -18,13 +23,33 @@ _SCRIPTS = (
     "benchmark",
 )
 
+
+def _importable(folder: Path) -> dict[str, Path]:
+    return {path.stem: path for path in [*folder.glob("*.py"), *(x.parent for x in folder.glob("*/__init__.py"))]}
+
+
+def _share_importable(folder: Path, script: Path) -> None:
+    """`model` and `lockstep.model` must be one module, or there would be two tables of kinds and two watchdogs."""
+    offered = ("model", "distributed", "errors")
+    if __package__:  # and not `python . my_script.py`, in a checkout
+        vars(sys.modules[__package__]).update({name: importlib.import_module(name) for name in offered})
+        sys.modules |= {f"{__package__}.{k}": x for k, x in sys.modules.items() if k.partition(".")[0] in offered}
+    ours = _importable(folder).keys() - {*_SCRIPTS, "__init__", "__main__"}
+    for name, path in _importable(script.parent).items():
+        if name in ours and script.parent != folder:
+            print(f"warning: `import {name}` gives Lockstep's, and not {path}. Rename yours to use it.")
+
+
 if __name__ == "__main__":
     folder = Path(__file__).resolve().parent
     # torch.distributed.launch puts --local-rank before the script's name.
-    position = next((n for n, word in enumerate(sys.argv) if n and word.removesuffix(".py") in _SCRIPTS), None)
-    if position is None:
-        print(f"usage: python -m lockstep {{{','.join(_SCRIPTS)}}} [--help] ...")
-        sys.exit(0 if {"-h", "--help"} & set(sys.argv) else 2)
-    script = folder / f"{sys.argv.pop(position).removesuffix('.py')}.py"
-    sys.path.insert(0, str(folder))
+    position = next((n for n, word in enumerate(sys.argv) if n and not word.startswith("-")), 0)
+    word = sys.argv.pop(position) if position else ""
+    own = word.endswith(".py") and Path(word).is_file()  # a user's copy of train_vqvae.py comes before ours
+    if not own and word.removesuffix(".py") not in _SCRIPTS:
+        print(f"usage: python -m lockstep {{{','.join(_SCRIPTS)},YOUR_SCRIPT.py}} [--help] ...")
+        sys.exit(f"error: there is no script {word}" if word else 0 if {"-h", "--help"} & set(sys.argv) else 2)
+    script = Path(word).resolve() if own else folder / f"{word.removesuffix('.py')}.py"
+    sys.path[:0] = dict.fromkeys([str(folder), str(script.parent)])
+    _share_importable(folder, script)
     runpy.run_path(str(script), run_name="__main__")  # run_module would break spawned workers

@@ -32,11 +32,11 @@ from torch.utils.flop_counter import flop_registry
 import checkpoints
 import distributed as dist
 import training
-from distributed import _collective
-from distributed._job import job
-from distributed._watchdog import Watchdog
+from distributed import collective
+from distributed.job import job
+from distributed.watchdog import Watchdog
 from errors import UserError
-from model import sample_codes
+from model import Tokenizer, load, sample_codes
 from training import Run, flags
 
 __all__: list[str] = []
@@ -126,7 +126,7 @@ class _Probe:
 
     def steps_of(self, run: Run) -> Iterator[int]:
         steps, device, figures = self._real_steps(run), self.device, self.figures
-        figures |= {"batch": run._plan.batch, "micro_batch": run.micro_batch, "amp": run._args.amp}
+        figures |= {"batch": run.plan.batch, "micro_batch": run.micro_batch, "amp": run.args.amp}
 
         def timed(count: int) -> Any:
             start = _now(device)
@@ -137,16 +137,16 @@ class _Probe:
         yield from timed(_WARM_UP)
         _reset_peak(device)  # only now, as cuDNN's first trials take memory that training does not
         step_seconds = (yield from timed(self.steps)) / self.steps
-        figures |= {"step_seconds": step_seconds, "images_per_second": run._plan.batch / step_seconds}
+        figures |= {"step_seconds": step_seconds, "images_per_second": run.plan.batch / step_seconds}
         figures["peak_mb"] = max(dist.all_gather(_peak_bytes(device))) / 2**20
 
         # Apart from the steps above, because timing a part makes the host wait for the GPU.
         with (
-            self._timed(Run, "_receive", "data"),
+            self._timed(Run, "receive", "data"),
             self._timed(c10d, "all_reduce", "communication"),
             self._timed(c10d, "all_gather_object", "communication"),
             self._timed(Watchdog, "announce", "checks"),
-            self._timed(_collective, "call_site", "checks"),
+            self._timed(collective, "call_site", "checks"),
         ):
             seconds = yield from timed(self.steps)
         shares = {part: self.parts[part] / seconds for part in ("data", "communication", "checks")}
@@ -177,22 +177,18 @@ def _reset_peak(device: torch.device) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def _sampler(checkpoint: dict[str, Any], count: int, device: torch.device) -> Callable[[], object]:
-    if checkpoint["kind"] == "gan":
-        g = checkpoints.build_generator(checkpoint).to(device)
-        return lambda: g(torch.randn(count, g.config.latent, device=device), torch.zeros(count, device=device).long())
-    if checkpoint["kind"] == "pixelsnail":
-        prior = checkpoints.build_prior(checkpoint).to(device)
-        zeros = torch.zeros(count, *prior.config.condition_grid, dtype=torch.long, device=device)
-        given = zeros if prior.config.hier == "bottom" else None, zeros[:, 0, 0] if prior.config.n_class else None
-        return lambda: sample_codes(prior, range(count), *given)
-    if checkpoint["kind"] == "magvit":
-        magvit = checkpoints.build_magvit(checkpoint).to(device)
-        clips = torch.randn(count, magvit.config.channels, checkpoint["flags"]["frames"], *magvit.config.size)
-        return lambda: magvit.decode(magvit.encode(clips.to(device)))
-    vqvae = checkpoints.build_vqvae(checkpoint).to(device)
-    images = torch.randn(count, vqvae.config.channels, *vqvae.config.size, device=device)
-    return lambda: vqvae.decode(*vqvae.encode(images))
+def _sampler(path: Path, count: int, device: torch.device) -> Callable[[], object]:
+    network = load(path).to(device)
+    config = network.config
+    if isinstance(network, Tokenizer):
+        frames = [checkpoints.open_checkpoint(path)["flags"]["frames"]] if network.video else []
+        x = torch.randn(count, config.channels, *frames, *config.size, device=device)
+        return lambda: network.from_codes(network.to_codes(x))
+    if hasattr(network, "generate"):
+        return lambda: network.generate(range(count))
+    zeros = torch.zeros(count, *config.condition_grid, dtype=torch.long, device=device)
+    given = zeros if config.hier == "bottom" else None, zeros[:, 0, 0] if config.n_class else None
+    return lambda: sample_codes(network, range(count), *given)
 
 
 def _measure(name: str, args: Namespace, extra: list[str], out: str) -> dict[str, Any]:
@@ -213,7 +209,7 @@ def _measure(name: str, args: Namespace, extra: list[str], out: str) -> dict[str
     if dist.is_primary():
         figures["load_seconds"] = _best_seconds(lambda: checkpoints.open_checkpoint(probe.checkpoint), device)
         figures["checkpoint_mb"] = probe.checkpoint.stat().st_size / 2**20
-        sample = _sampler(checkpoints.open_checkpoint(probe.checkpoint), 8, device)
+        sample = _sampler(probe.checkpoint, 8, device)
         figures["samples_per_second"] = 8 / _best_seconds(sample, device, 2)
     dist.synchronize()
     return figures

@@ -1,157 +1,202 @@
-"""Opens any model file, ours or upstream's, as a dict in our format (docs/formats.md)."""
+"""Opens any model file for a script: as a dict in our format (docs/formats.md), or as a network that is ready."""
 
-import hashlib
 import os
-from collections.abc import Collection, Iterable
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import distributed as dist
-from errors import UserError, blame
-from model import (
-    VQVAE,
-    AdaptiveP,
-    GANConfig,
-    Generator,
-    MagViT,
-    MagViTConfig,
-    PixelSNAIL,
-    PriorConfig,
-    VQVAEConfig,
-    mean_w,
-)
-from model._pixelsnail_upstream import import_upstream_prior, is_upstream_prior
-from model._stylegan2_import import ImportedGAN
-from model._stylegan2_nvlabs import from_nvlabs
-from model._stylegan2_rosinality import from_rosinality, is_rosinality
-from model._vqvae_upstream import import_vqvae, is_upstream_vqvae
+import media
+from errors import UserError
+from model import VQVAE, Generator, MagViT, PixelSNAIL, Tokenizer, importers
+from model.kinds import build, is_average
+from model.tokenizer import pixels_of, tokenizer_id
+from runtime.console import notice
 
-__all__ = ["build_generator", "build_magvit", "build_prior", "build_vqvae", "open_checkpoint", "tokenizer_id"]
+__all__ = [
+    "build_generator",
+    "build_magvit",
+    "build_prior",
+    "build_vqvae",
+    "open_checkpoint",
+    "open_tokenizer",
+    "tokenizer_id",
+]
 
-_FORMAT = 1
-_Module = TypeVar("_Module", bound=nn.Module)
-_Config = TypeVar("_Config")
 
-# Rosinality's training flags that mean the same here. Its `ada_every` is not one: upstream ignores it.
-_GAN_FLAGS = (
-    *("iter", "batch", "n_sample", "lr", "r1", "path_regularize", "path_batch_shrink", "d_reg_every", "g_reg_every"),
-    *("mixing", "augment", "augment_p", "ada_target", "ada_length"),
-)
+def _read(path: str | os.PathLike[str], kind: str | Collection[str] | None) -> dict[str, Any]:
+    try:
+        file = importers.read(path, dist.load_checkpoint)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else error) from error
+    if kind is not None and file["kind"] not in (kinds := [kind] if isinstance(kind, str) else kind):
+        raise UserError(f"{path} holds a {file['kind']} model, and a {' or '.join(kinds)} is needed here.")
+    return file
 
 
 def open_checkpoint(path: str | os.PathLike[str], kind: str | Collection[str] | None = None) -> dict[str, Any]:
     """The file's `kind`, `architecture`, `state` and `flags`; and its `step`, which is None if it cannot resume."""
-    if os.path.isdir(path):
-        raise UserError(f"{path} is a folder. Give one of the .pt files in a run's checkpoint folder.")
-    file = _read(Path(path))
-    if file["format"] > _FORMAT:
-        raise UserError(f"{path} was written by a newer Lockstep, in format {file['format']}. Update this one.")
-    if kind is not None and file["kind"] not in (kinds := [kind] if isinstance(kind, str) else kind):
-        raise UserError(f"{path} holds a {file['kind']} model, and a {' or '.join(kinds)} is needed here.")
+    file = _read(path, kind)
     if file["kind"] == "gan":  # either generator stands in for the other
         for lacking, other in (("g", "g_ema"), ("g_ema", "g")):
             if lacking not in file["state"] and other in file["state"]:
                 file["state"][lacking] = file["state"][other]
-    return {**file, "path": os.fspath(path)}
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() == ".pkl":
-        try:
-            return _from_gan(from_nvlabs(path), path)
-        except (OSError, ValueError) as error:
-            raise UserError(f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else error) from error
-    file = dist.load_checkpoint(path)
-    if isinstance(file, dict) and isinstance(file.get("format"), int) and "kind" in file:
-        return file
-    with blame(path):
-        if is_upstream_vqvae(file):
-            return _imported("vqvae", *import_vqvae(file))
-        if is_upstream_prior(file):
-            return _imported("pixelsnail", *import_upstream_prior(file))
-        if is_rosinality(file):
-            return _from_gan(from_rosinality(file), path)
-    raise UserError(f"{path} is neither a Lockstep checkpoint nor one of the upstream files in docs/upstream.md.")
-
-
-def _imported(kind: str, config: Any, weights: dict[str, Any]) -> dict[str, Any]:
-    header = {"format": _FORMAT, "kind": kind, "upstream": True, "step": None, "flags": {}}
-    return header | {"architecture": asdict(config), "state": {"model": weights}}
-
-
-def _from_gan(gan: ImportedGAN, path: Path) -> dict[str, Any]:
-    parts = ("g", "d", "g_ema", "g_optim", "d_optim")
-    state = {name: getattr(gan, name) for name in parts if getattr(gan, name) is not None}
-    file = _imported("gan", gan.config, {}) | {"state": state, "notes": [f"{path}: {note}" for note in gan.notes]}
-    if len(state) == len(parts):
-        flags = {name: gan.args[name] for name in _GAN_FLAGS if isinstance(gan.args.get(name), int | float)}
-        step = int(path.stem) if path.stem.isdecimal() else 0  # upstream keeps it in the name alone
-        file |= {"step": step, "images": step * flags.get("batch", 16), "flags": flags}
-        if "batch" in flags:
-            file["on_resume"] = f"{path}: its --batch {flags['batch']} was for each GPU. Here it is for all together."
-        state["ada"] = AdaptiveP(min(gan.ada_p or 0, 1)).state_dict()
     return file
 
 
-def _misfit(checkpoint: dict[str, Any], error: Exception) -> UserError:
-    return UserError(f"{checkpoint['path']} does not fit the network in model/. Use the code that trained it. {error}")
-
-
-def _config(kind: type[_Config], checkpoint: dict[str, Any], **changes: Any) -> _Config:
+def _build(checkpoint: dict[str, Any], state: str | None, **changes: Any) -> tuple[Any, list[str]]:
     try:
-        with blame(None if changes else checkpoint["path"]):
-            return kind(**checkpoint["architecture"] | changes)
-    except TypeError as error:
-        raise _misfit(checkpoint, error) from error
-
-
-def _load_weights(module: _Module, checkpoint: dict[str, Any], name: str) -> _Module:
-    try:
-        module.load_state_dict(checkpoint["state"][name])
-    except (KeyError, RuntimeError) as error:
-        raise _misfit(checkpoint, error) from error
-    return module.eval().requires_grad_(False)
+        return build(checkpoint, state, **changes)
+    except ValueError as error:
+        raise UserError(f"--{error}" if str(error).partition(" ")[0] in changes else error) from error
 
 
 def build_vqvae(checkpoint: dict[str, Any], **changes: Any) -> VQVAE:
     """The trained network, on the CPU. `changes` replace entries of the architecture, such as `size`."""
-    config = _config(VQVAEConfig, checkpoint, **changes)
-    with torch.random.fork_rng(devices=[]):  # or a prior's first weights would depend on whether it has --vqvae
-        return _load_weights(VQVAE(config), checkpoint, "model")
+    return _build(checkpoint, "model", **changes)[0]
 
 
 def build_magvit(checkpoint: dict[str, Any], **changes: Any) -> MagViT:
     """The averaged network, on the CPU. `changes` replace entries of the architecture, such as `size`."""
-    return _load_weights(MagViT(_config(MagViTConfig, checkpoint, **changes)), checkpoint, "ema")
+    return _build(checkpoint, "ema", **changes)[0]
 
 
 def build_prior(checkpoint: dict[str, Any]) -> PixelSNAIL:
     """The trained network, on the CPU."""
-    return _load_weights(PixelSNAIL(_config(PriorConfig, checkpoint), dropout=0), checkpoint, "model")
+    return _build(checkpoint, "model")[0]
 
 
 def build_generator(checkpoint: dict[str, Any]) -> Generator:
-    """The averaged generator, on the CPU."""
-    if "g_ema" not in checkpoint["state"]:
-        raise UserError(f"{checkpoint['path']} holds no generator. It can serve --finetune, for the discriminator.")
-    generator = _load_weights(Generator(_config(GANConfig, checkpoint)), checkpoint, "g_ema")
-    if not checkpoint.get("upstream"):  # the stored mean follows the live mapping, not the averaged one
-        generator.w_avg.copy_(mean_w(generator))
+    """The averaged generator, on the CPU. It truncates every class towards the one `w_avg`."""
+    generator = _build(checkpoint, "g_ema")[0]
+    generator.class_means = None
     return generator
 
 
-def tokenizer_id(tokenizer: nn.Module) -> str:
-    """Codes, and the priors trained on them, belong to the tokenizer with these very weights."""
-    return _digest(tensor for _, tensor in sorted(tokenizer.state_dict().items()))
+@dataclass
+class Trained:
+    """A network on its device, and what its file says about it."""
+
+    network: Any
+    file: dict[str, Any]
+    state: str
+    tokenizer: "Trained | None" = None  # for a generator of codes
+
+    def __str__(self) -> str:
+        return f"the {self.file['kind']} in {self.file['path']}"
+
+    @property
+    def classes(self) -> list[str]:
+        """A name for each class that it tells apart. Upstream's files have only numbers."""
+        count = self.file["architecture"].get("n_class", 0)
+        return (self.file.get("data", {}).get("classes") or list(map(str, range(count)))) if count else []
+
+    @property
+    def codes_from(self) -> dict[str, Any] | None:
+        """The `identity` of the tokenizer whose codes it learnt."""
+        return self.file.get("data", {}).get("tokenizer")
+
+    @property
+    def fitting(self) -> dict[str, Any]:
+        """The crop of its training, but never at random, and the filter; by default that of its upstream."""
+        if self.tokenizer:
+            return self.tokenizer.fitting
+        flags, usual = self.file.get("flags", {}), "bilinear" if isinstance(self.network, Tokenizer) else "lanczos"
+        return {"crop": media.fixed_crop(flags.get("crop")), "resample": flags.get("resample", usual)}
+
+    def identity(self) -> dict[str, Any]:
+        """What codes keep of the tokenizer that made them, to find it and to know it again."""
+        config, path = self.network.config, self.file["path"]
+        found = {"id": tokenizer_id(self.network), "path": path, "absolute": os.path.abspath(path)}
+        return found | {"kind": self.file["kind"], "size": config.size, "old_relu": getattr(config, "old_relu", False)}
+
+    def that_made(self, made_by: dict[str, Any] | None, subject: str) -> "Trained":
+        """This tokenizer as it was when it made some codes: perhaps with other weights of the same file."""
+        if not made_by:
+            return self
+        config, device = self.network.config, next(self.network.parameters()).device
+        changes = {"size": config.size}
+        if made_by.get("old_relu") or getattr(config, "old_relu", False):  # upstream's file does not say so itself
+            changes |= {"old_relu": True} if hasattr(config, "old_relu") else {}
+        for state in self.file["state"]:
+            if tokenizer_id(network := _build(self.file, state, **changes)[0]) == made_by["id"]:
+                if state != self.state:
+                    notice(f"The codes are from `{state}`, so those weights are used instead.")
+                return Trained(network.to(device), self.file, state)
+        check_codes(subject, made_by, self.identity())
+        return self
+
+    def draw(self, seeds: Any, labels: Tensor, **options: Any) -> Tensor:
+        """A generator's pictures or clips."""
+        try:
+            out = self.network.generate(seeds, labels.to(next(self.network.parameters()).device), **options)
+        except ValueError as error:
+            raise UserError(f"{self.file['path']}: {error}") from error
+        return pixels_of(self.tokenizer.network, out) if self.tokenizer else out
 
 
-def _digest(tensors: Iterable[Tensor]) -> str:
-    """Tells these values from any others."""
-    total = hashlib.sha256()
-    for tensor in tensors:
-        total.update(tensor.detach().cpu().numpy().tobytes())
-    return total.hexdigest()[:16]
+def open_model(
+    path: str,
+    device: torch.device,
+    state: str | None = None,
+    kind: str | None = None,
+    size: tuple[int, int] | None = None,
+    old_relu: bool = False,
+) -> Trained:
+    """As `model.load`, and it says which weights it took. A tokenizer runs at `size`; a generator must have it."""
+    file = _read(path, kind)
+    architecture, changes = file["architecture"], dict[str, Any]()
+    if old_relu:
+        if "old_relu" not in architecture:
+            raise UserError(f"--old_relu does not apply to the {file['kind']} in {path}. Drop it.")
+        if not (file.get("upstream") or architecture["old_relu"]):
+            raise UserError(f"--old_relu contradicts {path}, which has the newer block. Drop the flag.")
+        changes["old_relu"] = True
+    network, names = _build(file, state, **changes)
+    if size and size != (own := tuple(architecture.get("size", ()))):
+        if not isinstance(network, Tokenizer):
+            has = media.format_size(own) if own else "the size of its codes"
+            raise UserError(f"--size {media.format_size(size)} contradicts {path}, which has {has}. Drop it.")
+        network, names = _build(file, state, **changes, size=size)
+    elif not size and file.get("upstream") and file["kind"] == "vqvae":
+        notice(f"{path} stores no picture size, so it is upstream's 256. --size sets another.")
+
+    if len(names) > 1 or is_average(names[0]):
+        others = f" It also has {' and '.join(f'`{x}`' for x in names[1:])}, which --state chooses." * (len(names) > 1)
+        notice(f"Using the weights `{names[0]}` of {path}.{others}")
+    unfit = [name for name in file["state"] if is_average(name) and name not in names]
+    for note in [*file.get("notes", []), *(f"{path}: `{x}` does not fit the network, and is unused" for x in unfit)]:
+        notice(note)
+    return Trained(network.to(device), file | {"state": {name: file["state"][name] for name in names}}, names[0])
+
+
+def check_codes(subject: str, made_by: dict[str, Any] | None, given: dict[str, Any] | None) -> None:
+    """Refuse codes from one tokenizer with another. `subject` has or learnt them; upstream's files name none."""
+    if made_by and given and made_by["id"] != given["id"]:
+        raise UserError(
+            f"{subject} the codes of {made_by['path']}, and {given['path']} did not make them: it has other weights, "
+            "for which they mean something else. Use the one tokenizer throughout."
+        )
+
+
+def open_tokenizer(
+    path: str | None, device: torch.device, made_by: dict[str, Any] | None, subject: str, **options: Any
+) -> Trained:
+    """The tokenizer `made_by` names, at `path` or else where it was, with the very weights that made the codes.
+
+    `subject` begins a refusal, as in "codes holds". `options` are those of `open_model`.
+    """
+    if not path:
+        places = [made_by[key] for key in ("absolute", "path") if key in made_by] if made_by else []
+        if not (path := next(filter(os.path.exists, places), None)):
+            where = f"{places[0]}, which is no longer there" if places else "an unknown tokenizer"
+            raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
+    if made_by:
+        options["size"] = options.get("size") or tuple(made_by.get("size", ())) or None
+    trained = open_model(path, device, **options)
+    if not isinstance(trained.network, Tokenizer):
+        raise UserError(f"{trained} is no tokenizer. Give the one that made the codes.")
+    return trained.that_made(made_by, subject)

@@ -6,6 +6,7 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from torch.utils.data import Dataset
 
 import media
 from errors import UnreadableError, UserError
-from sources._video import Frames, Video, back_off
-from sources._videos import Videos
+from sources.video import Frames, Video, back_off
+from sources.videos import Videos
 
 __all__ = ["Clips", "read_video"]
 
@@ -25,8 +26,9 @@ _WINDOW_PIXELS = 2**27  # 2,048 frames of 256 px; a sample is held whole
 class Clips(Dataset[Tensor]):
     """Windows of `frames` frames, `stride` apart, as uint8 [C, T, H, W]. With one frame, each picture is a sample.
 
-    A video gives as many samples as windows fit into it end to end. With `shift` each begins anywhere in its share of
-    the video. That, crops and flips draw from Python's `random`, which training seeds for each sample.
+    A video gives as many samples as windows fit into it end to end, or one for every `hop` frames. With `shift` each
+    begins anywhere in its share of the video. That, crops and flips draw from Python's `random`, which training seeds
+    for each sample. With `labels` it looks for `classes`, as `Pictures` does, and `label` gives a sample's.
     With `together` every rank makes this call, and they share the reading of the movies' headers.
     """
 
@@ -43,19 +45,22 @@ class Clips(Dataset[Tensor]):
         mirror: bool = False,
         resample: str = "bilinear",
         together: bool = False,
+        labels: bool = False,
+        hop: int | None = None,
     ) -> None:
         if frames * size[0] * size[1] > _WINDOW_PIXELS:
             raise UserError(
-                f"--frames {frames} at --size {media._format_size(size)} is past the limit of {_WINDOW_PIXELS:,} "
+                f"--frames {frames} at --size {media.format_size(size)} is past the limit of {_WINDOW_PIXELS:,} "
                 "pixels in a clip. Lower one of them."
             )
         self._path, self._size, self._channels = os.fspath(path), size, channels
         self._frames, self._stride, self._span = frames, stride, (frames - 1) * stride + 1
         self._shift, self._crop, self._mirror, self._resample = shift, crop, mirror, resample
-        found = Videos(self._path, size, stills=frames == 1, together=together)
+        found = Videos(self._path, size, stills=frames == 1, together=together, labels=labels)
         self._videos = [video for video in found.videos if video.length >= self._span]
-        self._ends = list(itertools.accumulate(max(1, video.length // (frames * stride)) for video in self._videos))
-        self._fingerprint = found.fingerprint
+        counts = (1 + (x.length - self._span) // hop if hop else x.length // (frames * stride) for x in self._videos)
+        self._ends = list(itertools.accumulate(max(1, count) for count in counts))
+        self._fingerprint, self.classes = found.fingerprint, found.classes
 
         short = [video for video in found.videos if video.length < self._span]
         unused = [f"cannot read {name} in {path}: {why}" for name, why in sorted(found.broken.items())]
@@ -106,6 +111,13 @@ class Clips(Dataset[Tensor]):
         """The path, inside the dataset, of the sample's video."""
         return self._place(index)[0].name
 
+    def label(self, index: int) -> Any:
+        return self._place(index)[0].label if self.classes else 0
+
+    def fps(self, index: int) -> float:
+        """The rate at which the sample's frames play in real time."""
+        return self._place(index)[0].fps / self._stride
+
     def fingerprint(self) -> str:
         """Tells this data from other data, wherever it is stored."""
         return self._fingerprint
@@ -118,15 +130,20 @@ def read_video(path: str | os.PathLike[str], size: tuple[int, int], channels: in
         raise UnreadableError("cannot read {}: {}".format(*min(found.broken.items())))
     if len(found.videos) > 1:
         raise UserError(f"{path} holds {len(found.videos)} videos. Give one of them.")
-    return _stream(found.videos[0], size, channels)
+    return play(found.videos[0], size, channels)
 
 
-def _stream(
-    video: Video, size: tuple[int, int], channels: int, crop: str = "center", resample: str = "bilinear"
+def play(
+    video: Video,
+    size: tuple[int, int],
+    channels: int,
+    crop: str = "center",
+    resample: str = "bilinear",
+    stride: int = 1,
 ) -> Iterator[Tensor]:
     image = None
     try:
-        for image in _fitted(video, size, channels, crop, resample):
+        for image in _fitted(video, size, channels, crop, resample, 0, stride):
             yield media.to_tensor(image) / 127.5 - 1
         if image is None:
             raise ValueError("none of its frames can be decoded")

@@ -9,11 +9,13 @@ import os
 import warnings
 from pathlib import Path
 
+import torch
+
 import distributed as dist
 import training
-from checkpoints import build_generator, open_checkpoint
+from checkpoints import open_model
 from errors import UserError, blame
-from model._stylegan2_rosinality import to_rosinality
+from model.importers.rosinality import to_rosinality
 from training import flags
 
 __all__: list[str] = []
@@ -24,12 +26,14 @@ def _main() -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument("path", metavar="CKPT", help="the file to read")
     parser.add_argument("out", nargs="?", metavar="OUT", help="the file to write (default: NAME-g_ema.pt, here)")
+    add = parser.add_argument_group("the model").add_argument
+    add("--state", metavar="NAME", help="which saved weights to write (default: the averaged ones)")
     args = parser.parse_args()
     out = args.out or f"{Path(args.path).stem}-g_ema.pt"
     if os.path.exists(out):
         raise UserError(f"{out} exists already. Remove it, or give another OUT.")
 
-    generator = build_generator(open_checkpoint(args.path, "gan"))
+    generator = open_model(args.path, torch.device("cpu"), args.state, "gan").network
     with blame(args.path), warnings.catch_warnings(record=True) as remarks:
         warnings.simplefilter("always")
         converted = to_rosinality(generator)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,18 +13,19 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 import media
+from checkpoints import check_codes
 from errors import UserError
-from sources._base import Source
-from sources._codes import Codes
-from sources._demo import Demo, DemoCodes
-from sources._files import Files
-from sources._lmdb import is_lmdb
-from sources._picture_lmdb import PictureLMDB
+from sources.base import Source
+from sources.codes import Codes
+from sources.database import is_lmdb
+from sources.demo import Demo, DemoCodes
+from sources.files import Files
+from sources.picture_lmdb import PictureLMDB
 
 __all__ = ["Codes", "Pictures", "open_codes"]
 
 
-def _open_source(path: str, size: tuple[int, int], need_labels: bool) -> Source:
+def open_source(path: str, size: tuple[int, int], need_labels: bool) -> Source:
     if path == "demo":
         return Demo(size)
     if not os.path.exists(path):
@@ -49,7 +51,7 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         resample: str = "bilinear",
         labels: bool | None = False,
     ) -> None:
-        self._source = source = _open_source(os.fspath(path), size, labels is not False)
+        self._source = source = open_source(os.fspath(path), size, labels is not False)
         self._size, self._channels, self._crop, self._mirror, self._resample = size, channels, crop, mirror, resample
         if labels and not source.classes:
             raise UserError(f"{path} has no labels. Put each class in its own folder, or add a dataset.json.")
@@ -66,9 +68,10 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         image = media.fit(self._source.picture(index, self._channels), self._size, self._crop, self._resample)
         if self._mirror and random.random() < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return media.to_tensor(image), torch.tensor(self._label(index))
+        return media.to_tensor(image), torch.tensor(self.label(index))
 
-    def _label(self, index: int) -> Any:
+    def label(self, index: int) -> Any:
+        """A class's number or a vector, without reading the picture."""
         return self._source.label(index) if self.classes else 0
 
     def __str__(self) -> str:
@@ -82,7 +85,7 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         """Tells this data from other data, wherever it is stored."""
         return self._source.fingerprint()
 
-    def _digest(self, index: int) -> bytes:
+    def digest(self, index: int) -> bytes:
         """Changes with any byte of this sample and with how it is fitted. It decodes nothing."""
         digest = hashlib.sha256(repr((*self._size, self._channels, self._crop, self._mirror, self._resample)).encode())
         with suppress(ValueError):
@@ -91,16 +94,21 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
 
 
 def open_codes(
-    path: str, val_path: str | None, labels: bool | None, n_embed: int | None
+    path: str,
+    val_path: str | None,
+    labels: bool | None,
+    n_embed: int | None,
+    levels: Sequence[str] | None = ("top", "bottom"),
 ) -> tuple[Codes | DemoCodes, Codes | DemoCodes | None]:
-    """A prior's training and validation codes, which must come from one tokenizer."""
+    """Training and validation codes, which must come from one tokenizer. With `levels` None it may be any."""
     data = DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed)
+    if levels and list(data.grids) != list(levels):
+        raise UserError(f"{path} does not hold a VQ-VAE's codes. Extract them with extract_code.py --ckpt VQVAE.")
     if val_path is None:
         return data, None
     val = DemoCodes(labels) if val_path == "demo" else Codes(val_path, bool(data.classes), data.n_embed)
     for name in ("grids", "n_embed", "classes"):
         if getattr(val, name) != getattr(data, name):
             raise UserError(f"--val {val_path} and {path} differ in their {name}. Extract both in the same way.")
-    if val.tokenizer and data.tokenizer and val.tokenizer["id"] != data.tokenizer["id"]:
-        raise UserError(f"--val {val_path} is from another VQ-VAE than {path}. Use {data.tokenizer['path']} for both.")
+    check_codes(f"--val {val_path} holds", val.tokenizer, data.tokenizer)
     return data, val

@@ -4,8 +4,11 @@ import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import TypeVar
 
 __all__ = ["UnreadableError", "UserError", "blame"]
+
+_Path = TypeVar("_Path")
 
 
 class UserError(Exception):
@@ -28,7 +31,15 @@ def blame(subject: object = None) -> Iterator[None]:
         raise UserError(f"{subject}: {error}" if subject else f"--{error}") from error
 
 
-def _import_extra(module: str, package: str, purpose: str) -> ModuleType:
+@contextmanager
+def blame_writing(path: _Path) -> Iterator[_Path]:
+    try:
+        yield path
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def import_extra(module: str, package: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:

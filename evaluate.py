@@ -12,31 +12,148 @@ Examples:
 import json
 import math
 from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+from typing import Any
 
 import torch
+from torch.utils.data import StackDataset, Subset
 
 import media
 import training
-from checkpoints import open_checkpoint
+from checkpoints import Trained, check_codes
+from clips import Clips
+from dataset import Pictures, open_codes
 from errors import UserError
-from sampling._pipeline import find
-from scoring import _generated, _given
-from scoring._work import measuring
+from model import Generator, Tokenizer
+from model.tokenizer import codes_of
+from runtime.work import Work, check_readable, measuring
+from sampling.draw import Options
+from sampling.models import Models
+from sampling.way import add_flags, from_flags
+from scoring import Scorer
+from scoring.distribution import named
+from scoring.generator import PATH_STEP, bits_per_code, class_numbers, labels_like, path_length
+from scoring.inputs import limited, own_size, partners
+from scoring.scorer import batch_for
+from scoring.statistics import KEPT
 from training import flags
 
 __all__: list[str] = []
 
-# What each mode runs, and which of the flags that not all share it reads.
-_PICTURES = "features crop resample"
-_MODES = {
-    "pictures": (_given.folders, f"{_PICTURES} size channels n_sample paired perceptual"),
-    "vqvae": (_given.vqvae, f"{_PICTURES} size old_relu perceptual"),
-    "magvit": (_given.magvit, f"{_PICTURES} size frames frame_stride perceptual"),
-    "gan": (_generated.gan, f"{_PICTURES} size n_sample seed truncation perceptual"),
-    "pixelsnail": (_generated.prior, ""),
-    "priors": (_generated.pipeline, f"{_PICTURES} vqvae top bottom old_relu n_sample seed temp top_k top_p"),
-}
-_KINDS = ("vqvae", "magvit", "gan", "pixelsnail")
+_Result = tuple[dict[str, float], dict[str, Any]]  # the scores, and the settings that they depend on
+
+_DRAWING = ["n_sample", "seed", *(own.name for own in fields(Options))]
+_FITTING = ["crop", "resample", "frames", "frame_stride"]
+
+
+def _fit(args: Namespace, **defaults: Any) -> dict[str, Any]:
+    """How the data is read: as the flags say, or else as in training."""
+    defaults = {"frames": None, "frame_stride": 1, "crop": "center", "resample": "lanczos"} | defaults
+    return defaults | {name: value for name in _FITTING if (value := getattr(args, name))}
+
+
+def _open(path: str, fit: dict[str, Any], labels: bool = False) -> Any:
+    size, frames, stride, rest = fit["size"], fit["frames"], fit["frame_stride"], {x: fit[x] for x in _FITTING[:2]}
+    if not frames:
+        check_readable(data := Pictures(path, size, fit["channels"], **rest, labels=None if labels else False))
+        return data
+    clips = Clips(path, size, fit["channels"], **rest, frames=frames, stride=stride, together=True, labels=labels)
+    for note in clips.notes:
+        training.notice(note)
+    return clips
+
+
+def _scorer(args: Namespace, data: Any, fit: dict[str, Any], perceptual: bool, **options: Any) -> Scorer:
+    work = {"device": args.device, "workers": args.workers}
+    work["batch"] = args.batch or batch_for(*fit["size"], fit["frames"] or 1)
+    networks = {"features": args.features, "perceptual": args.perceptual if perceptual else "none"}
+    return Scorer(data=limited(data, args.n_real), **networks, **work, **options)
+
+
+def _two_sets(args: Namespace) -> _Result:
+    if not (size := args.size):
+        size = own_size(args.samples)
+        training.notice(f"Both sets are fitted to {media.format_size(size)}, the first sample's. --size sets another.")
+    fit = _fit(args, size=size, channels=args.channels or 3)
+    real, fake = _open(args.path, fit), _open(args.samples, fit)
+    if not args.paired:
+        scorer, chosen = _scorer(args, real, fit, perceptual=False, generative=True), limited(fake, args.n_sample)
+        scores = scorer.samples(len(chosen), scorer.work.pictures(chosen, "features of the samples"))
+        return scores, fit | scorer.settings()
+
+    pairs = StackDataset(real, Subset(fake, partners(real, fake, size)))
+    scorer = _scorer(args, real, fit, perceptual=True)
+    tally = scorer.reconstructions()
+    for _indices, (original, made) in scorer.work.read(limited(pairs, args.n_real), "pairs"):
+        tally.add(made[0], original[0])
+    return tally.finish(), fit | scorer.settings()
+
+
+def _tokenizer(args: Namespace, model: Trained) -> _Result:
+    config, trained = model.network.config, model.file["flags"]
+    window = {name: trained.get(name, 1) for name in ("frames", "frame_stride")} if model.network.video else {}
+    fit = _fit(args, size=config.size, channels=config.channels, **model.fitting, **window)
+    scorer = _scorer(args, _open(args.path, fit), fit, perceptual=True)
+    scores = scorer.tokenizer(model.network)
+    return scores, fit | scorer.settings() | {"old_relu": getattr(config, "old_relu", None)}
+
+
+def _renumbered(data: Any, model: Trained, device: torch.device) -> torch.Tensor:
+    """From the data's labels to the model's."""
+    return torch.tensor(class_numbers(data, model.classes, len(model.classes)) if model.classes else [0], device=device)
+
+
+def _generator(args: Namespace, model: Trained) -> _Result:
+    count, is_gan = args.n_sample or KEPT, isinstance(model.network, Generator)
+    if (args.seed + 1) * count > 2**32:
+        raise UserError(f"--seed {args.seed} and --n_sample {count} pass the last seed, 2^32. Give a smaller --seed.")
+    seeds = range(args.seed * count, (args.seed + 1) * count)
+    options = from_flags(Options, args).options(model)
+    options |= {"noise": "random"} if is_gan else {}  # as published scores have it
+    draw: Callable[..., torch.Tensor] = partial(model.draw, **options)
+
+    _, channels, *frames, height, width = draw([0], torch.tensor([0])).shape
+    window = {"frames": frames[0], "frame_stride": (model.codes_from or {}).get("frame_stride", 1)} if frames else {}
+    fit = _fit(args, size=(height, width), channels=channels, **model.fitting, **window)
+    data = _open(args.path, fit, labels=bool(model.classes))
+    labels = labels_like(data, model.classes, len(model.classes), count)
+    scorer = _scorer(args, data, fit, perceptual=is_gan, generative=True)
+    scores, settings = scorer.drawn(draw, seeds, labels), fit | options | {"seed": args.seed}
+
+    if scorer.distance:
+        length = path_length(model.network, seeds, labels, options["truncation"], scorer.distance, scorer.work)
+        scores[named("ppl", scorer.distance.name)] = length
+        settings["ppl"] = {"space": "w", "sampling": "end", "step": PATH_STEP, "crop": False}
+    if model.tokenizer and hasattr(model.network, "nats"):
+        if model.classes and not data.classes:
+            training.notice("There are no bits per code, since this model needs each sample's label")
+        else:
+            numbers, real = _renumbered(data, model, args.device), scorer.data
+            batches = scorer.work.pictures(real, "codes")
+            coded = ((codes_of(model.tokenizer.network, x), numbers[[*map(real.label, n)]]) for n, x in batches)
+            scores |= {f"{level}_bits_per_code": x for level, x in bits_per_code(model.network, coded)[0].items()}
+    if model.tokenizer:
+        path, config = model.tokenizer.file["path"], model.tokenizer.network.config
+        settings |= {model.tokenizer.file["kind"]: path, "old_relu": getattr(config, "old_relu", None)}
+    return scores, settings | scorer.settings()
+
+
+def _prior(args: Namespace, model: Trained) -> _Result:
+    """One PixelSNAIL draws no picture, so it is scored on codes."""
+    config = model.network.config
+    data, _ = open_codes(args.path, None, None if model.classes else False, config.n_embed)
+    if model.classes and not data.classes:
+        raise UserError(f"{args.ckpt} is conditional, and {args.path} has no labels. Extract it from class folders.")
+    check_codes(f"{args.ckpt} learnt", model.codes_from, data.tokenizer)
+    if (data.grids[config.hier], data.n_embed) != (config.grid, config.n_embed):
+        raise UserError(f"{args.path} holds other codes than {args.ckpt} learnt. Extract them at its VQ-VAE's size.")
+    numbers = _renumbered(data, model, args.device)
+    rows = Work(args.device, args.batch or 16, args.workers).read(limited(data, args.n_real), "codes")
+    bits, count = bits_per_code(model.network, ((dict(zip(data.grids, x)), numbers[x[-1]]) for _, x in rows))
+    settings = {"hier": config.hier, "n_embed": config.n_embed, "grid": config.grid, "n_real": count}
+    return {"bits_per_code": bits.get(config.hier, math.nan)}, settings
 
 
 def _make_parser() -> flags.Parser:
@@ -44,13 +161,8 @@ def _make_parser() -> flags.Parser:
     add = parser.add_argument_group("what to score").add_argument
     add("path", metavar="DATA", help="the real data: a folder, zip, LMDB or video, or `demo`")
     add("samples", nargs="?", metavar="SAMPLES", help="pictures to score, in place of a model")
-    add("--ckpt", metavar="FILE", help="a VQ-VAE, GAN, video tokenizer or prior, ours or upstream's")
-    add("--vqvae", metavar="FILE", help="in place of --ckpt: the VQ-VAE that made the priors' codes")
-    add("--top", metavar="FILE", help="its top prior")
-    add("--bottom", metavar="FILE", help="its bottom prior")
-    add("--old_relu", action="store_true", help="upstream's VQ-VAE was trained before 2021-01-23")
     add("--paired", action="store_true", help="SAMPLES are reconstructions of DATA, in the same sorted order")
-    add("--batch", type=flags.positive, help="samples at a time on each rank (default: by their size)")
+    add_flags(parser, [Models])
 
     add = parser.add_argument_group("networks (NAME=FILE reads local weights; a timm NAME@96 sees 96 px)").add_argument
     add("--features", metavar="NAME", help="none, inception or a timm name (default: inception if it can be had)")
@@ -58,7 +170,6 @@ def _make_parser() -> flags.Parser:
 
     add = parser.add_argument_group("the real data").add_argument
     add("--n_real", type=flags.positive, help="use this many samples, evenly spaced (default: all)")
-    add("--size", type=flags.size, help="pixels: 64, or 64x96 (default: the model's, or the first in SAMPLES)")
     add("--channels", type=int, choices=(1, 3, 4), help="with SAMPLES: grey, RGB or RGBA (default: 3)")
     add("--crop", choices=("center", "pad"), help="to reach the size's shape (default: as in training, or center)")
     add("--resample", choices=media.FILTERS, help="the resize filter (default: as in training, or lanczos)")
@@ -68,49 +179,52 @@ def _make_parser() -> flags.Parser:
     add = parser.add_argument_group("the samples").add_argument
     add("--n_sample", type=flags.positive, help="how many (default: 50,000 from a model, or all of SAMPLES)")
     add("--seed", type=flags.natural, default=0, help="another number gives other samples")
-    add("--truncation", "--trunc", type=flags.real, default=1.0, help="GAN: 1 leaves w alone")
-    add("--temp", type=flags.weight, default=1.0, help="priors: temperature")
-    add("--top_k", type=flags.natural, default=0, help="priors: draw among this many likeliest codes; 0 for all")
-    add(
-        "--top_p", type=flags.fraction, default=1.0, help="priors: draw among the likeliest that reach this probability"
-    )
-    parser.add_launch_flags()
+    add_flags(parser, [Options])
+    parser.add_launch_flags(batch=None)
     return parser
-
-
-def _report(args: Namespace, kind: str, scores: dict[str, float], settings: dict[str, object]) -> None:
-    width = max(map(len, scores))
-    training.notice("\n".join(f"{name:<{width}}  {score:.5g}" for name, score in scores.items()))
-    given = {name: getattr(args, name) for name in ("samples", "size", "channels", "crop", "resample")}
-    settings = {"kind": kind, "data": args.path, **given, **settings}
-    settings |= {"device": args.device.type, "torch": torch.__version__}
-    numbers = {name: float(f"{x:.7g}") if math.isfinite(x) else None for name, x in scores.items()}  # JSON has no NaN
-    training.notice(json.dumps(numbers | {"settings": {name: x for name, x in settings.items() if x is not None}}))
 
 
 @training.command
 def _main() -> None:
     parser = _make_parser()
     args = parser.parse_intermixed_args()
-    priors = args.vqvae and args.top and args.bottom
-    if sum(map(bool, (args.ckpt, args.samples, priors))) != 1:
+    if (files := from_flags(Models, args)).given == bool(args.samples):
         raise UserError(
-            "give one thing to score: --ckpt FILE, a second path after DATA, or all of --vqvae, --top and --bottom "
+            "give one thing to score: --ckpt FILE, a second path after DATA, or --top and --bottom with their --vqvae "
             "(see evaluate.py --help)"
         )
     args.device = training.join(args)
-    if priors:
-        kind, checkpoint = "priors", open_checkpoint(find(args.top), "pixelsnail")
+    model = files.open(args.device) if files.given else None
+
+    networks = [name for name in ("features", "perceptual") if getattr(args, name) != "none"]  # any can do without
+    perceptual, sets_only = networks[-1:] if "perceptual" in networks else [], ["paired", "channels"]
+    if model is None:
+        parser.refuse(["n_sample"] if args.paired else [], "with --paired, where --n_real limits the pairs")
+        parser.refuse([] if args.paired else perceptual, "without --paired: it compares a picture with its original")
+        idle = [*_DRAWING[1:], "state", "old_relu", "tokenizer", "frames", "frame_stride"]
+        score = partial(_two_sets, args)
+    elif isinstance(model.network, Tokenizer):
+        idle, score = [*_DRAWING, *sets_only], partial(_tokenizer, args, model)
+    elif hasattr(model.network, "generate"):
+        idle = [*sets_only, "frames", "frame_stride", *([] if isinstance(model.network, Generator) else perceptual)]
+        score = partial(_generator, args, model)
+    elif model.file["kind"] == "pixelsnail":
+        idle, score = [*_DRAWING, *_FITTING, *sets_only, *networks], partial(_prior, args, model)
     else:
-        checkpoint = open_checkpoint(args.ckpt, _KINDS) if args.ckpt else {"kind": "pictures"}
-        kind = checkpoint["kind"]
-    score, own = _MODES[kind]
-    foreign = {name for _, names in _MODES.values() for name in names.split()} - set(own.split())
-    useless = [name for name in foreign if getattr(args, name) != "none"]  # any model can do without a network
-    parser._unused(useless, f"to the {kind} in {args.ckpt or args.samples or args.top}")
+        raise UserError(f"{model} is no Tokenizer, and has no `generate` method. See docs/editing.md.")
+    parser.refuse(idle, f"to {model or f'the pictures in {args.samples}'}")
     with measuring(args.device):
-        scores, settings = score(args, checkpoint)
-    _report(args, kind, scores, {"ckpt": args.ckpt, "step": checkpoint.get("step"), **settings})
+        scores, settings = score()
+
+    width = max(map(len, scores))
+    training.notice("\n".join(f"{name:<{width}}  {score:.5g}" for name, score in scores.items()))
+    about = {"kind": model.file["kind"], "step": model.file.get("step"), "state": model.state} if model else {}
+    given = {name: getattr(args, name) for name in ("samples", "ckpt", "top", "bottom")}
+    settings = {"kind": "pictures", "data": args.path, **given, **about, **settings}
+    settings |= {"frame_stride": None} if not settings.get("frames") else {}
+    settings |= {"device": args.device.type, "torch": torch.__version__}
+    numbers = {name: float(f"{x:.7g}") if math.isfinite(x) else None for name, x in scores.items()}  # JSON has no NaN
+    training.notice(json.dumps(numbers | {"settings": {name: x for name, x in settings.items() if x is not None}}))
 
 
 if __name__ == "__main__":

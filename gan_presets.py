@@ -7,6 +7,7 @@ from typing import Any
 
 from errors import UserError, blame
 from model import GANConfig
+from training.start import start_of
 
 __all__ = ["PRESETS", "defaults", "gan_config", "stddev_group"]
 
@@ -60,7 +61,7 @@ def gan_config(args: Namespace, n_class: int) -> GANConfig:
     if args.arch != "stylegan2":
         raise UserError(f"--arch {args.arch} is not supported. Only stylegan2 is.")
     fields = args.architecture | {"n_class": n_class}
-    stored = args._start.checkpoint["architecture"] if args._start.checkpoint else fields
+    stored = (start_of(args).checkpoint or {}).get("architecture", fields)
     if any(fields[name] != stored[name] for name in ("channel_multiplier", "channel_max")):
         fields |= {"g_widths": (), "d_widths": ()}  # a published file's own widths would hide the flags
     with blame():

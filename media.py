@@ -2,12 +2,8 @@
 
 import io
 import math
-import os
 import random
-import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +11,15 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from errors import UserError, blame
+from distributed.checkpoint import staged
+from errors import UserError, blame, blame_writing
 
 __all__ = ["CROPS", "FILTERS", "decode", "fit", "fixed_crop", "save_image", "to_tensor", "to_uint8"]
 
 CROPS = ("center", "random", "pad")
 FILTERS = ("bilinear", "bicubic", "lanczos", "box", "nearest")
 
-_LONGEST_SIDE = 8192  # of what a model is asked to draw
+LONGEST_SIDE = 8192  # of what a model is asked to draw
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # Not all that Pillow opens: it would hand an EPS file to Ghostscript, whatever the file's name.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "TGA")
@@ -32,11 +29,11 @@ _SUFFIXES = (
 )
 
 
-def _is_picture(name: str) -> bool:
+def is_picture(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def _format_size(size: tuple[int, int]) -> str:
+def format_size(size: tuple[int, int]) -> str:
     """As `--size` takes it: 64, or 64x96 for height and width."""
     return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
 
@@ -53,7 +50,7 @@ def decode(data: bytes, channels: int = 3) -> Image.Image:
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith(("I", "F")):
                 image = _to_8_bits(image)
-            return _with_channels(image, channels)
+            return with_channels(image, channels)
     except UnidentifiedImageError as error:
         raise ValueError("not a picture in a known format" if data else "the file is empty") from error
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
@@ -64,7 +61,7 @@ def decode(data: bytes, channels: int = 3) -> Image.Image:
         raise ValueError(str(error) or type(error).__name__) from error
 
 
-def _with_channels(image: Image.Image, channels: int) -> Image.Image:
+def with_channels(image: Image.Image, channels: int) -> Image.Image:
     if image.has_transparency_data and channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(_MODES[channels])
@@ -139,28 +136,5 @@ def save_image(images: Tensor, path: str | Path, columns: int | None = None) -> 
     grid = cells.unflatten(0, (rows, columns)).permute(0, 3, 1, 4, 2).reshape(rows * height, columns * width, channels)
     if (kind := Image.registered_extensions().get(Path(path).suffix.lower())) not in Image.SAVE:
         raise UserError(f"cannot write {path}: its extension names no picture format. Use .png.")
-    with blame(f"cannot write {path}"), _staged(Path(path)) as partial:
+    with blame(f"cannot write {path}"), blame_writing(path), staged(Path(path)) as partial:
         Image.fromarray(grid.squeeze(2).numpy()).save(partial, kind, quality=95)
-
-
-@contextmanager
-def _staged(path: Path) -> Iterator[Path]:
-    """A hidden name for a file or folder, which becomes `path` once it is whole.
-
-    Unlike a checkpoint it is not synced: there may be thousands, and they can be made again.
-    """
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
-
-    def discard() -> None:
-        with suppress(OSError):
-            (shutil.rmtree if partial.is_dir() else os.unlink)(partial)
-
-    discard()  # a killed process may have had this id
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        os.replace(partial, path)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        discard()

@@ -13,13 +13,13 @@ from torch.utils.data import Dataset
 import distributed as dist
 import media
 import training
-from dataset import _open_source
+from dataset import open_source
 from errors import UnreadableError, UserError
-from sources._base import Source
-from sources._lmdb import writing
-from sources._picture_lmdb import row_entries
+from runtime.loader import in_workers
+from sources.base import Source
+from sources.database import writing
+from sources.picture_lmdb import row_entries
 from training import flags
-from training._loader import in_workers
 
 __all__: list[str] = []
 
@@ -70,7 +70,7 @@ def _main() -> None:
     args = _parse()
     if dist.get_world_size() > 1:
         raise UserError("prepare_data.py is one process with --n_worker helpers. Start it with python, not torchrun.")
-    source = _open_source(args.path, args.size[0], need_labels=True)
+    source = open_source(args.path, args.size[0], need_labels=True)
     for note in source.notes:
         training.notice(note)
 
@@ -88,7 +88,7 @@ def _main() -> None:
         if writer.length < len(source) / 2:
             raise UserError(f"most of {args.path} is unreadable (see above), so nothing was written.")
 
-    sizes = ", ".join(map(media._format_size, args.size))
+    sizes = ", ".join(map(media.format_size, args.size))
     classes = f" in {len(source.classes)} classes" if source.classes else ""
     print(f"Wrote {writer.length} of {len(source)} pictures{classes} to {args.out}, at size {sizes}.")
 

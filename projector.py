@@ -21,22 +21,23 @@ import distributed as dist
 import media
 import training
 import video
-from _progress import counted
-from checkpoints import _digest, build_generator, open_checkpoint, tokenizer_id
+from checkpoints import Trained, open_model
 from dataset import Pictures
-from distributed._checkpoint import on_cpu, replacing
-from errors import UserError, _import_extra
+from distributed.checkpoint import on_cpu, replacing
+from errors import UserError, import_extra
 from model import Generator, psnr
-from model._features import Distance
-from model._latent_space import Search, centre_and_spread, project
-from sampling._choices import choose_label
-from sampling._load import open_input
-from sampling._output import claim_folder, keep_apart, numbered
-from scoring._networks import load_distance
-from scoring._statistics import describe
-from scoring._work import measuring
+from model.tokenizer import digest, tokenizer_id
+from runtime.console import counted
+from runtime.seeds import derive
+from runtime.work import check_readable, measuring
+from sampling.draw import choose_label
+from sampling.output import claim_folder, keep_apart
+from scoring.features import Distance
+from scoring.networks import load_distance
+from scoring.projection import Search, centre_and_spread, project
+from scoring.statistics import describe
+from sources.base import numbered
 from training import flags
-from training._seeds import derive
 
 __all__: list[str] = []
 
@@ -49,22 +50,20 @@ class _Task(NamedTuple):
     record: dict[str, Any]  # all that the result depends on, which is saved with it
 
 
-def _labels(args: Namespace, sets: list[Pictures], checkpoint: dict[str, Any]) -> list[int | None]:
+def _labels(label: str | None, sets: list[Pictures], model: Trained) -> list[int | None]:
     """Each picture's class: `--label`, or else the name of its folder."""
-    n_class = checkpoint["architecture"]["n_class"]
-    if args.label is not None or not n_class:
-        return [choose_label(args.label, n_class, checkpoint)] * sum(map(len, sets))
-    names = checkpoint.get("data", {}).get("classes") or list(map(str, range(n_class)))
+    if label is not None or not (names := model.classes):
+        return [choose_label(label, model)] * sum(map(len, sets))
     labels: list[int | None] = []
     for data in sets:
         for n in range(len(data)):
             # To a dataset, a folder that holds all of its pictures is no class.
             folders = Path(Path(str(data)).resolve().name, data.name(n)).parent.parts[::-1]
-            own = data._label(n)
+            own = data.label(n)
             found = [] if isinstance(own, list) else [data.classes[own]] if data.classes else list(folders)
             if (name := next((name for name in found if name in names), None)) is None:
                 raise UserError(
-                    f"{args.ckpt} is conditional, and the class of {data.name(n)} in {data} is not known. Give "
+                    f"{model} is conditional, and the class of {data.name(n)} in {data} is not known. Give "
                     f"--label, or give folders that are named after the classes: {', '.join(names[:20])}."
                 )
             labels.append(names.index(name))
@@ -123,10 +122,10 @@ def _make_parser() -> flags.Parser:
     add = parser.add_argument_group("input and output").add_argument
     add("files", nargs="+", metavar="FILES", help="pictures, or folders or zips of them")
     add("--ckpt", required=True, metavar="FILE", help="the GAN, ours or upstream's")
+    add("--state", metavar="NAME", help="which saved weights to use (default: the averaged ones)")
     add("--out", metavar="DIR", default="projected", help="the folder to write")
     add("--label", "--class", help="for a conditional GAN, a name or number (default: each picture's folder)")
     add("--progress", choices=("gif", "webp", "mp4"), help="also write each search as an animation")
-    add("--batch", type=flags.positive, help="pictures at a time on each rank (default: by their size)")
     add("--size", type=flags.size, help="pixels; only checked, since it is read from the file")
 
     add = parser.add_argument_group("the search").add_argument
@@ -149,7 +148,7 @@ def _make_parser() -> flags.Parser:
         type=flags.weight,
         help="penalises structure in the noise (default: 1e5; less under 256 px)",
     )
-    parser.add_launch_flags()
+    parser.add_launch_flags(batch=None)
     return parser
 
 
@@ -157,21 +156,20 @@ def _make_parser() -> flags.Parser:
 def _main() -> None:
     args = _make_parser().parse_intermixed_args()
     args.device = training.join(args)
-    checkpoint = open_checkpoint(args.ckpt, "gan")
-    g = build_generator(checkpoint).to(args.device)
-    size = g.config.size
-    if args.size not in (None, size):
-        raise UserError(f"--size contradicts {args.ckpt}, which has {media._format_size(size)}. Drop it.")
+    model = open_model(args.ckpt, args.device, args.state, "gan", args.size)
+    g, size = model.network, model.network.config.size
     if args.progress == "mp4":
-        _import_extra("av", "av", "--progress mp4")
+        import_extra("av", "av", "--progress mp4")
 
     for path in args.files:
         keep_apart(args.out, path)
     by_folder = None if g.config.n_class and args.label is None else False
-    sets = [open_input(path, size, checkpoint, labels=by_folder) for path in args.files]
-    names, labels = [data.name(n) for data in sets for n in range(len(data))], _labels(args, sets, checkpoint)
+    sets = [Pictures(path, size, g.config.channels, **model.fitting, labels=by_folder) for path in args.files]
+    for data in sets:
+        check_readable(data)
+    names, labels = [data.name(n) for data in sets for n in range(len(data))], _labels(args.label, sets, model)
     files = [Path(args.out, f"{numbered(n, len(names), name)}.pt") for n, name in enumerate(names)]
-    claim_folder(args.out, [file.stem + suffix for file in files for suffix in (".png", *video._ANIMATIONS)])
+    claim_folder(args.out, [file.stem for file in files])
 
     distance = load_distance(args.perceptual, args.device)
     if args.noise_regularize is None:  # upstream's weight would freeze a small picture's noise (docs/projection.md)
@@ -184,7 +182,7 @@ def _main() -> None:
     scores, skipped = list[float](), 0
     with training.progress_bar(math.ceil(len(names) / batch / dist.get_world_size()) * args.step, "step") as bar:
         for indices, (targets, _) in training.read_in_order(ConcatDataset(sets), batch, args.device, args.workers):
-            own = [{"label": labels[n], "target": _digest([media.to_uint8(x)])} for n, x in zip(indices, targets)]
+            own = [{"label": labels[n], "target": digest([media.to_uint8(x)])} for n, x in zip(indices, targets)]
             tasks = [_Task(names[n], files[n], shared | x | {"seed": args.seed}) for n, x in zip(indices, own)]
             earlier = [score for task in tasks if (score := _earlier_score(args, task)) is not None]
             if len(earlier) == len(tasks):

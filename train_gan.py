@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Adam
 
@@ -23,24 +22,11 @@ from dataset import Pictures
 from errors import blame
 from media import fixed_crop
 from model import AdaptiveP, Augment, Discriminator, Generator, update_average
+from model.adversarial import d_logistic_loss, g_nonsaturating_loss, r1_penalty
 from scoring import Scorer
 from training import Run, flags
 
 __all__: list[str] = []
-
-
-def d_logistic_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
-    return F.softplus(-real_logits).mean() + F.softplus(fake_logits).mean()
-
-
-def g_nonsaturating_loss(fake_logits: Tensor) -> Tensor:
-    return F.softplus(-fake_logits).mean()
-
-
-def r1_penalty(logits: Tensor, images: Tensor) -> Tensor:
-    """Mescheder et al. 2018, eq. 9, without the factor gamma / 2."""
-    (slope,) = torch.autograd.grad(logits.sum(), images, create_graph=True)
-    return slope.square().sum((1, 2, 3)).mean()
 
 
 def path_lengths(images: Tensor, w: Tensor) -> Tensor:

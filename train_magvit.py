@@ -19,7 +19,8 @@ import training
 from clips import Clips
 from errors import blame
 from media import fixed_crop
-from model import AdaptiveWeight, ClipDiscriminator, LeCam, MagViT, MagViTConfig, update_average
+from model import ClipDiscriminator, MagViT, MagViTConfig, update_average
+from model.adversarial import AdaptiveWeight, LeCam, d_logistic_loss, g_nonsaturating_loss, r1_penalty
 from scoring import Perceptual, Scorer, load_perceptual
 from training import Run, flags
 
@@ -45,21 +46,6 @@ class State:
 def perceptual_loss(perceptual: Perceptual, out: Tensor, clip: Tensor) -> Tensor:
     frame = random.randrange(clip.shape[2])  # all frames would cost more than the tokenizer does
     return perceptual(out[:, :, frame], clip[:, :, frame])
-
-
-def g_nonsaturating_loss(fake_score: Tensor) -> Tensor:
-    return F.softplus(-fake_score).mean()
-
-
-def d_logistic_loss(real_score: Tensor, fake_score: Tensor) -> Tensor:
-    return F.softplus(-real_score).mean() + F.softplus(fake_score).mean()
-
-
-def r1_penalty(discriminator: ClipDiscriminator, clip: Tensor) -> Tensor:
-    clip = clip.detach().requires_grad_()
-    score = discriminator.forward(clip)  # past torch.compile, which has no double backward
-    (gradient,) = torch.autograd.grad(score.sum(), clip, create_graph=True)
-    return gradient.square().sum((1, 2, 3, 4)).mean()
 
 
 def train_tokenizer(
@@ -107,8 +93,9 @@ def train_discriminator(args: Namespace, run: Run, state: State, fakes: list[Ten
         d_loss, lecam = d_logistic_loss(real_score, fake_score), state.lecam(real_score, fake_score)
         run.backward(d_loss + args.lecam * lecam)
         run.log(d=d_loss, lecam=lecam, real_score=real_score, fake_score=fake_score)
-        if penalize:
-            r1 = r1_penalty(discriminator, clip)  # in float32: its inner gradient has no loss scale
+        if penalize:  # in float32, as its inner gradient has no loss scale, and past --compile, which has no second one
+            real = clip.detach().requires_grad_()
+            r1 = r1_penalty(discriminator.forward(real), real)
             run.backward(args.r1 / 2 * args.d_reg_every * r1)
             run.log(r1=r1)
 
@@ -120,7 +107,7 @@ def train_discriminator(args: Namespace, run: Run, state: State, fakes: list[Ten
 
 @torch.no_grad()
 def validate(run: Run, ema: MagViT, scorer: Scorer) -> None:
-    scores = scorer.reconstructions(ema.quantizer.n_embed)
+    scores = scorer.reconstructions(ema.n_embed)
     for clip in run.val_batches():
         out, quantized = ema(clip)
         scores.add(out, clip, code=quantized.codes)

@@ -19,7 +19,7 @@ from torch.optim import Adam
 
 import distributed as dist
 import training
-from checkpoints import build_vqvae, open_checkpoint, tokenizer_id
+from checkpoints import open_tokenizer
 from dataset import open_codes
 from errors import UserError, blame
 from model import VQVAE, PixelSNAIL, PriorConfig, code_loss, sample_codes
@@ -118,14 +118,9 @@ def open_inputs(args: Namespace) -> tuple[Any, Any, VQVAE | None]:
     labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
     if not args.vqvae:
         return *open_codes(args.path, args.val, labels, args.n_embed), None
-    file = open_checkpoint(args.vqvae, "vqvae")
-    vqvae = build_vqvae(file)
-    data, val = open_codes(args.path, args.val, labels, vqvae.top_quantizer.n_embed)
-    if data.tokenizer and data.tokenizer["id"] != tokenizer_id(vqvae):
-        raise UserError(f"--vqvae {args.vqvae} did not make {args.path}; {data.tokenizer['path']} did. Give that file.")
-    if data.tokenizer and data.tokenizer.get("old_relu"):  # upstream's file does not say so itself
-        vqvae = build_vqvae(file, old_relu=True)
-    return data, val, vqvae.to(args.device)
+    data, _ = open_codes(args.path, None, False, args.n_embed)
+    vqvae = open_tokenizer(args.vqvae, args.device, data.tokenizer, f"{args.path} holds", kind="vqvae").network
+    return *open_codes(args.path, args.val, labels, vqvae.n_embed), vqvae
 
 
 @training.command

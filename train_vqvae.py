@@ -26,7 +26,7 @@ __all__: list[str] = []
 @torch.no_grad()
 def validate(args: Namespace, run: Run, model: VQVAE, scorer: Scorer) -> None:
     model.eval()
-    scores = scorer.reconstructions(model.top_quantizer.n_embed)
+    scores = scorer.reconstructions(model.n_embed)
     for image, _ in run.val_batches():
         out, latent_loss, (top, bottom) = model(image)
         mse = (out - image).square().mean((1, 2, 3))  # for each picture, so that a short last batch weighs less

@@ -13,11 +13,12 @@ from PIL import GifImagePlugin, Image
 from torch import Tensor
 
 import media
-from errors import UserError, _import_extra
+from distributed.checkpoint import staged
+from errors import UserError, blame_writing, import_extra
 
 __all__ = ["save_video"]
 
-_ANIMATIONS = (".gif", ".webp", ".mp4")
+ANIMATIONS = (".gif", ".webp", ".mp4")
 
 
 def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: float = 25) -> int:
@@ -26,8 +27,8 @@ def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: floa
     Only WebP keeps alpha; the others lay it over white. The file gets its name once it is whole.
     """
     path, suffix = Path(path), Path(path).suffix.lower()
-    if suffix not in _ANIMATIONS:
-        raise UserError(f"{path}: cannot write a video as {suffix or 'a folder'}. Use {', '.join(_ANIMATIONS)}.")
+    if suffix not in ANIMATIONS:
+        raise UserError(f"{path}: cannot write a video as {suffix or 'a folder'}. Use {', '.join(ANIMATIONS)}.")
     write = {".gif": _write_gif, ".webp": _write_webp, ".mp4": _write_mp4}[suffix]
     count = 0
 
@@ -39,14 +40,14 @@ def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: floa
         if not count:
             raise UserError(f"cannot write {path}: there are no frames.")
 
-    with media._staged(path) as partial, open(partial, "wb") as file:
+    with blame_writing(path), staged(path) as partial, open(partial, "wb") as file:
         write(images(), file, fps)
     return count
 
 
 def _to_image(frame: Tensor, keep_alpha: bool) -> Image.Image:
     image = Image.fromarray(media.to_uint8(frame).cpu().permute(1, 2, 0).squeeze(2).numpy())
-    return media._with_channels(image, 4 if keep_alpha and image.mode == "RGBA" else 3)
+    return media.with_channels(image, 4 if keep_alpha and image.mode == "RGBA" else 3)
 
 
 def _durations(fps: float, tick: int, least: int) -> Iterator[int]:
@@ -94,7 +95,7 @@ def _write_webp(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> No
 
 
 def _write_mp4(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> None:
-    av = _import_extra("av", "av", "writing MP4")
+    av = import_extra("av", "av", "writing MP4")
     first = next(images)
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "16"})

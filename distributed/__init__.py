@@ -1,10 +1,10 @@
 """A small helper on `torch.distributed` that never hangs in silence. It imports nothing but torch: copy it freely."""
 
-from ._checkpoint import CheckpointError, load_checkpoint, save_checkpoint, unwrap
-from ._collective import all_gather, all_reduce, any_rank, broadcast, reduce_dict, synchronize
-from ._gradients import average_gradients
-from ._job import abort, extra_time, get_local_rank, get_rank, get_world_size, init, is_primary, primary_only
-from ._norm import SyncBatchNorm
+from .checkpoint import CheckpointError, load_checkpoint, save_checkpoint, unwrap
+from .collective import all_gather, all_reduce, any_rank, broadcast, reduce_dict, synchronize
+from .gradients import average_gradients
+from .job import abort, extra_time, get_local_rank, get_rank, get_world_size, init, is_primary, primary_only
+from .norm import SyncBatchNorm
 
 __all__ = [
     "CheckpointError",

@@ -1,18 +1,21 @@
 """The networks. Nothing here knows of ranks or flags."""
 
-from ._average import update_average
-from ._psnr import psnr
+from .adversarial import AdaptiveWeight, LeCam
 from .augment import AdaptiveP, Augment
+from .average import update_average
+from .kinds import KINDS, Kind, load
 from .magvit import MagViT, MagViTConfig
-from .magvit_gan import AdaptiveWeight, ClipDiscriminator, LeCam
+from .magvit_gan import ClipDiscriminator
 from .pixelsnail import PixelSNAIL, PriorConfig, code_loss
 from .pixelsnail_sampler import sample_codes
 from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer
 from .stylegan2 import Discriminator, GANConfig, Generator, mean_w
+from .tokenizer import Tokenizer, psnr
 from .vqvae import VQVAE, VQVAEConfig
 
 __all__ = [
     "FSQ",
+    "KINDS",
     "LFQ",
     "VQ",
     "VQVAE",
@@ -23,6 +26,7 @@ __all__ = [
     "Discriminator",
     "GANConfig",
     "Generator",
+    "Kind",
     "LeCam",
     "MagViT",
     "MagViTConfig",
@@ -30,8 +34,10 @@ __all__ = [
     "PriorConfig",
     "Quantized",
     "Quantizer",
+    "Tokenizer",
     "VQVAEConfig",
     "code_loss",
+    "load",
     "mean_w",
     "psnr",
     "sample_codes",

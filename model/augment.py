@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ._resample import reflect_pad, upfirdn2d
-from ._warp import warp
+from .ops.resample import reflect_pad, upfirdn2d
+from .ops.warp import warp
 
 __all__ = ["AdaptiveP", "Augment"]
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ._causal import AdaptiveNorm, CausalConv, FrameNorm, Memory, ResBlock, SpaceAttention, TimeAttention, Upsample
-from ._tokenizer_checks import check_quantizer, check_size
+from .ops.causal import AdaptiveNorm, CausalConv, FrameNorm, Memory, ResBlock, SpaceAttention, TimeAttention, Upsample
 from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer
+from .tokenizer import Levels, Tokenizer, check_quantizer, check_size
 
 __all__ = ["MagViT", "MagViTConfig"]
 
@@ -126,12 +126,14 @@ class _Decoder(nn.Module):
         return self.head(F.silu(self.norm(self.levels[-1](x, memory))), memory)
 
 
-class MagViT(nn.Module):
+class MagViT(Tokenizer):
     """Clips [N, C, T, H, W] in [-1, 1] to integer tokens [N, T', H', W'], and back. A picture is a clip of one frame.
 
     The first frame has tokens of its own, and each `time_compression` frames after it share theirs.
     With `recompute`, the backward pass works out each block's activations again, to save memory.
     """
+
+    video = True
 
     def __init__(self, config: MagViTConfig, recompute: bool = False) -> None:
         super().__init__()
@@ -144,6 +146,7 @@ class MagViT(nn.Module):
             self.quantizer = FSQ(config.embed_dim, config.levels)
         else:
             self.quantizer = VQ(config.embed_dim, config.n_embed)
+        self.n_embed, self.time_compression = self.quantizer.n_embed, config.time_compression
         for module in self.modules():
             if isinstance(module, _Blocks):
                 module.recompute = recompute
@@ -186,6 +189,12 @@ class MagViT(nn.Module):
         memory: Memory = {}
         for codes in tokens:
             yield from self.decoder(self.quantizer.lookup(codes[:, None]), memory).unbind(2)
+
+    def code_stream(self, frames: Iterable[Tensor]) -> Iterator[Levels]:
+        return ({"tokens": tokens} for tokens in self.encode_stream(frames))
+
+    def frame_stream(self, codes: Iterable[Levels]) -> Iterator[Tensor]:
+        return self.decode_stream(frame["tokens"] for frame in codes)
 
     def _check(self, clip: Tensor) -> None:
         channels, cell = self.config.channels, self.config.space_compression

@@ -1,7 +1,7 @@
 """PixelSNAIL (Chen et al. 2018), the prior over VQ-VAE-2's top or bottom codes (Razavi et al. 2019, section 3.2).
 
-Features are [N, H, W, C] throughout. Codes reach other positions only through `_CausalEmbedding`, `_CausalConv` and
-`_CausalAttention`. The sampler swaps those three for cached versions and runs the rest as it is written here.
+Features are [N, H, W, C] throughout. Codes reach other positions only through `CausalEmbedding`, `CausalConv` and
+`CausalAttention`. The sampler swaps those three for cached versions and runs the rest as it is written here.
 """
 
 import math
@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 __all__ = ["PixelSNAIL", "PriorConfig", "code_loss"]
 
-_N_HEAD = 8
+N_HEAD = 8
 _MAX_EMBED = 2**14
-_REACH = 2  # columns that a causal layer sees to either side
+REACH = 2  # columns that a causal layer sees to either side
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +47,9 @@ class PriorConfig:
             if type(value := getattr(self, name)) is not int or value < bound:
                 raise ValueError(f"{name} is {value!r}: give a whole number of {bound} or more")
 
-        if self.hier == "top" and self.channel % (step := 2 * _N_HEAD):
+        if self.hier == "top" and self.channel % (step := 2 * N_HEAD):
             raise ValueError(
-                f"channel is {self.channel}, but the top prior splits half of it over {_N_HEAD} attention heads: "
+                f"channel is {self.channel}, but the top prior splits half of it over {N_HEAD} attention heads: "
                 f"use a multiple of {step}, such as {math.ceil(self.channel / step) * step}"
             )
         if self.n_embed > _MAX_EMBED:
@@ -64,12 +64,12 @@ class PriorConfig:
         return (self.grid[0] + 1) // 2, (self.grid[1] + 1) // 2
 
 
-def _conv2d(x: Tensor, kernel: Tensor, bias: Tensor | None = None, padding: tuple[int, int] = (0, 0)) -> Tensor:
+def conv2d(x: Tensor, kernel: Tensor, bias: Tensor | None = None, padding: tuple[int, int] = (0, 0)) -> Tensor:
     """Channels-last convolution of [N, H, W, in] by [out, h, w, in]."""
     return F.conv2d(x.movedim(3, 1), kernel.movedim(3, 1), bias, padding=padding).movedim(1, 3)
 
 
-class _Normed(nn.Module):
+class Normed(nn.Module):
     """A weight-normalised kernel [out, taps * in] (Salimans and Kingma 2016, eq. 2), its taps in raster order."""
 
     taps = 1
@@ -85,32 +85,32 @@ class _Normed(nn.Module):
         return self.direction * (self.gain / torch.linalg.vector_norm(self.direction, dim=1, keepdim=True))
 
 
-class _Dense(_Normed):
+class Dense(Normed):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.kernel(), self.bias)
 
 
-class _Conv(_Normed):
+class Conv(Normed):
     taps = 9
 
     def forward(self, x: Tensor) -> Tensor:
-        return _conv2d(x, self.kernel().unflatten(1, (3, 3, -1)), self.bias, padding=(1, 1))
+        return conv2d(x, self.kernel().unflatten(1, (3, 3, -1)), self.bias, padding=(1, 1))
 
 
-class _CausalConv(_Normed):
+class CausalConv(Normed):
     """Sees the rows above and the positions to the left. Taps that a mask would zero are neither stored nor run."""
 
     rows = 4
-    taps = rows * (2 * _REACH + 1) + _REACH
+    taps = rows * (2 * REACH + 1) + REACH
 
     def kernels(self) -> tuple[Tensor, Tensor]:
-        above, left = self.kernel().unflatten(1, (self.taps, -1)).split([self.taps - _REACH, _REACH], dim=1)
+        above, left = self.kernel().unflatten(1, (self.taps, -1)).split([self.taps - REACH, REACH], dim=1)
         return above.unflatten(1, (self.rows, -1)).contiguous(), left.unsqueeze(1).contiguous()
 
     def forward(self, x: Tensor) -> Tensor:
         above, left = self.kernels()
-        out = _conv2d(F.pad(x, (0, 0, 0, 0, self.rows, -1)), above, self.bias, padding=(0, _REACH))
-        return out + _conv2d(F.pad(x, (0, 0, _REACH, -1)), left)
+        out = conv2d(F.pad(x, (0, 0, 0, 0, self.rows, -1)), above, self.bias, padding=(0, REACH))
+        return out + conv2d(F.pad(x, (0, 0, REACH, -1)), left)
 
 
 class _Embedding(nn.Module):
@@ -128,15 +128,15 @@ class _Embedding(nn.Module):
         return F.embedding(index, self.table.flatten(0, 1)).sum(3)
 
 
-class _CausalEmbedding(_Embedding):
+class CausalEmbedding(_Embedding):
     """The same over two rows above and the positions to the left: its taps stop short of the code itself."""
 
     rows = 2
-    window, padding = (rows + 1, 2 * _REACH + 1), (_REACH, _REACH, rows, 0)
-    taps = rows * window[1] + _REACH
+    window, padding = (rows + 1, 2 * REACH + 1), (REACH, REACH, rows, 0)
+    taps = rows * window[1] + REACH
 
 
-class _CausalAttention(nn.Module):
+class CausalAttention(nn.Module):
     """Attention to strictly earlier positions. The first has none, and gets zero."""
 
     def __init__(self, dropout: float) -> None:
@@ -144,10 +144,10 @@ class _CausalAttention(nn.Module):
         self.dropout = dropout
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        size = query.shape[3] // _N_HEAD
+        size = query.shape[3] // N_HEAD
         # `is_causal` lets a query see its own slot, so each asks from one slot earlier, and the answers move back.
         inputs = query.flatten(1, 2).roll(-1, 1), key.flatten(1, 2), value.flatten(1, 2)
-        q, k, v = (x.unflatten(2, (_N_HEAD, size)).transpose(1, 2) for x in inputs)
+        q, k, v = (x.unflatten(2, (N_HEAD, size)).transpose(1, 2) for x in inputs)
         if size % 8:  # the fused CUDA kernels need aligned heads
             q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
         dropout = self.dropout if self.training else 0.0
@@ -159,13 +159,13 @@ class _Gated(nn.Module):
     """A gated residual unit. `side` joins its hidden layer; `context` its gate (van den Oord et al. 2016, eq. 4)."""
 
     def __init__(
-        self, layer: type[_Normed], channel: int, hidden: int, dropout: float, side: int = 0, context: int = 0
+        self, layer: type[Normed], channel: int, hidden: int, dropout: float, side: int = 0, context: int = 0
     ) -> None:
         super().__init__()
         self.to_hidden = layer(channel, hidden)
         self.to_gate = layer(hidden, 2 * channel)
-        self.from_side = _Dense(side, hidden) if side else None
-        self.from_context = _Dense(context, 2 * channel, bias=False) if context else None
+        self.from_side = Dense(side, hidden) if side else None
+        self.from_context = Dense(context, 2 * channel, bias=False) if context else None
         self.dropout = dropout
 
     def forward(self, x: Tensor, side: Tensor | None = None, context: Tensor | None = None) -> Tensor:
@@ -184,11 +184,11 @@ class _AttentionMix(nn.Module):
     def __init__(self, channel: int, dropout: float) -> None:
         super().__init__()
         asking, asked, width = channel + 2, 2 * channel + 2, channel // 2
-        self.asking = _Gated(_Dense, asking, channel, dropout)
-        self.asked = _Gated(_Dense, asked, channel, dropout)
-        self.query, self.key, self.value = _Dense(asking, width), _Dense(asked, width), _Dense(asked, width)
-        self.attend = _CausalAttention(dropout)
-        self.merge = _Gated(_Dense, channel, channel, dropout, side=width)
+        self.asking = _Gated(Dense, asking, channel, dropout)
+        self.asked = _Gated(Dense, asked, channel, dropout)
+        self.query, self.key, self.value = Dense(asking, width), Dense(asked, width), Dense(asked, width)
+        self.attend = CausalAttention(dropout)
+        self.merge = _Gated(Dense, channel, channel, dropout, side=width)
 
     def forward(self, before: Tensor, x: Tensor, place: Tensor) -> Tensor:
         asking = self.asking(torch.cat([x, place], 3))
@@ -202,9 +202,9 @@ class _Block(nn.Module):
         channel, hidden = config.channel, config.n_res_channel
         context = hidden if config.hier == "bottom" or config.n_class else 0
         self.units = nn.ModuleList(
-            _Gated(_CausalConv, channel, hidden, dropout, context=context) for _ in range(config.n_res_block)
+            _Gated(CausalConv, channel, hidden, dropout, context=context) for _ in range(config.n_res_block)
         )
-        self.mix = _AttentionMix(channel, dropout) if config.hier == "top" else _Dense(channel + 2, channel)
+        self.mix = _AttentionMix(channel, dropout) if config.hier == "top" else Dense(channel + 2, channel)
 
     def forward(self, before: Tensor, place: Tensor, context: Tensor | None) -> Tensor:
         x = before
@@ -226,32 +226,37 @@ class PixelSNAIL(nn.Module):
         channel, hidden = config.channel, config.n_res_channel
 
         if config.hier == "bottom":
-            units = (_Gated(_Conv, hidden, hidden, dropout) for _ in range(config.n_cond_res_block))
+            units = (_Gated(Conv, hidden, hidden, dropout) for _ in range(config.n_cond_res_block))
             self.embed_condition = nn.Sequential(_Embedding(config.n_embed, hidden), *units)
         if config.n_class:
             self.embed_label = nn.Embedding(config.n_class, hidden)
-        self.embed = _CausalEmbedding(config.n_embed, channel)
+        self.embed = CausalEmbedding(config.n_embed, channel)
         self.blocks = nn.ModuleList(_Block(config, dropout) for _ in range(config.n_block))
-        self.head = nn.Sequential(*(_Gated(_Dense, channel, hidden, dropout) for _ in range(config.n_out_res_block)))
-        self.to_logits = _Dense(channel, config.n_embed)
+        self.head = nn.Sequential(*(_Gated(Dense, channel, hidden, dropout) for _ in range(config.n_out_res_block)))
+        self.to_logits = Dense(channel, config.n_embed)
 
     def forward(self, codes: Tensor, condition: Tensor | None = None, label: Tensor | None = None) -> Tensor:
         """Logits [N, n_embed, H, W] for codes [N, H, W]. `condition` holds the top codes, `label` the N classes."""
-        self._check(codes, condition, label)
-        return self._logits(codes, self._place(codes), self._context(condition, label)).movedim(3, 1)
+        self.check_shapes(codes, condition, label)
+        return self.logits_at(codes, self.place(codes), self.context(condition, label)).movedim(3, 1)
 
-    def _logits(self, codes: Tensor, place: Tensor, context: Tensor | None) -> Tensor:
+    def nats(self, codes: dict[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
+        """The cross-entropy of each code on this prior's level."""
+        own, above = codes[self.config.hier], codes["top"] if self.config.hier == "bottom" else None
+        return {self.config.hier: code_loss(self(own, above, labels if self.config.n_class else None), own)}
+
+    def logits_at(self, codes: Tensor, place: Tensor, context: Tensor | None) -> Tensor:
         x = self.embed(codes)
         for block in self.blocks:
             x = block(x, place, context)
         return self.to_logits(F.elu(self.head(x)))
 
-    def _place(self, codes: Tensor) -> Tensor:
+    def place(self, codes: Tensor) -> Tensor:
         """Each position's row and column in [-0.5, 0.5), as [N, H, W, 2]."""
         axes = [(torch.arange(side, device=codes.device) - side / 2) / side for side in self.config.grid]
         return torch.stack(torch.meshgrid(axes, indexing="ij"), 2).to(self.embed.table.dtype).expand(*codes.shape, 2)
 
-    def _context(self, condition: Tensor | None, label: Tensor | None) -> Tensor | None:
+    def context(self, condition: Tensor | None, label: Tensor | None) -> Tensor | None:
         """What every causal unit's gate is told beforehand; it broadcasts to [N, H, W, n_res_channel]."""
         context = None if label is None else self.embed_label(label.long())[:, None, None]
         if condition is None:
@@ -261,7 +266,7 @@ class PixelSNAIL(nn.Module):
         doubled = top[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).flatten(3, 4).flatten(1, 2)[:, :height, :width]
         return doubled if context is None else doubled + context
 
-    def _check(self, codes: Tensor, condition: Tensor | None, label: Tensor | None) -> None:
+    def check_shapes(self, codes: Tensor, condition: Tensor | None, label: Tensor | None) -> None:
         """Checks shapes only, since reading a value would make the host wait."""
         config, batch = self.config, codes.shape[0]
         for name, given, shape in (

@@ -6,17 +6,17 @@ they have seen. A new layer that looks across positions needs such a version too
 """
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, product
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .pixelsnail import _N_HEAD, _REACH, PixelSNAIL, _CausalAttention, _CausalConv, _CausalEmbedding, _conv2d, _Dense
+from .decoding import check_options, gumbel, labels_for, streams, truncate
+from .pixelsnail import N_HEAD, REACH, CausalAttention, CausalConv, CausalEmbedding, Dense, PixelSNAIL, conv2d
 
 __all__ = ["sample_codes"]
 
@@ -35,7 +35,7 @@ class _Cursor:
 class _CachedDense(nn.Module):
     """Normalises the weight once, not at every position."""
 
-    def __init__(self, layer: _Dense) -> None:
+    def __init__(self, layer: Dense) -> None:
         super().__init__()
         self.kernel, self.bias = layer.kernel(), layer.bias
 
@@ -46,34 +46,34 @@ class _CachedDense(nn.Module):
 class _CachedEmbedding(nn.Module):
     """Runs the layer on just the codes that the cursor's position sees."""
 
-    def __init__(self, layer: _CausalEmbedding, at: _Cursor) -> None:
+    def __init__(self, layer: CausalEmbedding, at: _Cursor) -> None:
         super().__init__()
         self.layer, self.at = layer.forward, at
         self.rows = layer.rows
 
     def forward(self, codes: Tensor) -> Tensor:
         row, column = self.at.row, self.at.column
-        top, left = max(row - self.rows, 0), max(column - _REACH, 0)
-        return self.layer(codes[:, top : row + 1, left : column + _REACH + 1])[:, -1:, column - left, None]
+        top, left = max(row - self.rows, 0), max(column - REACH, 0)
+        return self.layer(codes[:, top : row + 1, left : column + REACH + 1])[:, -1:, column - left, None]
 
 
 class _CachedConv(nn.Module):
     """Convolves the rows above once per row, so that a position reads only the few weights to its left."""
 
-    def __init__(self, layer: _CausalConv, at: _Cursor) -> None:
+    def __init__(self, layer: CausalConv, at: _Cursor) -> None:
         super().__init__()
         self.above, left = layer.kernels()
         self.left, self.bias, self.at = left.flatten(1).T, layer.bias, at
         # The inputs of the last rows and of the current one, after a margin of zeros.
-        self.seen = left.new_zeros(at.batch, layer.rows + 1, _REACH + at.width, left.shape[3])
+        self.seen = left.new_zeros(at.batch, layer.rows + 1, REACH + at.width, left.shape[3])
 
     def forward(self, x: Tensor) -> Tensor:
         column = self.at.column
         if column == 0:
             self.seen = self.seen.roll(-1, 1)
-            self.from_above = _conv2d(self.seen[:, :-1, _REACH:], self.above, self.bias, padding=(0, _REACH))[:, 0]
-        self.seen[:, -1, _REACH + column] = x.flatten(1)
-        to_left = self.seen[:, -1, column : column + _REACH].flatten(1)
+            self.from_above = conv2d(self.seen[:, :-1, REACH:], self.above, self.bias, padding=(0, REACH))[:, 0]
+        self.seen[:, -1, REACH + column] = x.flatten(1)
+        to_left = self.seen[:, -1, column : column + REACH].flatten(1)
         return torch.addmm(self.from_above[:, column], to_left, self.left)[:, None, None]
 
 
@@ -85,9 +85,9 @@ class _CachedAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         at = self.at
         position = at.row * at.width + at.column
-        q, k, v = (x.reshape(at.batch, _N_HEAD, 1, -1) for x in (query, key, value))
+        q, k, v = (x.reshape(at.batch, N_HEAD, 1, -1) for x in (query, key, value))
         if position == 0:
-            self.keys, self.values = q.new_empty(2, at.batch, _N_HEAD, at.height * at.width, q.shape[3])
+            self.keys, self.values = q.new_empty(2, at.batch, N_HEAD, at.height * at.width, q.shape[3])
         self.keys[:, :, position : position + 1] = k
         self.values[:, :, position : position + 1] = v
         if position == 0:
@@ -106,13 +106,13 @@ def _stepwise(prior: PixelSNAIL, at: _Cursor) -> PixelSNAIL:
     """The prior, made to compute the cursor's position alone."""
     swaps: dict[int, nn.Module] = {}
     for layer in prior.modules():
-        if isinstance(layer, _Dense):
+        if isinstance(layer, Dense):
             swaps[id(layer)] = _CachedDense(layer)
-        elif isinstance(layer, _CausalEmbedding):
+        elif isinstance(layer, CausalEmbedding):
             swaps[id(layer)] = _CachedEmbedding(layer, at)
-        elif isinstance(layer, _CausalConv):
+        elif isinstance(layer, CausalConv):
             swaps[id(layer)] = _CachedConv(layer, at)
-        elif isinstance(layer, _CausalAttention):
+        elif isinstance(layer, CausalAttention):
             swaps[id(layer)] = _CachedAttention(at)
     return _eval_copy(prior, swaps)
 
@@ -122,7 +122,7 @@ def _scan(
 ) -> Iterator[tuple[int, int, Tensor]]:
     """Yields (row, column, logits [N, n_embed]) in raster order. The caller fills in that code before going on."""
     plain = _eval_copy(prior, {})
-    place, context = plain._place(codes), plain._context(condition, label)
+    place, context = plain.place(codes), plain.context(condition, label)
     if context is not None:
         context = context.expand(*codes.shape, -1)
 
@@ -131,24 +131,7 @@ def _scan(
     for row, column in product(range(at.height), range(at.width)):
         at.row, at.column = row, column
         here = slice(None), slice(row, row + 1), slice(column, column + 1)
-        yield row, column, network._logits(codes, place[here], None if context is None else context[here]).flatten(1)
-
-
-def _gumbel(streams: Sequence[np.random.Generator], shape: tuple[int, int], device: torch.device) -> Tensor:
-    """Noise [N, *shape]. It comes from the host, so that a seed means the same on every device."""
-    uniform = torch.from_numpy(np.stack([stream.random(shape, dtype=np.float32) for stream in streams]))
-    return -(-uniform.to(device, non_blocking=True).clamp(min=2**-25).log()).log()
-
-
-def _truncate(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """Rules out all but the `top_k` likeliest codes, then all but the fewest of those whose mass reaches `top_p`."""
-    if not top_k and top_p == 1:
-        return logits
-    ranked = logits.topk(min(top_k or logits.shape[1], logits.shape[1])).values
-    if top_p < 1:
-        mass = F.softmax((ranked - ranked[:, :1]) / temperature, 1)
-        ranked = ranked.masked_fill(mass.cumsum(1) - mass > top_p, math.inf)
-    return logits.masked_fill(logits < ranked.amin(1, keepdim=True), -math.inf)
+        yield row, column, network.logits_at(codes, place[here], None if context is None else context[here]).flatten(1)
 
 
 def _check_range(name: str, values: Tensor | None, count: int) -> None:
@@ -186,25 +169,17 @@ def sample_codes(
     `progress` is called after each row. Dropout and autocast are off; the prior and torch's generators are untouched.
     Each seed has its own noise, so the rest of the batch matters only where rounding decides a near tie.
     """
-    if len(seeds) == 0 or min(seeds) < 0:
-        raise ValueError("give one seed or more, and no negative one")
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature is {temperature}: give a finite number above 0, or 0 for greedy sampling")
-    if top_k < 0:
-        raise ValueError(f"top_k is {top_k}: give the number of codes to keep, or 0 for all")
-    if not 0 < top_p <= 1:
-        raise ValueError(f"top_p is {top_p}: give a probability above 0, or 1 to keep all codes")
-
+    check_options(seeds, temperature, top_k, top_p)
     config, weight = prior.config, next(prior.parameters())
     device, width = weight.device, config.grid[1]
     codes = torch.zeros(len(seeds), *config.grid, dtype=torch.long, device=device)
-    prior._check(codes, condition, label)
+    prior.check_shapes(codes, condition, label)
     _check_range("top code", condition, config.n_embed)
     _check_range("label", label, config.n_class)
     condition, label = (None if x is None else x.to(device) for x in (condition, label))
 
     level = int(config.hier == "bottom")  # a picture's two priors share its seed, but not their noise
-    streams = [np.random.default_rng(np.random.SeedSequence(int(seed), spawn_key=(level,))) for seed in seeds]
+    noises = streams(seeds, level)
 
     with torch.inference_mode(), torch.autocast(device.type, enabled=False):
         first = weight.new_empty(*config.grid, config.n_embed)
@@ -212,11 +187,31 @@ def sample_codes(
             first[row, column] = logits[0]
             if temperature > 0:
                 if column == 0:
-                    noise = temperature * _gumbel(streams, (width, config.n_embed), device)
-                # Gumbel-max has one near tie for rounding to flip; inverting the CDF would have one for each code.
-                logits = _truncate(logits.float(), temperature, top_k, top_p) + noise[:, column]
+                    noise = temperature * gumbel(noises, (width, config.n_embed), device)
+                logits = truncate(logits.float(), temperature, top_k, top_p) + noise[:, column]
             codes[:, row, column] = logits.argmax(1)
             if progress is not None and column == width - 1:
                 progress()
         _check_against_forward(prior, first, codes, condition, label)
     return codes
+
+
+class PriorPair(nn.Module):
+    """A top and a bottom prior, which together draw all of a VQ-VAE's codes."""
+
+    def __init__(self, top: PixelSNAIL, bottom: PixelSNAIL) -> None:
+        super().__init__()
+        self.top, self.bottom = top, bottom
+
+    def nats(self, codes: dict[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
+        return self.top.nats(codes, labels) | self.bottom.nats(codes, labels)
+
+    def generate(
+        self, seeds: Sequence[int], labels: Any = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0
+    ) -> dict[str, Tensor]:
+        def draw(prior: PixelSNAIL, above: Tensor | None) -> Tensor:
+            own = labels_for(seeds, labels, prior.config.n_class) if prior.config.n_class else None
+            return sample_codes(prior, seeds, above, own, temperature=temperature, top_k=top_k, top_p=top_p)
+
+        top = draw(self.top, None)
+        return {"top": top, "bottom": draw(self.bottom, top)}

@@ -24,7 +24,7 @@ class Quantized(NamedTuple):
     batch_entropy: Tensor | float = 0.0  # and how evenly all tokens together use the codes
 
 
-class _Totals(Protocol):
+class Totals(Protocol):
     """Combines one tensor from each micro-batch of a step. `training.Run` does so over all ranks."""
 
     def sum(self, parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor: ...
@@ -59,13 +59,13 @@ class Quantizer(nn.Module, ABC):
         return self.lookup(torch.arange(self.n_embed, device=device)[None]).mean((0, 2))
 
     @torch.no_grad()
-    def update(self, seen: Sequence[Quantized], totals: _Totals | None = None) -> dict[str, Tensor]:
+    def update(self, seen: Sequence[Quantized], totals: Totals | None = None) -> dict[str, Tensor]:
         """Take in a step's micro-batches. Returns the share of the codes that it used, and their perplexity."""
         counts = self._learn(seen, totals or _OneProcess())
         share = counts / counts.sum().clamp(min=1)
         return {"use": (counts > 0).float().mean(), "perplexity": torch.special.entr(share).sum().exp()}
 
-    def _learn(self, seen: Sequence[Quantized], totals: _Totals) -> Tensor:
+    def _learn(self, seen: Sequence[Quantized], totals: Totals) -> Tensor:
         return totals.sum([self._count(part.codes) for part in seen], (self.n_embed,))
 
     def _count(self, codes: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ class VQ(Quantizer):
     def mean(self) -> Tensor:
         return self.sums.sum(0) / self.counts.sum().clamp(min=1e-5)  # by use: upstream's dead codes are huge
 
-    def _learn(self, seen: Sequence[Quantized], totals: _Totals) -> Tensor:
+    def _learn(self, seen: Sequence[Quantized], totals: Totals) -> Tensor:
         n_embed, embed_dim = self.codebook.shape
         parts = [
             torch.cat(

@@ -7,13 +7,16 @@ coarsest, so a tensor has the same name at every picture size.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from . import _stylegan2_ops as ops
-from ._stylegan2_config import GANConfig, level_size, level_widths
+from .decoding import labels_for
+from .ops import styled as ops
+from .stylegan2_config import GANConfig, level_size, level_widths
 
 __all__ = ["Discriminator", "GANConfig", "Generator", "mean_w"]
 
@@ -30,6 +33,7 @@ class Generator(nn.Module):
     """
 
     w_avg: Tensor
+    class_means: "_ClassMeans | None" = None  # if set, these are the centres for truncation
 
     def __init__(self, config: GANConfig) -> None:
         super().__init__()
@@ -41,10 +45,41 @@ class Generator(nn.Module):
     def forward(
         self, z: Tensor, labels: Tensor | None = None, truncation: float = 1, noise: str | Sequence[Tensor] = "random"
     ) -> Tensor:
+        return self.synthesis(self.truncated_w(z, labels, truncation), noise)
+
+    def truncated_w(self, z: Tensor, labels: Tensor | None, truncation: float) -> Tensor:
         w = self.mapping(z, labels)
-        if truncation != 1:
-            w = self.w_avg.lerp(w, truncation)
-        return self.synthesis(w, noise)
+        if truncation == 1:
+            return w
+        if self.class_means is None or labels is None or labels.dim() == 2:  # a vector has no class
+            return self.w_avg.lerp(w, truncation)
+        return self.class_means.of(self, labels).lerp(w, truncation)
+
+    def recentre(self, count: int = 4096) -> None:
+        """From now on, truncate towards the mean of `count` latents in each sample's class, at the present weights."""
+        self.w_avg.copy_(mean_w(self, count=count))
+        self.class_means = _ClassMeans(count) if self.config.n_class else None
+
+    def seeded_w(self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, nth: int = 0) -> Tensor:
+        """A seed's first latent is the one that NVlabs' script draws."""
+        z = np.stack([np.random.RandomState(seed).randn(nth + 1, self.config.latent)[nth] for seed in seeds])
+        classes = labels_for(seeds, labels, self.config.n_class).to(self.w_avg.device)
+        return self.truncated_w(torch.from_numpy(z).to(self.w_avg), classes, truncation)
+
+    def draw_noise(self, streams: Sequence[torch.Generator | int]) -> list[Tensor]:
+        """Fresh noise for each layer. Each sample has its own stream or seed, so the batch does not matter."""
+        own = [x if isinstance(x, torch.Generator) else torch.Generator().manual_seed(int(x)) for x in streams]
+        return [
+            torch.stack([torch.randn(layer.shape[1:], generator=x, device=x.device) for x in own]).to(layer)
+            for layer in self.synthesis.stored_noise()
+        ]
+
+    def generate(
+        self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, noise: str = "stored"
+    ) -> Tensor:
+        """The pictures that `sample.py` gives for these seeds. Random noise follows from the seed too."""
+        w = self.seeded_w(seeds, labels, truncation)
+        return self.synthesis(w, self.draw_noise(seeds) if noise == "random" else noise)
 
 
 class Discriminator(nn.Module):
@@ -103,6 +138,18 @@ def mean_w(generator: Generator, label: int | None = None, count: int = 4096) ->
     z = torch.randn(count, config.latent, generator=torch.Generator().manual_seed(0))
     labels = torch.arange(count) % max(1, config.n_class) if label is None else torch.full((count,), label)
     return generator.mapping(z.to(device), labels.to(device)).mean(0)
+
+
+class _ClassMeans:
+    """Each is worked out when it is first needed."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.known = count, dict[int, Tensor]()
+
+    def of(self, generator: Generator, labels: Tensor) -> Tensor:
+        classes = labels.tolist()
+        self.known |= {label: mean_w(generator, label, self.count) for label in set(classes) - set(self.known)}
+        return torch.stack([self.known[label].to(generator.w_avg) for label in classes])
 
 
 class _Mapping(nn.Module):

@@ -1,7 +1,7 @@
 """The two-level VQ-VAE-2 (Razavi et al. 2019, figure 2a)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._tokenizer_checks import check_quantizer, check_size
-from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer, _Totals
+from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer, Totals
+from .tokenizer import Levels, Tokenizer, check_quantizer, check_size
 
 __all__ = ["VQVAE", "VQVAEConfig"]
 
-_Levels = tuple[Quantized, Quantized]  # top, bottom
+_Pair = tuple[Quantized, Quantized]  # top, bottom
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _doubling(in_channel: int, out_channel: int) -> nn.Module:
     return nn.ConvTranspose2d(in_channel, out_channel, 4, stride=2, padding=1)
 
 
-class VQVAE(nn.Module):
+class VQVAE(Tokenizer):
     """Pictures [N, C, H, W] in [-1, 1] to top codes [N, H/8, W/8] and bottom codes [N, H/4, W/4], and back."""
 
     def __init__(self, config: VQVAEConfig, decay: float = 0.99, restart_below: float = 0.1) -> None:
@@ -105,6 +105,7 @@ class VQVAE(nn.Module):
         self.bottom_quantizer = quantizer()
         self.top_upsample = _doubling(dim, dim)
         self.decoder = _Decoder(config, 2 * dim, [channel // 2, config.channels])
+        self.n_embed = self.top_quantizer.n_embed
         self._initialise()
         self.to(memory_format=torch.channels_last)
 
@@ -117,7 +118,7 @@ class VQVAE(nn.Module):
                 nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.in_channels * taps))
                 nn.init.zeros_(layer.bias)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, _Levels]:
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, _Pair]:
         """The reconstruction, the latent loss, and what `update_codebooks` needs."""
         top, bottom = self._quantize(image)
         return self._render(top.values, bottom.values), top.loss + bottom.loss, (top, bottom)
@@ -134,13 +135,19 @@ class VQVAE(nn.Module):
             values = self.bottom_quantizer.lookup(bottom)
         return self._render(self.top_quantizer.lookup(top), values)
 
-    def update_codebooks(self, seen: Sequence[_Levels], totals: _Totals | None = None) -> dict[str, Tensor]:
+    def code_stream(self, frames: Iterable[Tensor]) -> Iterator[Levels]:
+        return (dict(zip(("top", "bottom"), self.encode(frame))) for frame in frames)
+
+    def frame_stream(self, codes: Iterable[Levels]) -> Iterator[Tensor]:
+        return (self.decode(frame["top"], frame["bottom"]) for frame in codes)
+
+    def update_codebooks(self, seen: Sequence[_Pair], totals: Totals | None = None) -> dict[str, Tensor]:
         """Call once a step with each micro-batch's levels. Returns each level's code use and perplexity."""
         top = self.top_quantizer.update([levels[0] for levels in seen], totals)
         bottom = self.bottom_quantizer.update([levels[1] for levels in seen], totals)
         return {f"top_{key}": top[key] for key in top} | {f"bottom_{key}": bottom[key] for key in bottom}
 
-    def _quantize(self, image: Tensor) -> _Levels:
+    def _quantize(self, image: Tensor) -> _Pair:
         features = self.bottom_encoder(image)
         top = self.top_quantizer(self.top_projection(self.top_encoder(features)))
         joined = torch.cat([self.top_decoder(top.values), features], 1)

@@ -1,3 +1,3 @@
-"""What `sample.py` does for each kind of model."""
+"""The ways in which `sample.py` makes pictures. Each is a class whose fields are its flags."""
 
 __all__: list[str] = []

@@ -1,8 +1,7 @@
 """The scores that `evaluate.py` and the training scripts share. Every rank calls everything (docs/evaluation.md)."""
 
-from model._features import Perceptual
-
-from ._networks import load_perceptual
-from ._scorer import Scorer
+from .features import Perceptual
+from .networks import load_perceptual
+from .scorer import Scorer
 
 __all__ = ["Perceptual", "Scorer", "load_perceptual"]

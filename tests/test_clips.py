@@ -16,7 +16,7 @@ from PIL import Image
 from clips import Clips, read_video
 from dataset import Pictures
 from errors import UnreadableError, UserError
-from training._loader import Reader, in_workers
+from runtime.loader import Reader, in_workers
 from video import save_video
 
 
@@ -217,16 +217,16 @@ def test_ranks_share_a_scan_of_headers_that_outlasts_the_timeout(jobs):
     script = """
         import threading, time, distributed as dist
         from clips import Clips
-        from sources import _videos
+        from sources import videos
 
-        probe, one_at_a_time, opened = _videos._probe, threading.Lock(), []
+        probe, one_at_a_time, opened = videos._probe, threading.Lock(), []
 
         def slow(tree, file):
             with one_at_a_time:
                 opened.append(time.sleep(0.5 * dist.get_rank()))
                 return probe(tree, file)
 
-        _videos._probe = slow
+        videos._probe = slow
         dist.init(timeout=2)
         data = Clips("data", (8, 8), frames=2, together=True)
         assert len(opened) == 8 and len(list(data)) == 15 and len(data.notes) == 1

@@ -12,11 +12,11 @@ from jobs import ROOT, assert_same_bits
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import distributed as dist
-from distributed._gradients import FlatGradients
+from distributed.gradients import FlatGradients
 from model import VQVAE, VQVAEConfig
-from training._loader import to_device
-from training._plan import Plan
-from training._update import draw_rows
+from runtime.loader import to_device
+from training.plan import Plan
+from training.update import draw_rows
 
 GPUS = torch.cuda.device_count()
 

@@ -13,8 +13,8 @@ from jobs import wait_for
 
 from dataset import Pictures
 from errors import UnreadableError, UserError
-from training._loader import Reader, errands, in_workers
-from training._plan import Plan
+from runtime.loader import Reader, in_workers
+from training.plan import Plan, errands
 
 CLASSES = ["cat/1.png", "cat/deep/2.PNG", "dog/1.png"]
 

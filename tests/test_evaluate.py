@@ -18,8 +18,8 @@ VQVAE = "--size 16 --channel 8 --n_res_channel 4 --embed_dim 4 --n_embed 16 --ba
 # Stands in for timm's import, which takes longer than these tests, and for its weights.
 SMALL_NETWORKS = """
     import runpy, sys, torch
-    from model._features import Distance, Features
-    from scoring import _networks
+    from scoring.features import Distance, Features
+    from scoring import networks
 
     class Small(Features):
         name, resize = "small", "none"
@@ -37,8 +37,8 @@ SMALL_NETWORKS = """
         def forward(self, images):
             return [self.conv(images)]
 
-    _networks._timm_features = lambda choice: Small()
-    _networks._timm_distance = lambda choice: Distance("small", Stages())
+    networks._timm_features = lambda choice: Small()
+    networks._timm_distance = lambda choice: Distance("small", Stages())
     sys.argv.pop(0)
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 """
@@ -241,7 +241,7 @@ def test_a_video_tokenizer_scores_each_frame_once_in_training_and_on_any_ranks(j
 def test_measuring_turns_tf32_off_and_back_on_whichever_way_a_script_chose_it(jobs):
     script = """
         import torch
-        from scoring._work import measuring
+        from runtime.work import measuring
 
         conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
         compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")

@@ -1,8 +1,10 @@
+import shlex
 import shutil
 import subprocess
 
 from jobs import ROOT
 from test_ranks import TINY
+from test_tools import FILES
 
 
 def test_the_wheel_trains_outside_the_checkout_under_one_name(jobs):
@@ -20,4 +22,23 @@ def test_the_wheel_trains_outside_the_checkout_under_one_name(jobs):
     env = {"PYTHONPATH": str(packages)}
     text = jobs.torchrun("-m", "lockstep", "train_vqvae", "demo", TINY, "--iter 2", env=env).wait().ok().text
     assert "python -m lockstep sample --ckpt runs/vqvae-demo/checkpoint/000002.pt" in text
-    jobs.run(jobs.script("from lockstep.model import VQVAE"), path=[packages]).ok()
+
+    for name in ("model", "dataset"):  # a project of the user's own
+        jobs.script("MINE = True", f"{name}.py")
+    script = f"""
+        import dataset, model, pytest
+        from lockstep.model import load
+        assert model.MINE and [type(load(path)).__name__ for path in {[*map(str, FILES.values())]}] == [
+            "VQVAE", "PixelSNAIL", "Generator", "MagViT"
+        ]
+        with pytest.raises(ImportError, match="python -m lockstep my_script.py"):
+            import lockstep.dataset
+    """
+    jobs.run(jobs.script(script), path=[packages]).ok()
+
+    mine = (ROOT / "examples/train_vae.py").read_text().replace("from model import", "from lockstep.model import")
+    jobs.script(mine, "my_trainer.py")
+    text = jobs.python("-m", "lockstep", "my_trainer.py", "demo", "--iter 1", env=env).wait().ok().text
+    assert "`import dataset` gives Lockstep's" in text
+    jobs.python(shlex.split(text.splitlines()[-1])[1:], env=env).wait().ok()
+    assert (jobs.cwd / "out.png").exists()

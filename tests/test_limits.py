@@ -16,8 +16,8 @@ from jobs import ROOT
 from PIL import Image
 
 from checkpoints import build_magvit, open_checkpoint, tokenizer_id
-from sources._codes import code_row
-from sources._lmdb import writing
+from sources.codes import code_row
+from sources.database import writing
 from video import save_video
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import train_magvit
 from model import AdaptiveWeight, ClipDiscriminator, LeCam, MagViT, MagViTConfig
-from model._causal import TimeAttention
+from model.ops.causal import TimeAttention
 
 TINY = {"size": (16, 16), "channel": 8, "channel_mult": (1, 2), "n_res_block": 1, "space_compression": 4}
 ATTENTION = {"space_attention": True, "time_attention": 2}
@@ -182,7 +182,8 @@ def test_the_papers_preset_passes_a_step_on_fake_tensors():
         clip = torch.empty(1, 3, args.frames, *args.size)
         out, quantized = model(clip)
         loss = (out - clip).square().mean() + quantized.loss + quantized.token_entropy - quantized.batch_entropy
-        (loss + discriminator(out).mean() + train_magvit.r1_penalty(discriminator, clip)).backward()
+        real = clip.detach().requires_grad_()
+        (loss + discriminator(out).mean() + train_magvit.r1_penalty(discriminator(real), real)).backward()
         parameters = [*model.parameters(), *discriminator.parameters()]
         torch.optim.SGD(parameters, foreach=True).step()
     assert quantized.codes.shape == (1, 5, 16, 16) and model.quantizer.n_embed == 2**18 and out.shape == clip.shape

@@ -47,7 +47,7 @@ def test_every_other_format_decodes(shared):
         else:
             rgba = np.asarray(image.convert("RGBA")).astype(float)
             wanted = rgba[..., :3] * rgba[..., 3:] / 255 + 255 - rgba[..., 3:]
-        assert media._is_picture(path.name) and np.abs(pixels(path.read_bytes()) - wanted).max() <= 1, path.name
+        assert media.is_picture(path.name) and np.abs(pixels(path.read_bytes()) - wanted).max() <= 1, path.name
     assert set(np.unique(pixels((folder / "tiff/16bit.cropped.tif").read_bytes()))) <= {1, 2, 3}
 
 

@@ -20,10 +20,11 @@ from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_ppl, metri
 import media
 from dataset import Pictures
 from errors import UserError
-from model import GANConfig, Generator, _features, _latent_space, _metrics
-from sampling._seeded import Seeded
-from scoring import Scorer, _distribution, _generator, _networks, _statistics
-from scoring._work import Work
+from model import GANConfig, Generator
+from runtime.work import Work
+from scoring import Scorer, distribution, generator, metrics, networks, projection
+from scoring import features as judges
+from scoring import statistics as stats
 
 CPU = torch.device("cpu")
 WORK = Work(CPU, batch=16, workers=0)
@@ -47,7 +48,7 @@ def demo(count, size=(32, 32), channels=3, start=0):
 
 
 def statistics(rows, logits=None):
-    return _statistics.Statistics(_metrics.moments(rows), rows, torch.zeros(0) if logits is None else logits)
+    return stats.Statistics(metrics.moments(rows), rows, torch.zeros(0) if logits is None else logits)
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
@@ -73,7 +74,7 @@ def test_a_clip_is_scored_as_its_frames_and_a_tiny_picture_has_an_ssim():
     pictures.add(out, image)
     clips.add(*(x.unflatten(0, (2, 3)).transpose(1, 2) for x in (out, image)))
     assert clips.finish() == pictures.finish()
-    assert _metrics.ssim(image, image).tolist() == pytest.approx([1] * 6, abs=1e-4)
+    assert metrics.ssim(image, image).tolist() == pytest.approx([1] * 6, abs=1e-4)
 
 
 def test_code_use_and_perplexity_are_of_the_whole_set():
@@ -89,16 +90,16 @@ def test_the_frechet_distance_is_scipys_and_stays_real_when_singular():
     a, b = torch.randn(300, 24) @ torch.randn(24, 24) + 50, torch.randn(200, 24) @ torch.randn(24, 24) + 51
     (mean_a, cov_a), (mean_b, cov_b) = ((x.mean(0), np.cov(x.T)) for x in (a.double().numpy(), b.double().numpy()))
     expected = ((mean_a - mean_b) ** 2).sum() + np.trace(cov_a + cov_b - 2 * scipy.linalg.sqrtm(cov_a @ cov_b).real)
-    assert _distribution.frechet(statistics(a), statistics(b)) == pytest.approx(expected, rel=1e-9)
-    assert _distribution.frechet(statistics(a[:5]), statistics(a[:5])) == pytest.approx(0, abs=1e-3)
-    assert np.isnan(_distribution.frechet(statistics(a), statistics(b * np.nan)))
+    assert distribution.frechet(statistics(a), statistics(b)) == pytest.approx(expected, rel=1e-9)
+    assert distribution.frechet(statistics(a[:5]), statistics(a[:5])) == pytest.approx(0, abs=1e-3)
+    assert np.isnan(distribution.frechet(statistics(a), statistics(b * np.nan)))
 
 
 def test_the_scores_of_two_sets_are_torch_fidelitys(monkeypatch):
-    monkeypatch.setattr(_metrics, "SUBSET_SIZE", 150)
-    monkeypatch.setattr(_distribution, "_CELLS", 10_000)
+    monkeypatch.setattr(metrics, "SUBSET_SIZE", 150)
+    monkeypatch.setattr(distribution, "_CELLS", 10_000)
     real, fake, logits = torch.randn(400, 12), 0.8 * torch.randn(333, 12) + 0.4, 3 * torch.randn(333, 7)
-    scores = _distribution.compare(statistics(real), statistics(fake, logits), "inception", WORK)
+    scores = distribution.compare(statistics(real), statistics(fake, logits), "inception", WORK)
     gaussians = [metric_fid.fid_features_to_statistics(x.double()) for x in (fake, real)]
     expected = metric_fid.fid_statistics_to_metric(*gaussians, verbose=False)
     expected |= metric_kid.kid_features_to_metric(fake, real, kid_subset_size=150, verbose=False)
@@ -111,11 +112,11 @@ def test_the_scores_of_two_sets_are_torch_fidelitys(monkeypatch):
 
 
 def test_past_the_limit_fewer_vectors_are_kept_but_the_moments_count_all(monkeypatch):
-    images, network = demo(50), _features.Thumbnails()
+    images, network = demo(50), judges.Thumbnails()
     batches = [(range(start, start + 10), images[start : start + 10]) for start in range(0, 50, 10)]
-    whole = _statistics.collect(network, 50, batches, logits=False)
-    monkeypatch.setattr(_statistics, "KEPT", 10)
-    bounded = _statistics.collect(network, 50, batches, logits=False)
+    whole = stats.collect(network, 50, batches, logits=False)
+    monkeypatch.setattr(stats, "KEPT", 10)
+    bounded = stats.collect(network, 50, batches, logits=False)
     assert bounded.size == 50 and torch.equal(bounded.rows, whole.rows[::5])
     torch.testing.assert_close(bounded.moments, whole.moments)
 
@@ -129,15 +130,15 @@ def test_inception_from_a_file_gives_torch_fidelitys_features_but_only_its_own_w
         parameter *= 2.4 if parameter.dim() == 4 else 1  # or the picture would fade on its way through
     torch.save(theirs.state_dict(), tmp_path / "weights.pth")
 
-    ours, images = _networks.load_features(f"inception={tmp_path}/weights.pth", CPU), demo(2)
+    ours, images = networks.load_features(f"inception={tmp_path}/weights.pth", CPU), demo(2)
     rows, logits = ours(images)
     torch.testing.assert_close((rows, logits), theirs(media.to_uint8(images)))
     assert not torch.allclose(rows[0], rows[1], rtol=0.01)
-    assert _distribution.named("fd", ours.name) == "fd_other_inception"
+    assert distribution.named("fd", ours.name) == "fd_other_inception"
 
     monkeypatch.delenv("HF_HUB_OFFLINE")
     monkeypatch.setattr(torch.hub, "download_url_to_file", lambda url, path: (tmp_path / "weights.pth").rename(path))
-    assert _distribution.named("fd", _networks.load_features(None, CPU).name) == "fid"
+    assert distribution.named("fd", networks.load_features(None, CPU).name) == "fid"
 
 
 def test_lpips_is_torchmetrics(tmp_path, monkeypatch):
@@ -152,11 +153,11 @@ def test_lpips_is_torchmetrics(tmp_path, monkeypatch):
     torch.save(trunk.state_dict(), tmp_path / "vgg.pth")
     monkeypatch.setattr(torchvision.models, "vgg16", lambda **_: trunk)
     text = f"lpips={tmp_path}/vgg.pth,{files('torchmetrics')}/functional/image/lpips_models/vgg.pth"
-    ours, a, b = _networks.load_distance(text, CPU), demo(2, (32, 48)), demo(2, (32, 48), start=2)
+    ours, a, b = networks.load_distance(text, CPU), demo(2, (32, 48)), demo(2, (32, 48), start=2)
     torch.testing.assert_close(ours(a, b), _LPIPS(net="vgg", pnet_rand=True)(a, b).flatten(), rtol=1e-4, atol=0)
     assert ours.name == "other_vgg16"
-    monkeypatch.setattr(_networks, "_is_published", lambda *_: True)
-    assert _networks.load_distance(text, CPU).name == "lpips"
+    monkeypatch.setattr(networks, "_is_published", lambda *_: True)
+    assert networks.load_distance(text, CPU).name == "lpips"
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
@@ -164,7 +165,7 @@ def test_a_timm_network_sees_what_timms_own_transform_gives_it(tmp_path, name):
     theirs = timm.create_model(name).eval()
     save_file(theirs.state_dict(), tmp_path / "w.safetensors")
     state, images = torch.get_rng_state(), demo(2, (200, 200))
-    ours = _networks.load_features(f"timm/{name}={tmp_path}/w.safetensors", CPU)
+    ours = networks.load_features(f"timm/{name}={tmp_path}/w.safetensors", CPU)
     assert torch.equal(state, torch.get_rng_state())
 
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs) | {"crop_pct": 1})
@@ -177,9 +178,9 @@ def test_a_timm_network_sees_what_timms_own_transform_gives_it(tmp_path, name):
         assert (mine - expected).norm() < 0.01 * expected.norm()
 
     (tmp_path / f"{name}.safetensors").symlink_to(tmp_path / "w.safetensors")
-    assert _networks.load_features(f"{tmp_path}/{name}.safetensors", CPU).name == name
+    assert networks.load_features(f"{tmp_path}/{name}.safetensors", CPU).name == name
 
-    distance = _networks.load_distance(f"{name}@32={tmp_path}/w.safetensors", CPU)
+    distance = networks.load_distance(f"{name}@32={tmp_path}/w.safetensors", CPU)
     for x in (demo(2, (16, 24), channels) for channels in (1, 4)):
         near, far = distance(x, x + 0.01 * torch.randn_like(x)), distance(x, x.flip(0))
         assert (distance(x, x) == 0).all() and (near > 0).all() and (near < far).all()
@@ -213,7 +214,7 @@ def test_a_network_that_cannot_be_had_is_explained(tmp_path, monkeypatch, capsys
     torch.save({"weight": torch.zeros(1)}, "other.pth")
     (tmp_path / "cut.safetensors").write_bytes(b"cut")
     with pytest.raises(UserError, match=words):
-        _networks.load_features(text, CPU)
+        networks.load_features(text, CPU)
     assert "it ran" not in capsys.readouterr().out
 
 
@@ -224,27 +225,27 @@ def test_a_failed_download_or_a_missing_extra_names_the_way_out(monkeypatch, cap
     monkeypatch.delenv("HF_HUB_OFFLINE")
     monkeypatch.setattr(torch.hub, "download_url_to_file", unreachable)
     monkeypatch.setattr(timm, "create_model", unreachable)
-    assert _networks.load_distance(None, CPU) is None
+    assert networks.load_distance(None, CPU) is None
     assert "--perceptual lpips=vgg16" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"unreachable.*--features test_resnet=model\.safetensors"):
-        _networks.load_features("test_resnet", CPU)
+        networks.load_features("test_resnet", CPU)
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(UserError, match="pip install timm"):
-        _networks.load_features("test_resnet", CPU)
+        networks.load_features("test_resnet", CPU)
 
 
 def test_samples_take_the_datas_classes_by_name_and_in_its_proportions():
     data = Pictures("demo", (8, 8), labels=True)
-    labels = _generator.labels_like(data, ["triangle", "star", "circle", "square"], 4, 12)
+    labels = generator.labels_like(data, ["triangle", "star", "circle", "square"], 4, 12)
     assert labels.tolist() == [2] * 4 + [3] * 4 + [0] * 4
     with pytest.raises(UserError, match="3 classes"):
-        _generator.labels_like(data, ["cat", "dog"], 2, 12)
+        generator.labels_like(data, ["cat", "dog"], 2, 12)
 
 
 def test_path_length_is_torch_fidelitys(monkeypatch):
     """The library steps from one latent towards another, so it gets our w's as its latents."""
     g = Generator(GANConfig(size=(32, 32), latent=8, w_dim=8, n_mlp=1, channel_max=8)).double().requires_grad_(False)
-    distance = _features.Distance("pixels", lambda x: [x]).double()
+    distance = judges.Distance("pixels", lambda x: [x]).double()
     z = torch.from_numpy(np.stack([np.random.RandomState(seed).randn(2, 8) for seed in range(210)], 1)).float()
     ends = iter([g.mapping(part) for part in z])
 
@@ -258,34 +259,33 @@ def test_path_length_is_torch_fidelitys(monkeypatch):
     monkeypatch.setattr(np, "percentile", lambda x, q, **how: percentile(x, q, method=next(iter(how.values()))))
     theirs = torch_fidelity.GenerativeModelModuleWrapper(Synthesis(), 8, "normal", 0)
     expected = metric_ppl.calculate_ppl(1, input1=theirs, input1_model_num_samples=210, cuda=False, verbose=False)
-    ours = _generator.Samples(Seeded(g), torch.zeros(210, dtype=torch.long)).path_length(distance, WORK)
+    ours = generator.path_length(g, range(210), torch.zeros(210, dtype=torch.long), 1, distance, WORK)
     assert ours == pytest.approx(expected["perceptual_path_length_mean"], rel=1e-6)
 
 
 @pytest.mark.usefixtures("fake_gpus")
 def test_the_networks_and_the_arithmetic_keep_to_their_device():
     device, g = torch.device("cuda:1"), Generator(GANConfig(size=(16, 16), latent=8, w_dim=8, channel_max=8))
-    features = _features.TimmFeatures("test", timm.create_model("test_resnet").eval(), (32, 32))
-    stages = _features.VGGStages(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.MaxPool2d(2)))
-    distance = _features.Distance("test", stages, weights=[torch.ones(4)])
+    features = judges.TimmFeatures("test", timm.create_model("test_resnet").eval(), (32, 32))
+    stages = judges.VGGStages(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.MaxPool2d(2)))
+    distance = judges.Distance("test", stages, weights=[torch.ones(4)])
     with FakeTensorMode(), torch.no_grad():
         for layer in [*g.modules(), *features.modules(), *distance.modules()]:
             for table in (layer._parameters, layer._buffers):
                 own = {name: x for name, x in table.items() if x is not None}
                 table.update({name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in own.items()})
-        (w, _), noise = _latent_space.centre_and_spread(g, None), _latent_space.draw_noise(g, [torch.Generator()] * 2)
-        start = _latent_space.Latents(w.expand(2, -1), noise)
-        images = g.synthesis(*start)
+        (w, _), noise = projection.centre_and_spread(g, None), g.draw_noise([torch.Generator()] * 2)
+        images = g.synthesis(w.expand(2, -1), noise)
         rows, _ = features(images)
-        results = [_metrics.ssim(images, images), _metrics.moments(rows), _metrics.kernel_distance(rows, rows)]
-        results += [_latent_space.path_lengths(g, start, start.w, distance), _latent_space.noise_penalty(noise)]
+        results = [metrics.ssim(images, images), metrics.moments(rows), metrics.kernel_distance(rows, rows)]
+        results += [g.synthesis(w.expand(2, -1), noise), projection.noise_penalty(noise)]
         assert {x.device for x in results} == {device}
 
 
 def test_any_dataset_is_cached_by_its_pixels_and_a_clip_counts_its_frames(tmp_path):
-    clips, network = media.to_uint8(demo(12).unflatten(0, (4, 3)).transpose(1, 2)), _features.Thumbnails()
-    hashed = _statistics.content(clips, WORK)
-    assert _statistics.of_dataset(clips, hashed, network, WORK).size == 12
-    assert _statistics.of_dataset([], hashed, network, WORK).size == 12
+    clips, network = media.to_uint8(demo(12).unflatten(0, (4, 3)).transpose(1, 2)), judges.Thumbnails()
+    hashed = stats.content(clips, WORK)
+    assert stats.of_dataset(clips, hashed, network, WORK).size == 12
+    assert stats.of_dataset([], hashed, network, WORK).size == 12
     clips[3, 2, 1, 0, 0] += 1
-    assert _statistics.content(clips, WORK) != hashed
+    assert stats.content(clips, WORK) != hashed

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from jobs import log_rows
 
 from errors import UserError
-from model._features import _resize
 from scoring import load_perceptual
+from scoring.features import _resize
 
 CPU = torch.device("cpu")
 

@@ -3,7 +3,7 @@ import argparse
 import pytest
 import torch
 
-from model._pixelsnail_upstream import import_upstream_prior, is_upstream_prior
+from model.importers.pixelsnail import import_upstream_prior, is_upstream_prior
 from model.pixelsnail import PixelSNAIL, PriorConfig, code_loss
 from model.pixelsnail_sampler import sample_codes
 

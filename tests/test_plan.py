@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from errors import UserError
 from training import cycle
-from training._loader import errands
-from training._plan import Plan, make_plan
+from training.plan import Plan, errands, make_plan
 
 quick = settings(derandomize=True, deadline=None, database=None)
 

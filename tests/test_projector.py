@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 import media
-from checkpoints import open_checkpoint
+from checkpoints import open_model
 from model import GANConfig, Generator
-from model._features import Distance
-from model._latent_space import Search, centre_and_spread, directions, noise_penalty, project
-from sampling._load import open_input
+from sampling.latents import directions
+from scoring.features import Distance
+from scoring.projection import Search, centre_and_spread, noise_penalty, project
 
 PIXELS = "--perceptual none"
 
@@ -191,5 +191,6 @@ def test_one_class_folder_is_enough(jobs):
 
 def test_upstreams_gan_gets_the_filter_that_scores_it_and_no_word_about_its_size(jobs, capsys):
     save_gan(jobs)
-    checkpoint = open_checkpoint(jobs.cwd / "gan.pt") | {"upstream": True}
-    assert open_input("demo", (16, 16), checkpoint)._resample == "lanczos" and not capsys.readouterr().out
+    torch.save(torch.load(jobs.cwd / "gan.pt") | {"upstream": True}, jobs.cwd / "gan.pt")
+    assert open_model(jobs.cwd / "gan.pt", "cpu").fitting["resample"] == "lanczos"
+    assert "size" not in capsys.readouterr().out.replace(str(jobs.cwd), "")

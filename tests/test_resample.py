@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from model._resample import reflect_pad, upfirdn2d
+from model.ops.resample import reflect_pad, upfirdn2d
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from test_video import read_back
 
 from checkpoints import build_magvit, open_checkpoint
 from clips import read_video
-from sampling._magvit import _write_frames
+from sampling.output import write_frames as write_clip
 from video import save_video
 
 CKPT = ROOT / "tests/formats/magvit.pt"
@@ -143,7 +143,7 @@ def test_reconstructions_pair_up_with_inputs_whose_numbers_are_not_padded(jobs, 
 
 
 def test_a_folder_of_frames_is_the_old_clip_until_the_new_one_is_whole(tmp_path):
-    _write_frames(torch.zeros(3, 3, 4, 4), tmp_path / "clip")
+    write_clip(torch.zeros(3, 3, 4, 4), tmp_path / "clip")
     (tmp_path / "clip/notes.txt").touch()
     before = files(tmp_path / "clip")
 
@@ -152,5 +152,5 @@ def test_a_folder_of_frames_is_the_old_clip_until_the_new_one_is_whole(tmp_path)
             yield frame
             assert files(tmp_path / "clip") == before
 
-    _write_frames(frames(), tmp_path / "clip")
+    write_clip(frames(), tmp_path / "clip")
     assert list(files(tmp_path)) == ["clip/000000.png", "clip/000001.png", "clip/notes.txt"]

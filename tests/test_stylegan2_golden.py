@@ -5,8 +5,8 @@ import argparse
 import pytest
 import torch
 
-from model._stylegan2_nvlabs import from_nvlabs
-from model._stylegan2_rosinality import from_rosinality, to_rosinality
+from model.importers.nvlabs import from_nvlabs
+from model.importers.rosinality import from_rosinality, to_rosinality
 from model.stylegan2 import Discriminator, Generator
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import torch
 
-from model._stylegan2_nvlabs import from_nvlabs
-from model._stylegan2_rosinality import from_rosinality, to_rosinality
+from model.importers.nvlabs import from_nvlabs
+from model.importers.rosinality import from_rosinality, to_rosinality
 from model.stylegan2 import Discriminator, GANConfig, Generator
 
 TINY = GANConfig(size=(8, 8), latent=4, w_dim=4, n_mlp=2, channel_max=5)

@@ -18,7 +18,7 @@ import media
 import train_gan
 from checkpoints import build_generator, open_checkpoint
 from model import Discriminator, GANConfig, Generator
-from training._plan import make_plan
+from training.plan import make_plan
 
 TINY = "--size 8 --channel_max 8 --latent 8 --n_mlp 2 --batch 6 --n_sample 4 --log_every 1"
 

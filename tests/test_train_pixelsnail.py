@@ -18,8 +18,8 @@ from checkpoints import build_prior, build_vqvae, open_checkpoint
 from dataset import Codes, Pictures
 from errors import UserError
 from model import sample_codes
-from sources._codes import code_row
-from sources._lmdb import writing
+from sources.codes import code_row
+from sources.database import writing
 
 TINY = "--channel 16 --n_block 1 --n_res_block 1 --n_res_channel 8 --n_cond_res_block 1 --batch 6 --n_sample 2"
 

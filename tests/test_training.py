@@ -288,7 +288,7 @@ def test_what_is_saved_can_be_opened_again(jobs):
     script = jobs.edited("train_vqvae.py", ("set_lr(optimizer, lr)", "set_lr(optimizer, __import__('numpy').sin(lr))"))
     assert torch.load(train(jobs, "run", "--iter 1", script=script))["step"] == 1
     script = jobs.edited(
-        "train_vqvae.py", ("set_lr(optimizer, lr)", "set_lr(optimizer, lr); optimizer.param_groups[0]['x'] = run._plan")
+        "train_vqvae.py", ("set_lr(optimizer, lr)", "set_lr(optimizer, lr); optimizer.param_groups[0]['x'] = run.plan")
     )
     jobs.run(script, "demo", "--out run --iter 2").refused("000002.pt", "Plan")
     assert os.listdir(jobs.cwd / "run/checkpoint") == ["000001.pt"]

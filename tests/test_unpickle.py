@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model._unpickle import unpickle
+from model.importers.unpickle import unpickle
 
 Row = namedtuple("Row", ["codes", "name"])
 

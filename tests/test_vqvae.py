@@ -7,7 +7,7 @@ import media
 from checkpoints import build_vqvae, open_checkpoint
 from errors import UserError
 from model import FSQ, VQ, VQVAE, VQVAEConfig
-from model._vqvae_upstream import import_vqvae
+from model.importers.vqvae import import_vqvae
 
 
 @pytest.fixture

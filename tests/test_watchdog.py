@@ -146,7 +146,7 @@ def test_the_minority_is_blamed_even_when_it_comes_first_and_a_witness_is_slow(j
 def test_a_rank_whose_check_is_under_way_is_not_counted_for_either_side(jobs):
     script = jobs.script("""
         import time, torch, distributed as dist
-        from distributed._job import job
+        from distributed.job import job
         dist.init()
         store = job.watchdog.store
 
@@ -259,10 +259,10 @@ def test_the_folder_copied_alone_serves_a_ddp_script(jobs, fault):
 def test_store_calls_do_not_grow_with_the_ranks_and_old_keys_go(jobs):
     script = jobs.script("""
         import threading, torch, distributed as dist
-        from distributed import _watchdog
-        from distributed._job import job
+        from distributed import watchdog
+        from distributed.job import job
         dist.init()
-        _watchdog.KEPT_KEYS, store, calls = 5, job.watchdog.store, []
+        watchdog.KEPT_KEYS, store, calls = 5, job.watchdog.store, []
 
         class Counting:
             def __getattr__(self, name):

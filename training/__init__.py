@@ -1,12 +1,14 @@
 """What the training loops share: flags, the batch plan, the run folder, the log, and `Run`, which composes them."""
 
+from runtime.console import notice, progress_bar
+from runtime.work import read_in_order
+
 from . import flags
-from ._command import command, command_line, notice, progress_bar
-from ._launch import join
-from ._loader import read_in_order
-from ._run import Run
-from ._schedule import cycle, set_lr
-from ._setup import setup, warn_unused
+from .launch import join
+from .run import Run
+from .schedule import cycle, set_lr
+from .script import command, command_line
+from .start import setup, warn_unused
 
 __all__ = [
     "Run",

@@ -9,10 +9,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import media
-from distributed._job import DEFAULT_TIMEOUT
+from distributed.job import DEFAULT_TIMEOUT
 from errors import UserError
-
-from ._command import notice
+from runtime.console import notice
 
 __all__ = [
     "Parser",
@@ -31,14 +30,14 @@ __all__ = [
 _T = TypeVar("_T")
 
 # These belong to one launch. Any other flag, a user's own too, is stored and holds on a resume unless typed again.
-_UNSTORED = frozenset(
+UNSTORED = frozenset(
     [
         *("path", "out", "ckpt", "finetune", "device", "workers", "compile", "timeout", "time_limit"),
-        *("tensorboard", "wandb", "dry_run", "n_gpu", "dist_url", "local_rank"),
+        *("tensorboard", "wandb", "dry_run", "n_gpu", "dist_url", "local_rank", "kinds_file"),
     ]
 )
 _FEATURES = "for --val: none, inception or a timm name, each with =FILE for local weights; a GAN tries inception"
-_LENGTHS = ("iter", "epoch", "kimg")
+LENGTHS = ("iter", "epoch", "kimg")
 
 
 def _number(convert: Callable[[str], _T], allowed: Callable[[Any], bool], wanted: str) -> Callable[[str], _T]:
@@ -71,8 +70,8 @@ rate = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
 real = _number(float, math.isfinite, "a number")
 weight = _number(float, lambda x: 0 <= x < math.inf, "a number from 0 up")
 fraction = _number(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
-_SIZES = f"64, or 64x96 for height and width, up to {media._LONGEST_SIDE}"
-size = _number(_sides, lambda x: 0 < min(x) <= max(x) <= media._LONGEST_SIDE, _SIZES)
+_SIZES = f"64, or 64x96 for height and width, up to {media.LONGEST_SIDE}"
+size = _number(_sides, lambda x: 0 < min(x) <= max(x) <= media.LONGEST_SIDE, _SIZES)
 _duration = _number(_seconds, lambda x: 0 < x <= 1e9, "seconds, or a time such as 90m, 4h or 3:50:00")
 
 
@@ -117,7 +116,8 @@ class Parser(argparse.ArgumentParser):
     """Shows defaults in `--help`, and makes a mistake one message however many ranks there are."""
 
     def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, formatter_class=_Help, allow_abbrev=False)
+        # A script's own flag replaces a shared one of the same name, which a later release may have added.
+        super().__init__(description=description, formatter_class=_Help, allow_abbrev=False, conflict_handler="resolve")
 
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments:.*?(--[\w-]+)", message):
@@ -125,17 +125,21 @@ class Parser(argparse.ArgumentParser):
             message += f". Did you mean {close[0]}?" if close else ""
         raise UserError(f"{message.removeprefix('argument ')} (see {self.prog} --help)")
 
-    def add_launch_flags(self) -> None:
-        """The flags that `training.join` reads."""
+    def add_launch_flags(self, batch: int | None = 0) -> None:
+        """The flags that `training.join` reads. With a default for it, or None to go by the size, also `--batch`."""
         add = self.add_argument_group("processes and devices").add_argument
+        if batch != 0:
+            by_size = "" if batch else " (default: by their size)"
+            add("--batch", type=positive, default=batch, help=f"samples at a time on each rank{by_size}")
         add("--device", help="cpu or cuda (default: a GPU if there is one)")
         add("--workers", type=natural, help="loader processes for each rank (default: by the free cores)")
         add("--timeout", type=_duration, default=DEFAULT_TIMEOUT, help="seconds without progress that end the job")
         add("--n_gpu", type=positive, help="start this many ranks, in place of torchrun")
         add("--dist_url", default="auto", help="with --n_gpu, where the ranks meet: tcp://127.0.0.1:PORT")
+        add("--kinds", dest="kinds_file", metavar="FILE", help="a Python file that adds your own rows to model.KINDS")
         add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # torch.distributed.launch passes it
 
-    def _unused(self, names: Collection[str], why: str, harmless: bool = False) -> None:
+    def refuse(self, names: Collection[str], why: str, harmless: bool = False) -> None:
         """Refuse any of these flags that is on the command line. If it is `harmless` to ignore, only warn."""
         for flag in (word.partition("=")[0] for word in sys.argv[1:]):
             if (action := self._option_string_actions.get(flag)) and action.dest in names:
@@ -143,7 +147,7 @@ class Parser(argparse.ArgumentParser):
                     raise UserError(f"{flag} does not apply {why}. Drop it.")
                 notice(f"warning: {flag} does nothing {why}")
 
-    def _typed(self, argv: list[str] | None) -> dict[str, Any]:
+    def typed(self, argv: list[str] | None) -> dict[str, Any]:
         """Only the flags that are on the command line."""
         defaults = {action: action.default for action in self._actions if action.option_strings}
         for action in defaults:
@@ -167,8 +171,8 @@ class TrainingParser(Parser):
         self, description: str | None, kind: str, demo: dict[str, Any], variant: str | None = None, **defaults: Any
     ) -> None:
         super().__init__(description)
-        self._kind, self._demo, self._variant = kind, demo, variant
-        self._fill: Callable[[argparse.Namespace], dict[str, Any]] = lambda _: {}
+        self.kind, self.demo, self.variant = kind, demo, variant
+        self.fill: Callable[[argparse.Namespace], dict[str, Any]] = lambda _: {}
         self.add_argument("path", nargs="?", metavar="DATA", help="what to train on (default: a short demo)")
         self.architecture = self.add_argument_group("architecture (taken from a checkpoint)")
         self.recipe = self.add_argument_group("recipe (taken from a checkpoint unless typed)")
@@ -213,7 +217,7 @@ class TrainingParser(Parser):
     def add_presets(self, names: Sequence[str], fill: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
         """`--cfg`. `fill` gives the defaults that follow from it and from the other flags."""
         self.recipe.add_argument("--cfg", "--preset", choices=names, help="a preset, which only fills in defaults")
-        self._fill = fill
+        self.fill = fill
 
     def add_picture_flags(self, resample: str, mirror: bool = False) -> None:
         """The flags that `dataset.Pictures` takes."""

@@ -1,0 +1,22 @@
+"""The installed package. `model`, `distributed` and `errors` import from anywhere; the rest serves the scripts."""
+
+import os
+import sys
+
+
+class _Guide:
+    """The other modules import each other by their bare names, and would find a project's own `model` or `dataset`."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        package, _dot, module = name.partition(".")
+        path = os.path.join(os.path.dirname(__file__), module)
+        ours = module.isidentifier() and (os.path.isdir(path) or os.path.isfile(f"{path}.py"))
+        if package == __name__ and ours and module not in ("model", "distributed", "errors", "__main__"):
+            raise ImportError(
+                f"{name} cannot be imported. To open a checkpoint, use `from {package}.model import load`. To use "
+                f"`{module}`, write `import {module}` and start your script with `python -m {package} my_script.py`."
+            )
+
+
+sys.meta_path.insert(0, _Guide)

@@ -1,0 +1,1 @@
+"""The layers and operators that the networks are made of."""

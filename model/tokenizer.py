@@ -1,0 +1,103 @@
+"""What every tokenizer offers. Extraction, reconstruction, scoring and generators are written against this alone."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Levels = dict[str, Tensor]  # the codes of each level by its name, the coarsest first
+
+
+class Tokenizer(nn.Module):
+    """Pictures [N, C, H, W] in [-1, 1] to codes [N, h, w] on each level, and back. Clips and their codes have a T too.
+
+    A subclass sets `config`, which has `size` and `channels`, and `n_embed`. Then it writes either `to_codes` and
+    `from_codes` for pictures, or the two streams. Each pair follows from the other.
+    """
+
+    config: Any
+    n_embed: int  # the vocabulary: every code is below it
+    video = False  # whether a frame's codes depend on the frames before it
+    time_compression = 1  # frames that share their codes. The first frame always has its own
+
+    def to_codes(self, x: Tensor) -> Levels:
+        return codes_of(self, x)
+
+    def from_codes(self, codes: Levels) -> Tensor:
+        return pixels_of(self, codes)
+
+    def code_stream(self, frames: Iterable[Tensor]) -> Iterator[Levels]:
+        """From frames to frames of codes as they come, so that a video of any length takes constant memory."""
+        return map(self.to_codes, frames)
+
+    def frame_stream(self, codes: Iterable[Levels]) -> Iterator[Tensor]:
+        return map(self.from_codes, codes)
+
+    @property
+    def grids(self) -> dict[str, tuple[int, ...]]:
+        """The height and width of each level's codes, at the config's size."""
+        blank = next(self.parameters()).new_zeros(1, self.config.channels, *self.config.size)
+        with torch.no_grad():
+            return {level: tuple(codes.shape[1:]) for level, codes in self.to_codes(blank).items()}
+
+
+def codes_of(tokenizer: Tokenizer, x: Tensor) -> Levels:
+    """`to_codes` for pictures and clips alike, also where the tokenizer's own takes only pictures."""
+    return next(tokenizer.code_stream([x])) if x.dim() == 4 else stacked(tokenizer.code_stream(x.unbind(2)))
+
+
+def pixels_of(tokenizer: Tokenizer, codes: Levels, length: int | None = None) -> Tensor:
+    """The same for `from_codes`. A clip's true `length` cuts off the frames that only filled its last group."""
+    frames = list(itertools.islice(tokenizer.frame_stream(unstacked(codes)), length))
+    return frames[0] if next(iter(codes.values())).dim() == 3 else torch.stack(frames, 2)
+
+
+def stacked(stream: Iterable[Levels]) -> Levels:
+    frames = list(stream)
+    return {level: torch.stack([codes[level] for codes in frames], 1) for level in frames[0]}
+
+
+def unstacked(codes: Levels) -> Iterator[Levels]:
+    """A clip's codes a frame at a time. A picture is a clip of one frame."""
+    columns = (x.unbind(1) if x.dim() == 4 else [x] for x in codes.values())
+    return (dict(zip(codes, frame)) for frame in zip(*columns))
+
+
+def tokenizer_id(tokenizer: nn.Module) -> str:
+    """Codes, and the priors trained on them, belong to the tokenizer with these very weights."""
+    return digest(tensor for _, tensor in sorted(tokenizer.state_dict().items()))
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    """Tells these values from any others."""
+    total = hashlib.sha256()
+    for tensor in tensors:
+        total.update(tensor.detach().cpu().numpy().tobytes())
+    return total.hexdigest()[:16]
+
+
+def psnr(out: Tensor, image: Tensor) -> Tensor:
+    """Decibels for each of [N, ...] in [-1, 1], with `out` clamped to that range. Equal pictures give 100."""
+    error = (out.float().clamp(-1, 1) - image).square().flatten(1).mean(1)
+    return -10 * torch.log10((error / 4).clamp(min=1e-10))
+
+
+def check_size(size: Sequence[int], cell: int, what: str) -> None:
+    if any(side < cell or side % cell for side in size):
+        sizes = ([cell * max(1, to(side / cell)) for side in size] for to in (math.floor, math.ceil))
+        given, *near = ("x".join(map(str, dict.fromkeys(sides))) for sides in (size, *sizes))
+        near_text = " or ".join(dict.fromkeys(near))
+        raise ValueError(f"size {given} is not a multiple of {cell}, the pixels under {what}. Try {near_text}.")
+
+
+def check_quantizer(quantizer: str, bits: int, levels: Sequence[int]) -> None:
+    if quantizer not in ("vq", "fsq", "lfq"):
+        raise ValueError(f"quantizer must be vq, fsq or lfq, not {quantizer}.")
+    if not 1 <= bits <= 24:
+        raise ValueError(f"bits must be from 1 to 24, not {bits}: the batch entropy visits every code.")
+    if min(levels, default=0) < 2 or math.prod(levels) > 2**24:
+        raise ValueError("levels must each be at least 2, with a product of at most 2^24. Try 8,8,8 or 8,8,8,5,5,5.")

@@ -1,0 +1,1 @@
+"""What every command needs, in training or not: speaking, seeds, loader workers, and sharing out work."""

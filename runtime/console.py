@@ -1,0 +1,51 @@
+"""How a job speaks to its user: once for all ranks, and above the progress bar."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+import distributed as dist
+from errors import UnreadableError
+
+_T = TypeVar("_T")
+
+
+@dist.primary_only
+def notice(text: str) -> None:
+    """Print once for the whole job, above the progress bar."""
+    tqdm.write(text)
+    sys.stdout.flush()
+
+
+def progress_bar(total: int, unit: str, done: int = 0, aside: str | None = None) -> tqdm:
+    """A bar on the primary rank. One for a side job, which `aside` names, shows only during a long wait."""
+    pause = 0.2 if sys.stderr.isatty() else 30  # a batch job's log file needs few lines
+    style: dict[str, Any] = {"mininterval": pause, "maxinterval": 60, "dynamic_ncols": True}
+    style |= {"desc": aside, "delay": max(2, pause), "leave": False} if aside else {}
+    return tqdm(total=total, initial=done, unit=unit, disable=not dist.is_primary(), **style)
+
+
+def counted(items: Iterable[_T], bar: tqdm | None = None) -> Iterator[_T]:
+    """`items`, each with its own extra time in which to be made and used, so that the ranks that wait see progress."""
+    source = iter(items)
+    while True:
+        with dist.extra_time():
+            try:
+                item = next(source)
+            except StopIteration:
+                return
+            yield item
+        if bar is not None:
+            bar.update()
+
+
+@contextmanager
+def leaving_out() -> Iterator[None]:
+    """A sample that turns out to be unreadable is named, by whichever rank met it, and the work goes on."""
+    try:
+        yield
+    except UnreadableError as error:
+        tqdm.write(f"{error}; left out")

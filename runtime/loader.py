@@ -1,0 +1,108 @@
+"""The worker processes that read samples."""
+
+import atexit
+import multiprocessing
+import multiprocessing.resource_tracker
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from errors import UnreadableError
+
+from .seeds import derive, seed_all
+
+_TRIES = 64  # unreadable samples in a row that stop a run
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)  # they ask for a stop
+
+Errand = list[tuple[int, int]]  # a micro-batch: each sample's index, and the seed for its crop and flip
+
+
+@dataclass
+class Reader(Dataset):
+    """Reads an errand into (batch, the indices read, why others were not). Unreadable samples are replaced or left."""
+
+    data: Any
+    replace: bool
+
+    def __getitem__(self, errand: Errand) -> tuple[Any, list[int], list[str]]:
+        samples, indices, failures = [], [], []
+        for index, seed in errand:
+            for attempt in range(_TRIES if self.replace else 1):
+                seed_all(None, seed, attempt)
+                try:
+                    samples.append(self.data[index])
+                    indices.append(index)
+                    break
+                except UnreadableError as error:
+                    failures.append(str(error))
+                    index = derive(seed, "instead", attempt) % len(self.data)
+        return default_collate(samples) if samples else None, indices, failures
+
+
+def _end_with_parent(_: int) -> None:
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+@contextmanager
+def in_workers(reader: Dataset, tasks: Iterable, workers: int, ahead: int = 2, pin: bool = False) -> Iterator[Iterator]:
+    """`reader[task]` for each task in order, from workers that outlive a stop signal but not their parent."""
+    if workers and multiprocessing.get_start_method() != "fork":
+        multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock the signals
+    # Launchers signal the workers too, and a dead worker would end the rank before it has saved.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            loader = DataLoader(
+                reader,
+                batch_size=None,
+                sampler=tasks,
+                num_workers=workers,
+                collate_fn=_unchanged,
+                pin_memory=pin,
+                worker_init_fn=_end_with_parent,
+                prefetch_factor=ahead if workers else None,
+                generator=torch.Generator(),  # or it would draw from the global one
+            )
+            iterator = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    close = getattr(iterator, "_shutdown_workers", lambda: None)
+    atexit.register(close)  # multiprocessing's own clean-up would wait for SIGTERM to work
+    try:
+        yield iterator
+    finally:
+        atexit.unregister(close)
+        close()
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Pictures travel as uint8, and become channels-last floats in [-1, 1] on the device."""
+
+    def move(tensor: Tensor) -> Tensor:
+        tensor = tensor.to(device, non_blocking=True)
+        if tensor.dtype != torch.uint8 or tensor.dim() not in (4, 5):
+            return tensor
+        layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+        return tensor.to(torch.float32, memory_format=layout).div_(127.5).sub_(1)
+
+    return tree_map_only(Tensor, move, batch)

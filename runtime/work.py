@@ -1,0 +1,151 @@
+"""Dealing work to the ranks, and putting their results together in the samples' order."""
+
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import distributed as dist
+from errors import UserError
+
+from .console import counted, progress_bar
+from .loader import Reader, in_workers, to_device
+
+_MESSAGE_CELLS = 2**22  # numbers in one collective, which may copy them
+_PROBES = 32
+
+
+def spread(length: int, count: int) -> list[int]:
+    """Up to `count` indices, evenly spaced below `length`."""
+    count = min(length, count)
+    return [index * length // count for index in range(count)]
+
+
+def shares(count: int, size: int = 1) -> list[range]:
+    """This rank's pieces of `range(count)`, which is cut in the same places on any number of ranks."""
+    starts = range(dist.get_rank() * size, count, dist.get_world_size() * size)
+    return [range(start, min(start + size, count)) for start in starts]
+
+
+def read_in_order(
+    data: Any, batch: int, device: torch.device, workers: int = 0, failures: list[str] | None = None
+) -> Iterator[tuple[list[int], Any]]:
+    """This rank's share of `data`, each sample once over all ranks, as (indices, batch on the device).
+
+    An unreadable sample is left out. The reason goes into `failures`, or is printed if there is no such list.
+    """
+    tasks = ([(index, index) for index in part] for part in shares(len(data), batch))
+    with in_workers(Reader(data, replace=False), tasks, workers, pin=device.type == "cuda") as results:
+        for samples, indices, failed in counted(results):
+            if failures is not None:
+                failures += failed
+            elif failed:
+                tqdm.write("\n".join(f"{failure}; left out" for failure in failed))
+            if indices:
+                yield indices, to_device(samples, device)
+
+
+def mostly_unreadable(failures: Sequence[str]) -> UserError:
+    examples = "".join(f"\n  {failure}" for failure in list(dict.fromkeys(failures))[:3])
+    return UserError(f"most of the data is unreadable. Repair or remove these files and their like:{examples}")
+
+
+def check_readable(data: Any) -> list[str]:
+    """Refuse data that is mostly unreadable, going by samples from all over it. Returns the failures met."""
+    if len(data) == 0:
+        raise UserError("the dataset is empty.")
+    probes, failures = spread(len(data), _PROBES), list[str]()
+    for tried, index in enumerate(probes, 1):
+        failures += Reader(data, replace=False)[[(index, index)]][2]
+        if len(failures) > len(probes) / 2:
+            raise mostly_unreadable(failures)
+        if tried - len(failures) >= len(probes) / 2:
+            break
+    return failures
+
+
+@dataclass
+class Work:
+    """Where a job outside a training loop runs, and how much of it at a time."""
+
+    device: torch.device
+    batch: int = 16
+    workers: int = 0
+    _named: set[str] = field(default_factory=set)
+
+    def deal(self, count: int, what: str, size: int | None = None) -> Iterator[range]:
+        """This rank's `shares`, with a progress bar."""
+        parts = shares(count, size or self.batch)
+        with progress_bar(len(parts), "batch", aside=what) as bar:
+            yield from counted(parts, bar)
+
+    def read(self, data: Any, what: str) -> Iterator[tuple[list[int], Any]]:
+        """`read_in_order`, with a progress bar. An unreadable sample is named once, however often it is read."""
+        failures: list[str] = []
+        with progress_bar(len(shares(len(data), self.batch)), "batch", aside=what) as bar:
+            yield from counted(read_in_order(data, self.batch, self.device, self.workers, failures), bar)
+        for failure in sorted(set(failures) - self._named):
+            tqdm.write(f"{failure}; left out")
+        self._named.update(failures)
+
+    def pictures(self, data: Any, what: str) -> Iterator[tuple[list[int], Tensor]]:
+        """The same without the labels, if there are any."""
+        for indices, batch in self.read(data, what):
+            yield indices, batch if isinstance(batch, Tensor) else batch[0]
+
+
+class Table:
+    """A row for each of `count` samples, filled in by whichever rank has that sample. It lives on the CPU."""
+
+    def __init__(self, count: int) -> None:
+        self._filled = torch.zeros(count, dtype=torch.int32)
+        self._rows: Tensor | None = None
+
+    def put(self, indices: Sequence[int], rows: Tensor) -> None:
+        if self._rows is None:
+            self._rows = torch.zeros(len(self._filled), *rows.shape[1:], dtype=rows.dtype)
+        self._rows[list(indices)] = rows.cpu()
+        self._filled[list(indices)] = 1
+
+    def gather(self) -> Tensor:
+        """All ranks' rows in order, without those that nobody filled. Adding zeros changes no bit."""
+        rows, filled = summed(self._rows), dist.all_reduce(self._filled).bool()
+        return torch.zeros(0) if rows is None else rows if filled.all() else rows[filled]
+
+
+def summed(tensor: Tensor | None) -> Tensor | None:
+    """The sum over the ranks, on the CPU and in place. A rank that had no sample gives None."""
+    kinds = dist.all_gather(None if tensor is None else (tuple(tensor.shape), tensor.dtype))
+    if not (kind := next(filter(None, kinds), None)):
+        return None
+    total = torch.zeros(kind[0], dtype=kind[1]) if tensor is None else tensor.cpu().contiguous()
+    for piece in total.view(-1).split(_MESSAGE_CELLS):
+        dist.all_reduce(piece)
+    return total
+
+
+@contextmanager
+def measuring(device: torch.device) -> Iterator[None]:
+    """Full float32 and no gradients. Afterwards, every random generator is where it was."""
+    # Not `allow_tf32`, which cannot be read once a script has set these.
+    conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    matmul = torch.backends.cuda.matmul
+    before = conv.fp32_precision, matmul.fp32_precision, random.getstate(), np.random.get_state()
+    conv.fp32_precision = matmul.fp32_precision = "ieee"  # TF32's rounding is larger than the step of path length
+    try:
+        generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
+        # Parts of the compiler do read `allow_tf32`. If it is not loaded, nothing is compiled.
+        eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+        with eager, generators, torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        conv.fp32_precision, matmul.fp32_precision = before[:2]
+        random.setstate(before[2])
+        np.random.set_state(before[3])

@@ -1,0 +1,107 @@
+"""New samples from seeds, by any network that has a `generate` method."""
+
+import inspect
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import distributed as dist
+from checkpoints import Trained
+from errors import UserError
+from runtime.console import notice
+from runtime.work import Work
+from training import flags
+
+from .output import Output, is_folder
+from .way import Way, flag
+
+
+@dataclass(kw_only=True)
+class Options:
+    """How a generator draws.
+
+    Each goes to the argument of its name in the network's `generate`, and is refused where there is none.
+    """
+
+    truncation: float | None = flag(
+        "GAN: 1, the default, leaves w alone; 0 is the mean picture", names=("--truncation", "--trunc"), type=flags.real
+    )
+    temperature: float | None = flag("1 by default; 0 takes the likeliest code", names=["--temp"], type=flags.weight)
+    top_k: int | None = flag("draw among this many likeliest codes; 0 for all", type=flags.natural)
+    top_p: float | None = flag("draw among the likeliest codes that reach this probability", type=flags.fraction)
+
+    def options(self, model: Trained) -> dict[str, Any]:
+        """Those that the network takes, with its own defaults where no flag is given."""
+        taken, chosen = inspect.signature(model.network.generate).parameters, {}
+        for own in fields(Options):
+            if (value := getattr(self, own.name)) is not None and own.name not in taken:
+                name = (own.metadata["names"] or [f"--{own.name}"])[0]
+                raise UserError(f"{name} does not apply to {model}. Drop it.")
+            if own.name in taken:
+                chosen[own.name] = taken[own.name].default if value is None else value
+        return chosen
+
+
+@dataclass(kw_only=True)
+class Seeded(Options, Way):
+    """New samples."""
+
+    seeds: list[int] | None = flag("one for each sample, as in 0-7,85 (default: from 0 up)", type=flags.ranges)
+    label: str | None = flag("a class, by name or number (default: each in turn)", names=("--label", "--class"))
+    columns: int | None = flag("of the grid, if OUT is one file (default: a square)", type=flags.positive)
+    fps: float | None = flag("frames a second of an animation (default: as in the data, or 25)", type=flags.rate)
+
+    def idle(self, model: Trained) -> Iterable[tuple[str, object, str]]:
+        yield "columns", is_folder(self.out), f"to a folder, which {self.out} is"
+
+    def chosen_seeds(self, default_count: int) -> Sequence[int]:
+        if self.seeds and self.n_sample:
+            raise UserError("--seeds and --n_sample both say how many samples. Give one.")
+        return self.seeds or range(self.n_sample or default_count)
+
+    def labels(self, model: Trained, seeds: Sequence[int]) -> Tensor:
+        label, count = choose_label(self.label, model), len(model.classes)
+        if label is None and count:
+            notice(f"No --label, so a seed takes the class seed % {count}.")
+        return torch.tensor([seed % max(1, count) if label is None else label for seed in seeds])
+
+
+@dataclass(kw_only=True)
+class Draw(Seeded):
+    title = "new samples"
+
+    def suits(self, model: Trained) -> bool:
+        return hasattr(model.network, "generate")
+
+    def run(self, model: Trained, work: Work) -> None:
+        options, seeds = self.options(model), self.chosen_seeds(work.batch if model.file["kind"] == "priors" else 16)
+        labels = self.labels(model, seeds)
+        output = Output(self.out, seed_stems(seeds), self.format, self.fps or (model.codes_from or {}).get("fps", 25))
+        for part in work.deal(len(seeds), "samples", min(work.batch, math.ceil(len(seeds) / dist.get_world_size()))):
+            output.add(part, model.draw(seeds[part.start : part.stop], labels[part.start : part.stop], **options))
+        output.finish(self.columns)
+
+
+def seed_stems(seeds: Sequence[int]) -> list[str]:
+    """File names that sort by seed."""
+    digits = max(6, len(str(max(seeds))))
+    return [f"seed{seed:0{digits}d}" for seed in seeds]
+
+
+def choose_label(label: str | None, model: Trained) -> int | None:
+    """`--label` as a number. A class's name comes before a number that looks the same."""
+    names, path = model.classes, model.file["path"]
+    if label is None:
+        return None
+    if not names:
+        raise UserError(f"--label {label}: {path} was trained without labels. Drop the flag.")
+    if label in names:
+        return names.index(label)
+    if label.isdecimal() and int(label) < len(names):
+        return int(label)
+    named = f", or {', '.join(names[:20])}" if names[0] != "0" else ""
+    raise UserError(f"--label {label} is not a class of {path}. Give 0 to {len(names) - 1}{named}.")

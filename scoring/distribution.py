@@ -1,0 +1,64 @@
+"""Scores that compare two sets of features. The ranks share whatever grows with the square of the samples."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from runtime.work import Table, Work
+
+from . import metrics
+from .statistics import Statistics
+
+_CELLS = 2**24  # distances held at once: 64 MB
+_PUBLISHED = {"fd_inception": "fid", "rfd_inception": "rfid", "kd_inception": "kid"}
+_PUBLISHED |= {"score_inception": "inception_score", "perceptual_lpips": "lpips", "ppl_lpips": "ppl"}
+
+
+def named(score: str, network: str) -> str:
+    """Only the published network earns the published name."""
+    return _PUBLISHED.get(f"{score}_{network}", f"{score}_{network}")
+
+
+def frechet(real: Statistics, fake: Statistics) -> float:
+    return metrics.frechet_distance(real.moments, fake.moments) if min(real.size, fake.size) > 1 else math.nan
+
+
+def compare(real: Statistics, fake: Statistics, network: str, work: Work) -> dict[str, float]:
+    """A score that needs more samples than there are is NaN."""
+    x, y, nothing = real.rows.to(work.device), fake.rows.to(work.device), torch.tensor([math.nan])
+    fewest = min(len(x), len(y))
+    scores = {named("fd", network): frechet(real, fake)}
+    scores |= _with_spread(named("kd", network), _kernel_distances(x, y, work) if fewest > 1 else nothing)
+    scores[named("precision", network)] = _inside(y, x, work) if fewest > metrics.NEIGHBOUR else math.nan
+    scores[named("recall", network)] = _inside(x, y, work) if fewest > metrics.NEIGHBOUR else math.nan
+    if len(fake.logits):
+        splits = metrics.inception_score(fake.logits) if len(fake.logits) >= 2 * metrics.SPLITS else nothing
+        scores |= _with_spread(named("score", network), splits)
+    return scores
+
+
+def _with_spread(name: str, values: Tensor) -> dict[str, float]:
+    return {name: float(values.mean())} | ({f"{name}_std": float(values.std(correction=0))} if len(values) > 1 else {})
+
+
+def _kernel_distances(real: Tensor, fake: Tensor, work: Work) -> Tensor:
+    subsets = metrics.kernel_subsets(len(fake), len(real))
+    table = Table(len(subsets))
+    for (n,) in work.deal(len(subsets), "kernel distance", 1):
+        table.put([n], metrics.kernel_distance(fake[subsets[n][0]], real[subsets[n][1]])[None])
+    return table.gather()
+
+
+def _inside(points: Tensor, centres: Tensor, work: Work) -> float:
+    """The share of `points` that some centre has within reach of its k-th neighbour (Kynkäänniemi et al. 2019)."""
+    norms, size = torch.linalg.vector_norm(centres, dim=1).square(), max(1, _CELLS // len(centres))
+    radii, hits = Table(len(centres)), Table(len(points))
+    for part in work.deal(len(centres), "neighbours", size):
+        distances = metrics.squared_distances(centres[part.start : part.stop], centres, norms)
+        radii.put(part, distances.topk(metrics.NEIGHBOUR + 1, largest=False).values[:, -1])  # the nearest is itself
+    reach = radii.gather().to(work.device)
+    for part in work.deal(len(points), "precision and recall", size):
+        distances = metrics.squared_distances(points[part.start : part.stop], centres, norms)
+        hits.put(part, (distances <= reach).any(1).double())
+    return float(hits.gather().mean())

@@ -1,0 +1,196 @@
+"""`Scorer` holds the networks and the real data's statistics, and scores whatever it is shown against them."""
+
+import math
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import distributed as dist
+from errors import UserError
+from model import Generator, Tokenizer, psnr
+from model.tokenizer import codes_of, pixels_of
+from runtime.console import notice
+from runtime.work import Work, measuring, summed
+
+from .distribution import compare, frechet, named
+from .features import InceptionFeatures, Thumbnails
+from .generator import labels_like
+from .metrics import NEIGHBOUR, SPLITS, code_use, ssim
+from .networks import load_distance, load_features
+from .statistics import KEPT, Collector, Statistics, collect, content, describe, frames, of_dataset
+
+_ENOUGH = 10_000  # the least that Heusel et al. 2017 advise
+
+
+def batch_for(*sides: int) -> int:
+    """How many samples of this shape to score at a time."""
+    return max(1, min(64, 2**21 // math.prod(sides)))
+
+
+class Scorer:
+    """Scores against `data`, with the networks that `features` and `perceptual` name. Making it loads them.
+
+    `Scorer(data=pictures, features="resnet18")` needs no flags. A training script passes its `args`, which then give
+    the features, device and workers. With `data` None there is nothing to score, and nothing is loaded.
+    A `generative` model's samples have no other score, so with no network they are compared as thumbnails.
+    `classes` are a conditional generator's.
+    """
+
+    def __init__(
+        self,
+        args: Namespace | None = None,
+        data: Any = None,
+        *,
+        generative: bool = False,
+        classes: Sequence[str] = (),
+        features: str | None = "none",
+        perceptual: str | None = "none",
+        device: torch.device | str = "cpu",
+        batch: int = 16,
+        workers: int = 0,
+    ) -> None:
+        if args is not None:
+            features, device, workers = args.features, args.device, args.workers
+            batch = batch_for(*getattr(args, "size", None) or (256, 256), getattr(args, "frames", None) or 1)
+        self.data, self.work, self._warned = data, Work(torch.device(device), batch, workers), False
+        self.features = None if data is None else load_features(features, self.work.device)
+        if perceptual is None and not isinstance(self.features, InceptionFeatures):
+            perceptual = features  # one flag picks both networks, or neither. Inception's usual companion is LPIPS
+        self.distance = None if data is None else load_distance(perceptual, self.work.device)
+        if generative and self.features is None:
+            self.features = Thumbnails()
+        self._counts: dict[str, int] = {}
+        self._labels = None  # found now, so that classes which do not match are refused before training
+        if generative and data is not None:
+            self._labels = labels_like(data, classes, len(classes), min(len(data), KEPT))
+
+    @property
+    def measure(self) -> str:
+        """The name of the Fréchet distance, such as `fid`. It is empty if there is no network."""
+        return named("fd", self.features.name) if self.features else ""
+
+    def reconstructions(self, n_embed: int = 0) -> "Reconstructions":
+        """A fresh tally for one pass of a tokenizer over the data."""
+        return Reconstructions(self, n_embed)
+
+    def samples(self, count: int, batches: Iterable[tuple[Sequence[int], Tensor]]) -> dict[str, float]:
+        """The scores of `count` pictures, of which this rank has `batches` of (indices, pictures)."""
+        assert self.features is not None
+        with measuring(self.work.device):
+            real, fake = self._real, collect(self.features, count, batches, logits=True)
+            self._count(real, fake)
+            return compare(real, fake, self.features.name, self.work)
+
+    def tokenizer(self, tokenizer: Tokenizer, prefix: str = "") -> dict[str, float]:
+        """The scores of its reconstructions of the data, and of its use of the codes."""
+        tally = self.reconstructions(tokenizer.n_embed)
+        with measuring(self.work.device):
+            for _, x in self.work.pictures(self.data, "reconstructions"):
+                codes = codes_of(tokenizer, x)
+                out = pixels_of(tokenizer, codes, x.shape[2] if x.dim() == 5 else 1)
+                tally.add(out, x, **{level if len(codes) > 1 else "code": own for level, own in codes.items()})
+        return tally.finish(prefix)
+
+    def drawn(self, draw: Callable[..., Tensor], seeds: Sequence[int], labels: Tensor) -> dict[str, float]:
+        """The scores of `draw(seeds, labels)`. A sample follows from its seed, whatever its batch or rank."""
+        parts = self.work.deal(len(seeds), "samples")
+        return self.samples(len(seeds), ((x, draw(seeds[x.start : x.stop], labels[x.start : x.stop])) for x in parts))
+
+    def generator(self, g: Any, prefix: str = "") -> dict[str, float]:
+        """The scores of as many samples from `g.generate` as the data has, up to 50,000, always with the same seeds."""
+        assert self._labels is not None
+        draw = partial(g.generate, noise="random") if isinstance(g, Generator) else g.generate  # as is published
+        scores = self.drawn(draw, range(len(self._labels)), self._labels.to(self.work.device))
+        return {prefix + name: score for name, score in scores.items()}
+
+    def redrawn(self, draw: Callable[[Any, Sequence[int]], Tensor], prefix: str = "") -> dict[str, float]:
+        """For codes: `draw(batch, seeds)` gives their pictures, then as many of a prior's. Empty with no network."""
+        if self.features is None:
+            return {}
+        sides = Collector(self.features), Collector(self.features)
+        with measuring(self.work.device):
+            for indices, batch in self.work.read(self.data, "samples"):
+                for side, images in zip(sides, draw(batch, indices).chunk(2)):
+                    side.add(images)
+            real, fake = (side.finish() for side in sides)
+        self._count(real, fake)
+        return {prefix + self.measure: frechet(real, fake)}
+
+    @cached_property
+    def _content(self) -> str:
+        return content(self.data, self.work)
+
+    @cached_property
+    def _real(self) -> Statistics:
+        assert self.features is not None
+        return of_dataset(self.data, self._content, self.features, self.work)
+
+    def _count(self, of_data: Statistics, of_samples: Statistics) -> None:
+        real, fake = of_data.size, of_samples.size
+        self._counts = {"n_real": real, "n_sample": fake}
+        if min(real, fake) < _ENOUGH and not self._warned:
+            self._warned, width = True, len(of_data.moments) - 1
+            text = (
+                f"warning: {real:,} real and {fake:,} made pictures are too few for a Fréchet distance to publish, "
+                "which takes 50,000. With fewer it is too high, so compare it only at the same counts."
+            )
+            if min(real, fake) <= width:
+                text += f" Its covariance of {width} features is singular."
+            if min(real, fake) < 2 * SPLITS:
+                text += f" Distances need 2, precision and recall {NEIGHBOUR + 1}, a classifier's score {2 * SPLITS}."
+            notice(text)
+
+    def settings(self) -> dict[str, Any]:
+        networks = {"features": describe(self.features), "perceptual": describe(self.distance)}
+        return {"data_hash": self._content, **self._counts, **networks}
+
+
+class Reconstructions:
+    """`add` this rank's batches, then `finish` on all ranks. Each picture, or frame of a clip, weighs the same."""
+
+    def __init__(self, scorer: Scorer, n_embed: int) -> None:
+        self._scorer, self._n_embed, self._count = scorer, n_embed, 0
+        self._sums: dict[str, list[Tensor]] = defaultdict(list)
+        self._codes: dict[str, Tensor] = {}
+        self._collector = scorer.features and Collector(scorer.features)
+
+    def add(self, out: Tensor, image: Tensor, **codes: Tensor) -> None:
+        """Pictures [N, C, H, W] or clips [N, C, T, H, W] in [-1, 1], and the codes of each level by its name."""
+        out, image, distance = frames(out).float().clamp(-1, 1), frames(image), self._scorer.distance
+        self._count += len(image)
+        with measuring(image.device):
+            scores = {"psnr": psnr(out, image), "ssim": ssim(out, image)}
+            if distance is not None:
+                name = named("perceptual", distance.name)
+                scores[name] = torch.cat([distance(*pair) for pair in zip(out.split(16), image.split(16))])
+            if self._collector:
+                self._collector.add(out)
+        for name, values in scores.items():
+            self._sums[name].append(values.double().sum())
+        for level, seen in codes.items():
+            self._codes[level] = self._codes.get(level, 0) + seen.flatten().cpu().bincount(minlength=self._n_embed)
+
+    def finish(self, prefix: str = "") -> dict[str, float]:
+        scorer, mine = self._scorer, {name: torch.stack(sums).tolist() for name, sums in self._sums.items()}
+        ranks = dist.all_gather((self._count, mine, list(self._codes)))
+        if not (count := sum(count for count, _, _ in ranks)):
+            raise UserError(f"none of the samples in {scorer.data} can be read. Repair them.")
+        _, names, levels = max(ranks, key=lambda rank: rank[0])
+        # fsum is exact, so the result does not depend on which rank had which batch.
+        scores = {name: math.fsum(x for _, sums, _ in ranks for x in sums.get(name, ())) / count for name in names}
+        for level in levels:
+            counts = summed(self._codes.get(level))
+            assert counts is not None
+            scores[f"{level}_use"], scores[f"{level}_perplexity"] = code_use(counts)
+        scorer._counts = {"n_real": count, "n_sample": count}
+        if self._collector and scorer.features:
+            with measuring(scorer.work.device):
+                real, fake = scorer._real, self._collector.finish()
+            scorer._count(real, fake)
+            scores[named("rfd", scorer.features.name)] = frechet(real, fake)
+        return {prefix + name: score for name, score in scores.items()}

@@ -1,0 +1,127 @@
+"""Reading and writing an LMDB whose key `length` counts its rows."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from distributed.checkpoint import staged
+from errors import UserError
+
+FORMAT = 1
+
+# lmdb refuses a second open of one path in a process, also after a fork, so readers share one handle for each file.
+_handles: dict[tuple[int, int], Any] = {}
+
+
+def _close_handles() -> None:
+    while _handles:
+        _handles.popitem()[1].close()
+
+
+os.register_at_fork(after_in_child=_close_handles)
+
+
+def is_lmdb(path: str) -> bool:
+    return os.path.isfile(os.path.join(path, "data.mdb"))
+
+
+class Reader:
+    """It holds no handle of its own, so it can be sent to workers."""
+
+    def __init__(self, path: str, writer: str) -> None:
+        import lmdb
+
+        self.path = path
+        rebuild = f"Build it again with {writer}."
+        try:
+            stat = os.stat(os.path.join(path, "data.mdb"))
+            self._file = (stat.st_dev, stat.st_ino)
+            handle = self._handle()
+            if stat.st_size < (handle.info()["last_pgno"] + 1) * handle.stat()["psize"]:
+                raise UserError(f"{path} is cut short. Copy it again. Or: {rebuild}")  # reading on would be a SIGBUS
+            length = self.get("length")
+            self.meta: dict[str, Any] = json.loads(self.get("meta") or b"{}")
+            if length is None:
+                raise UserError(f"{path} is incomplete: it has no `length` key, which is written last. {rebuild}")
+            self.length = int(length)
+        except (lmdb.Error, OSError, ValueError) as error:
+            raise UserError(f"{path} cannot be read as an LMDB ({error}). {rebuild}") from error
+        if self.length < 1:
+            raise UserError(f"{path} has no rows. {rebuild}")
+        if self.meta.get("format", FORMAT) > FORMAT:
+            raise UserError(
+                f"{path} was written by a newer Lockstep, in format {self.meta['format']}. Update this one."
+            )
+
+    def _handle(self) -> Any:
+        import lmdb
+
+        if self._file not in _handles:
+            _handles[self._file] = lmdb.open(self.path, readonly=True, lock=False, readahead=False)
+        return _handles[self._file]
+
+    def get(self, key: str) -> bytes | None:
+        import lmdb
+
+        try:
+            with self._handle().begin() as transaction:
+                return transaction.get(key.encode())
+        except lmdb.Error as error:
+            raise ValueError(str(error)) from error
+
+    def key_from(self, key: bytes) -> bytes | None:
+        """The first key that is not below `key`."""
+        with self._handle().begin() as transaction:
+            cursor = transaction.cursor()
+            return cursor.key() if cursor.set_range(key) else None
+
+
+class Writer:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._pending: list[tuple[bytes, bytes]] = []
+        self._bytes = 0
+        self.length = 0
+
+    def add_row(self, entries: dict[str, bytes]) -> None:
+        self.length += 1
+        self._pending += [(key.encode(), value) for key, value in entries.items()]
+        self._bytes += sum(map(len, entries.values()))
+        if self._bytes > 2**24:
+            self._commit()
+
+    def _commit(self) -> None:
+        import lmdb
+
+        while self._pending:
+            try:
+                with self._handle.begin(write=True) as transaction:
+                    transaction.cursor().putmulti(self._pending)
+                self._pending, self._bytes = [], 0
+            except lmdb.MapFullError:  # a huge map from the start fails under limits on file size or address space
+                self._handle.set_mapsize(2 * self._handle.info()["map_size"])
+
+    def finish(self, meta: dict[str, Any]) -> None:
+        self._pending += [(b"meta", json.dumps({"format": FORMAT, **meta}).encode()), (b"length", b"%d" % self.length)]
+        self._commit()
+        self._handle.sync(True)
+
+
+@contextmanager
+def writing(path: str, flag: str, meta: dict[str, Any]) -> Iterator[Writer]:
+    """Build an LMDB under a hidden name, and give it the name `path` once it is whole."""
+    import lmdb
+
+    target = Path(path).resolve()
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"{flag} {path} exists already. Remove it, or choose another name.")
+        with staged(target) as partial, lmdb.open(str(partial), map_size=2**20, lock=False, sync=False) as handle:
+            writer = Writer(handle)
+            yield writer
+            writer.finish(meta)
+    except (lmdb.Error, OSError) as error:
+        raise UserError(f"cannot write {flag} {path}: {getattr(error, 'strerror', None) or error}") from error

@@ -1,0 +1,66 @@
+"""Generated pictures that need no download: a coloured shape on a gradient, labelled by its shape."""
+
+import io
+import random
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from .base import Source
+
+
+class Demo(Source):
+    path = "demo"
+    classes = ("circle", "square", "triangle")
+
+    def __init__(self, size: tuple[int, int]) -> None:
+        self._size = size
+
+    def __len__(self) -> int:
+        return 1024
+
+    def name(self, index: int) -> str:
+        return f"{self.classes[self.label(index)]}/{index:04d}.png"
+
+    def label(self, index: int) -> int:
+        return index % len(self.classes)
+
+    def read(self, index: int) -> bytes:
+        draw = random.Random(index).random  # the one method whose sequence Python promises to keep
+        height, width = (2 * side for side in self._size)  # drawn large, for smooth edges
+        sky, ground, colour = (np.array([draw(), draw(), draw()]) for _ in range(3))
+        column = np.linspace(20 + 110 * sky, 20 + 110 * ground, height).astype(np.uint8)
+        image = Image.fromarray(column[:, None]).resize((width, height), Image.Resampling.NEAREST)
+        circle = (width * (0.3 + 0.4 * draw()), height * (0.3 + 0.4 * draw()), min(height, width) * (2 + draw()) / 9)
+        fill = tuple(int(255 * part / colour.max()) for part in colour)
+        ImageDraw.Draw(image).regular_polygon(circle, (40, 4, 3)[self.label(index)], 360 * draw(), fill)
+        file = io.BytesIO()
+        image.reduce(2).save(file, "PPM")
+        return file.getvalue()
+
+    def fingerprint(self) -> str:
+        return "demo"
+
+
+class DemoCodes(Dataset[tuple[Tensor, Tensor, Tensor]]):
+    """Codes that need no VQ-VAE: the demo's pictures at 4 and 8 pixels, with two bits for each colour."""
+
+    n_embed, tokenizer, uniform = 64, None, True
+
+    def __init__(self, labels: bool | None) -> None:
+        self._pictures, self.grids = Demo((8, 8)), {"top": (4, 4), "bottom": (8, 8)}
+        self.classes = list(Demo.classes) if labels is not False else []
+
+    def __len__(self) -> int:
+        return len(self._pictures)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        picture = self._pictures.picture(range(len(self))[index], 3)
+        top, bottom = (torch.from_numpy(np.asarray(picture.reduce(n)) // 64 @ np.array([16, 4, 1])) for n in (2, 1))
+        return top, bottom, torch.tensor(self._pictures.label(index) if self.classes else 0)
+
+    def fingerprint(self) -> str:
+        return "demo"

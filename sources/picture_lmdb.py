@@ -1,0 +1,56 @@
+"""Pictures in an LMDB, under rosinality's keys such as `32-00000`."""
+
+import json
+from typing import Any
+
+import media
+from errors import UserError
+
+from .base import Label, Source
+from .database import Reader
+
+
+def row_entries(index: int, pictures: dict[tuple[int, int], bytes], name: str, label: Label) -> dict[str, bytes]:
+    entries = {f"{media.format_size(size)}-{index:05d}": data for size, data in pictures.items()}
+    return {**entries, f"info-{index:05d}": json.dumps({"name": name, "label": label}).encode()}
+
+
+class PictureLMDB(Source):
+    def __init__(self, path: str, size: tuple[int, int]) -> None:
+        self.path, self._size = path, media.format_size(size)
+        self._reader = Reader(path, "prepare_data.py")
+        self.classes = self._reader.meta.get("classes", [])
+        sizes = self._sizes()
+        if not sizes:
+            raise UserError(f"{path} holds no pictures. Is it an LMDB of codes? Give one that prepare_data.py wrote.")
+        if self._size not in sizes:
+            raise UserError(
+                f"--size {self._size} is not stored in {path}, which has {', '.join(sizes)}. "
+                "Choose one of those, or run prepare_data.py with this size."
+            )
+
+    def _sizes(self) -> list[str]:
+        """Upstream records them in the keys alone, so hop from each prefix to the next."""
+        sizes, key = [], self._reader.key_from(b"0")
+        while key and key[:1].isdigit() and b"-" in key:
+            prefix = key.partition(b"-")[0]
+            sizes.append(prefix.decode(errors="replace"))
+            key = self._reader.key_from(prefix + b".")
+        return sorted(sizes, key=lambda size: (len(size), size))
+
+    def _info(self, index: int) -> dict[str, Any]:
+        return json.loads(self._reader.get(f"info-{index:05d}") or b"{}")
+
+    def __len__(self) -> int:
+        return self._reader.length
+
+    def name(self, index: int) -> str:
+        return self._info(index).get("name", f"{self._size}-{index:05d}")
+
+    def label(self, index: int) -> Label:
+        return self._info(index)["label"] if self.classes else 0
+
+    def read(self, index: int) -> bytes:
+        if (data := self._reader.get(f"{self._size}-{index:05d}")) is None:
+            raise ValueError("its key is missing")
+        return data

@@ -1,0 +1,143 @@
+"""Means over ranks and steps, and where they go: log.jsonl, TensorBoard and wandb."""
+
+import json
+import math
+import os
+import uuid
+from argparse import Namespace
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import distributed as dist
+import media
+from distributed.checkpoint import replacing
+from errors import UserError, blame_writing, import_extra
+from runtime.console import notice
+
+Row = dict[str, float | None]
+
+
+class Means:
+    """Values wait on their device until a row is due, so logging them never holds up the GPU."""
+
+    def __init__(self, totals: dict[str, list[float]]) -> None:
+        self.totals = totals  # for each name, the sum and count over all ranks since the last row
+        self.failures: list[str] = []  # unreadable samples that this rank has met
+        self._named: set[str] = set()
+        self._waiting: dict[str, list[tuple[Tensor | float, int, bool]]] = defaultdict(list)
+
+    def add(self, name: str, value: Tensor | float, drop_non_finite: bool) -> None:
+        total, count = (value.detach().double().sum(), value.numel()) if isinstance(value, Tensor) else (value, 1)
+        self._waiting[name].append((total, count, drop_non_finite))
+
+    def gather(self) -> None:
+        """Add up what all ranks have logged, and name each unreadable sample once."""
+        mine = {}
+        for name, entries in self._waiting.items():
+            device = next((x.device for x, *_ in entries if isinstance(x, Tensor) and not x.is_cpu), None)
+            sums = torch.stack([torch.as_tensor(x, dtype=torch.float64, device=device) for x, *_ in entries]).tolist()
+            mine[name] = [(x, count) for x, (_, count, drop) in zip(sums, entries) if math.isfinite(x) or not drop]
+        ranks = dist.all_gather((mine, set(self.failures)))
+        self._waiting.clear()
+        self.failures.clear()
+
+        for name in dict.fromkeys(name for values, _ in ranks for name in values):
+            pairs = [self.totals.get(name, (0, 0)), *(pair for values, _ in ranks for pair in values.get(name, []))]
+            # fsum is exact, so the result does not depend on which rank had which value.
+            total = math.fsum(x if math.isfinite(x) else math.nan for x, _ in pairs)
+            self.totals[name] = [total, sum(count for _, count in pairs)]
+        for failure in sorted({failure for _, failures in ranks for failure in failures} - self._named):
+            self._named.add(failure)
+            notice(f"{failure}; it is not used")
+
+    def take(self) -> Row:
+        """The means since the last call. JSON has no NaN, so a mean that is not finite is None."""
+        totals, self.totals = self.totals, {}
+        return {
+            name: total / count if count and math.isfinite(total) else None for name, (total, count) in totals.items()
+        }
+
+
+def check_extras(args: Namespace) -> None:
+    if args.tensorboard and dist.is_primary():
+        import_extra("tensorboard", "tensorboard", "--tensorboard")
+    if args.wandb and dist.is_primary():
+        import_extra("wandb", "wandb", "--wandb")
+
+
+class Log:
+    """The primary rank's writers. Opening drops the rows after `step`, which are about to be made again."""
+
+    def __init__(self, folder: Path, step: int, args: Namespace, flags: dict[str, Any]) -> None:
+        self._path = folder / "log.jsonl"
+        with blame_writing(self._path):
+            lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        with replacing(self._path) as file:
+            file.writelines(line + b"\n" for line in lines if _step_of(line) <= step)
+
+        self._board = self._wandb = None
+        if args.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        if args.wandb:
+            self._wandb = _open_wandb(folder, flags)
+
+    def write(self, step: int, row: Row) -> None:
+        row = {name: float(f"{x:.7g}") if isinstance(x, float) else x for name, x in row.items()}
+        with blame_writing(self._path), open(self._path, "a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **row}) + "\n")
+        numbers = {name: value for name, value in row.items() if value is not None}
+        if self._board:
+            for name, value in numbers.items():
+                self._board.add_scalar(name, value, step)
+        if self._wandb:
+            self._wandb.log({"step": step, **numbers})
+
+    def show(self, step: int, name: str, picture: Path) -> None:
+        if self._board:
+            self._board.add_image(name, media.to_tensor(media.decode(picture.read_bytes())), step)
+        if self._wandb:
+            import wandb
+
+            self._wandb.log({"step": step, name: wandb.Image(str(picture))})
+
+    def sync(self) -> None:
+        """Before a checkpoint: its rows must survive a power cut if it does."""
+        with blame_writing(self._path), open(self._path, "ab") as file:
+            os.fsync(file.fileno())
+        if self._board:
+            self._board.flush()
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+        if self._wandb:
+            self._wandb.finish()
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):  # a line that a kill cut short
+        return math.inf
+
+
+def _open_wandb(folder: Path, flags: dict[str, Any]) -> Any:
+    import wandb
+
+    with blame_writing(folder / "wandb_id.txt") as path:
+        if not path.exists():
+            path.write_text(uuid.uuid4().hex)
+    try:
+        project = os.environ.get("WANDB_PROJECT", "lockstep")
+        run = wandb.init(project=project, name=folder.name, id=path.read_text().strip(), resume="allow", dir=folder)
+    except wandb.Error as error:
+        raise UserError(f"--wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+    run.config.update(flags, allow_val_change=True)
+    run.define_metric("*", step_metric="step")  # wandb's own step cannot go back after a resume
+    return run

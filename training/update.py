@@ -1,0 +1,146 @@
+"""From micro-batches' losses to one update that is the same on every rank."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+import distributed as dist
+from distributed.collective import sum_in_place
+from distributed.gradients import FlatGradients
+from errors import UserError
+
+from .plan import Plan
+
+_FIRST_SCALE, _GROWTH_STEPS = 2.0**16, 2000  # for fp16, as in torch's GradScaler
+_MAX_SKIPS = 20
+
+
+class Updater:
+    def __init__(self, plan: Plan, deterministic: bool, fp16: bool, saved: dict[str, Any]) -> None:
+        self._plan, self._deterministic, self._fp16 = plan, deterministic, fp16
+        # For each phase: fp16's loss scale, the updates since it changed, and the updates skipped in a row.
+        self.phases: dict[str, dict[str, float]] = saved
+        self._phase: str | None = None  # the first phase of the update under way
+        self._touched: dict[Tensor, None] = {}  # parameters that may hold a gradient
+        self._shelf: list[dict[Tensor, Tensor] | None] = []  # if deterministic, each micro-batch's own gradients
+        self._finite: dict[Tensor, bool] = {}  # for the parameters whose gradients have been averaged
+        self._judged = False
+
+    def begin(self, phase: str, parameters: Sequence[Tensor]) -> None:
+        """Start a loop over micro-batches. Two loops with no update between them add up."""
+        if self._finite and not self._judged:
+            raise UserError("run.average_gradients must come after the last micro-batch loop of an update.")
+        if self._phase is None or self._judged:
+            for parameter in self._touched:  # such as a critic's, from the generator's loss
+                parameter.grad = None
+            self._phase, self._shelf, self._finite, self._judged = phase, [], {}, False
+            self.phases.setdefault(phase, {"scale": _FIRST_SCALE, "good": 0, "skips": 0})
+        self._touched.update(dict.fromkeys(parameters))
+        self._shelf += [None] * self._plan.count
+
+    def _scale(self) -> float:
+        return self.phases[self._phase]["scale"] if self._fp16 and self._phase is not None else 1.0
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        (loss.float() * (self._scale() / self._plan.count)).backward(**options)
+
+    def end_micro_batch(self, index: int) -> None:
+        if self._deterministic:
+            gradients = {parameter: parameter.grad for parameter in self._touched if parameter.grad is not None}
+            self._shelf[index - self._plan.count] = gradients
+            for parameter in gradients:
+                parameter.grad = None
+
+    def average(self, parameters: Sequence[Tensor], stop: bool) -> bool:
+        """Give every rank the global mean gradient. Returns whether any rank asked to stop."""
+        if any(parameter in self._finite for parameter in parameters):
+            raise UserError("run.average_gradients was called twice for the same gradients. Remove one call.")
+        if any(parameter not in self._touched for parameter in parameters):
+            raise UserError("run.average_gradients needs a micro-batch loop before it, and modules named in Run(...).")
+        if self._deterministic:
+            flat = FlatGradients(parameters, [None] * len(parameters), [False])
+            for own in self._shelf:  # in global order; adding the other ranks' zeros rounds nothing
+                part = FlatGradients(parameters, [(own or {}).pop(p, None) for p in parameters], [stop])
+                flat.buffer += sum_in_place(part.buffer, "average_gradients")
+        else:
+            flat = FlatGradients(parameters, [parameter.grad for parameter in parameters], [stop])
+            sum_in_place(flat.buffer, "average_gradients")
+        if self._fp16:
+            flat.values /= self._scale()  # after the sum, so that all ranks see the same overflow
+
+        finite = torch.stack(flat.values.aminmax()).isfinite().all()
+        *used, stops, is_finite = torch.cat([flat.flags, finite[None]]).tolist()  # the one wait for the device
+        flat.assign(used)
+        self._finite.update(dict.fromkeys(parameters, bool(is_finite)))
+        return bool(stops)
+
+    def step(self, optimizer: Optimizer) -> tuple[bool, bool]:
+        """Returns whether the update was made, and if not whether that is just fp16's search for a scale."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        if self._phase is None or not all(parameter in self._finite for parameter in parameters):
+            raise UserError(
+                "run.step got gradients that were not averaged, so the ranks would drift apart. Call "
+                "run.average_gradients on every module that this optimiser trains, after the micro-batch loop."
+            )
+        finite, searching = all(self._finite[parameter] for parameter in parameters), self._scale() > 1
+        if finite:
+            optimizer.step()
+        optimizer.zero_grad()
+        if not self._judged:
+            self._judge(self.phases[self._phase], all(self._finite.values()), searching)
+        self._judged = True
+        return finite, searching
+
+    def _judge(self, record: dict[str, float], finite: bool, searching: bool) -> None:
+        if finite:
+            record["skips"], record["good"] = 0, record["good"] + 1
+            if self._fp16 and record["good"] >= _GROWTH_STEPS:
+                record["scale"], record["good"] = min(2 * record["scale"], 2.0**24), 0
+        elif searching:
+            record["scale"], record["good"] = record["scale"] / 2, 0
+        else:
+            record["skips"] += 1
+            if record["skips"] >= _MAX_SKIPS:
+                raise UserError(
+                    f"the gradients were not finite {_MAX_SKIPS} times in a row, so the run stops; its checkpoints are "
+                    f"untouched. Look for a loss that divides by zero, or try a lower --lr"
+                    + (" or --amp bf16." if self._fp16 else ".")
+                )
+
+
+def sum_parts(parts: Sequence[Tensor], zero: Tensor, plan: Plan, deterministic: bool) -> Tensor:
+    """The sum over all ranks of what each collected in a micro-batch loop."""
+    parts = [part.detach().to(zero.dtype) for part in parts]
+    if odd := [list(part.shape) for part in parts if part.shape != zero.shape]:
+        raise UserError(f"run.sum was told the shape {list(zero.shape)}, and given a part of shape {odd[0]}.")
+    if not deterministic:
+        return sum_in_place(sum(parts, zero), "run.sum")
+    own = by_micro_batch(parts, plan)
+    total = zero.clone()
+    for index in range(plan.count):
+        total += sum_in_place(sum(own.get(index, []), zero.clone()), "run.sum")
+    return total
+
+
+def draw_rows(parts: Sequence[Tensor], zero: Tensor, plan: Plan, seed: int) -> Tensor:
+    """Rows chosen by their position in the global batch. Each one's owner fills it in, and the others add zeros."""
+    places = np.random.RandomState(divmod(seed, 2**32)).random_sample(len(zero)) * plan.count
+    for index, own in by_micro_batch(parts, plan).items():
+        rows = own[0] if len(own) == 1 else torch.cat(list(own))
+        mine = np.flatnonzero(places.astype(int) == index)
+        both = np.stack([mine, (places[mine] % 1 * len(rows)).astype(int)])
+        slots, picks = torch.tensor(both).to(zero.device, non_blocking=True)
+        zero.index_copy_(0, slots, rows.detach().index_select(0, picks).to(zero.dtype))
+    return sum_in_place(zero + 0, "run.draw")  # + 0 turns -0 into 0 on one rank, as the sum does on several
+
+
+def by_micro_batch(parts: Sequence[Tensor], plan: Plan) -> dict[int, Sequence[Tensor]]:
+    indices = plan.indices(dist.get_rank())
+    each, left = divmod(len(parts), len(indices) or 1)
+    if left:
+        raise UserError(f"{len(parts)} tensors came from {len(indices)} micro-batches. Collect equally many from each.")
+    return {index: parts[n * each : (n + 1) * each] for n, index in enumerate(indices) if each}
