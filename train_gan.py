@@ -29,21 +29,29 @@ from training import Run, flags
 __all__: list[str] = []
 
 
-def path_lengths(images: Tensor, w: Tensor) -> Tensor:
+def path_lengths(images: Tensor, w: Tensor, direction: Tensor) -> Tensor:
     """The norm in eq. 4 of Karras et al. 2020: how far a step in w moves each picture along a random direction."""
-    direction = torch.randn(images.shape, device=images.device) / images[0, 0].numel() ** 0.5
-    (slope,) = torch.autograd.grad((images * direction).sum(), w, create_graph=True)
+    (slope,) = torch.autograd.grad((images * direction).sum() / images[0, 0].numel() ** 0.5, w, create_graph=True)
     return slope.square().sum(2).mean(1).sqrt()
 
 
-def mixed_w(g: Generator, labels: Tensor, mixing: float) -> Tensor:
-    """A w for each layer. With probability `mixing`, a sample changes to a second latent at a random layer."""
-    count, n_style, device = len(labels), g.config.n_style, labels.device
-    z = torch.randn(2 * count, g.config.latent, device=device)
-    first, second = g.mapping(z, torch.cat([labels, labels]))[:, None].chunk(2)
-    change = torch.randint(1, n_style, (count, 1, 1), device=device)
-    change = torch.where(torch.rand(count, 1, 1, device=device) < mixing, change, n_style)
-    return torch.where(torch.arange(n_style, device=device)[:, None] < change, first, second)
+def draw_latents(run: Run, g: Generator, labels: Tensor, mixing: float) -> tuple[Tensor, list[Tensor]]:
+    """A w and a noise for each layer. With probability `mixing`, a sample changes to a second z at a random layer."""
+    count, n_style, stored = len(labels), g.config.n_style, g.synthesis.stored_noise()
+    noise = run.randn(count, sum(layer.numel() for layer in stored)).split([layer.numel() for layer in stored], 1)
+    if mixing:
+        w = g.mapping(run.randn(2 * count, g.config.latent), labels.repeat_interleave(2, 0)).unflatten(0, (count, 2))
+        chance, place = run.rand(count, 2, 1).split(1, 1)
+        layers = torch.arange(n_style, device=labels.device)[:, None]
+        w = torch.where((chance < mixing) & (layers > place * (n_style - 1)), w[:, 1:], w[:, :1])
+    else:
+        w = g.mapping(run.randn(count, g.config.latent), labels)[:, None].expand(-1, n_style, -1)
+    return w, [x.unflatten(1, layer.shape[1:]) for x, layer in zip(noise, stored)]
+
+
+def interleave(first: Tensor, second: Tensor, group: int) -> Tensor:
+    """One batch for D, in which whole stddev groups of the two take turns."""
+    return torch.stack([first.unflatten(0, (-1, group)), second.unflatten(0, (-1, group))], 1).flatten(0, 2)
 
 
 @dataclass
@@ -69,8 +77,9 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
         for real, labels in run.micro_batches("d"):
             with run.autocast():
                 with torch.no_grad():
-                    fake = g.synthesis(mixed_w(g, labels, args.mixing))
-                real_logits, fake_logits = d(augment(real), labels), d(augment(fake), labels)
+                    fake = g.synthesis(*draw_latents(run, g, labels, args.mixing))
+                logits = d(augment(interleave(real, fake, d.mbstd)), interleave(labels, labels, d.mbstd))
+            real_logits, fake_logits = logits.view(-1, 2, d.mbstd).unbind(1)
             loss = d_logistic_loss(real_logits, fake_logits)
             run.backward(loss)
             run.log(d=loss, real_score=real_logits, fake_score=fake_logits, real_sign=real_logits.sign())
@@ -95,8 +104,8 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
         ws = []
         for _, labels in run.micro_batches("g"):
             with run.autocast():
-                w = mixed_w(g, labels, args.mixing)
-                fake_logits = d(augment(g.synthesis(w)), labels)
+                w, noise = draw_latents(run, g, labels, args.mixing)
+                fake_logits = d(augment(g.synthesis(w, noise)), labels)
             loss = g_nonsaturating_loss(fake_logits)
             run.backward(loss)
             run.log(g=loss)
@@ -110,10 +119,11 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
             each = max(1, d.mbstd // args.path_batch_shrink)  # of each group, so the total ignores the micro-batch
             totals = []
             for _, labels in run.micro_batches("path"):
+                some = labels.unflatten(0, (-1, d.mbstd))[:, :each].flatten(0, 1)
                 with run.autocast():
-                    w = mixed_w(g, labels[: len(labels) // d.mbstd * each], args.mixing)
-                    fake = g.synthesis.forward(w)
-                lengths = path_lengths(fake, w)
+                    w, noise = draw_latents(run, g, some, args.mixing)
+                    fake = g.synthesis.forward(w, noise)
+                lengths = path_lengths(fake, w, run.randn(*fake.shape))
                 penalty = (lengths - state.path_mean).square().mean()
                 run.backward(args.path_regularize * args.g_reg_every * penalty)
                 run.log(path=penalty, path_length=lengths)
@@ -204,7 +214,8 @@ def main() -> None:
     scorer = Scorer(args, val, generative=True, classes=data.classes)
 
     config = gan_presets.gan_config(args, len(data.classes))
-    g, d = Generator(config).to(args.device), Discriminator(config, gan_presets.stddev_group(args)).to(args.device)
+    g = Generator(config).to(args.device)
+    d = Discriminator(config, gan_presets.stddev_group(args), adjacent=True).to(args.device)
     with blame("--freezed"):
         nn.ParameterList(d.first_parameters(args.freezed)).requires_grad_(False)
     with blame("--augpipe"):
@@ -223,7 +234,7 @@ def main() -> None:
         d.compile()
 
     def augment(images: Tensor) -> Tensor:
-        return pipe(images, args.augment_p or state.ada.p) if args.augment else images
+        return pipe(images, args.augment_p or state.ada.p, run) if args.augment else images
 
     cap = min(64, 4096 // max(args.size))  # 16 pictures of 256 px, 4 of 1024 px
     run = Run(

@@ -4,7 +4,6 @@ Example: torchrun --nproc_per_node=2 train_magvit.py clips/ --size 64 --frames 9
 """
 
 import copy
-import random
 from argparse import BooleanOptionalAction, Namespace
 from dataclasses import asdict, dataclass
 
@@ -43,9 +42,10 @@ class State:
     adaptive: AdaptiveWeight
 
 
-def perceptual_loss(perceptual: Perceptual, out: Tensor, clip: Tensor) -> Tensor:
-    frame = random.randrange(clip.shape[2])  # all frames would cost more than the tokenizer does
-    return perceptual(out[:, :, frame], clip[:, :, frame])
+def perceptual_loss(run: Run, perceptual: Perceptual, out: Tensor, clip: Tensor) -> Tensor:
+    """On one random frame of each clip: all of them would cost more than the tokenizer does."""
+    rows, frames = torch.arange(len(clip), device=clip.device), (run.rand(len(clip)) * clip.shape[2]).long()
+    return perceptual(out[rows, :, frames], clip[rows, :, frames])
 
 
 def train_tokenizer(
@@ -64,7 +64,7 @@ def train_tokenizer(
             if args.quantizer == "lfq":
                 run.log(entropy=entropy, token_entropy=quantized.token_entropy, batch_entropy=quantized.batch_entropy)
             if perceptual is not None:
-                distance = perceptual_loss(perceptual, out, clip)
+                distance = perceptual_loss(run, perceptual, out, clip)
                 loss = loss + args.perceptual_weight * distance
                 run.log(perceptual=distance)
             if adversarial:

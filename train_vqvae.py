@@ -88,6 +88,8 @@ def make_parser() -> flags.TrainingParser:
     demo = {"size": (32, 32), "batch": 32, "iter": 300, "sample_every": 100}
     parser = flags.TrainingParser(__doc__, "vqvae", demo, batch=128, lr=1e-3, epoch=560)
     parser.add_picture_flags(resample="bilinear")
+    # A strong pull would freeze LFQ's signs.
+    parser.add_defaults(lambda args: {"latent_weight": 0.01 if args.quantizer == "lfq" else 1.0})
 
     add = parser.architecture.add_argument
     add("--channel", type=flags.positive, default=128, help="width of the encoders and decoders")
@@ -119,8 +121,6 @@ def main() -> None:
     own = {"vq": ["n_embed", "decay", "restart_below"], "fsq": ["levels"], "lfq": ["bits", "entropy_weight"]}
     unused = [name for kind, names in own.items() if kind != args.quantizer for name in names]
     training.warn_unused(args, f"with --quantizer {args.quantizer}", *unused)
-    if args.latent_weight is None:
-        args.latent_weight = 0.01 if args.quantizer == "lfq" else 1.0  # a strong pull would freeze LFQ's signs
     with blame():
         config = VQVAEConfig(**args.architecture)
 

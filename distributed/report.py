@@ -22,7 +22,7 @@ class State:
     host: str = "?"
     pid: int = 0
     beats: int = 0
-    status: str = "running"  # or waiting, raised, finished, terminated; `silent` is the others' finding
+    status: str = "running"  # or waiting, raised, lost, finished, terminated; `silent` is the others' finding
     place: str = ""
     detail: str = ""  # the collective that it waits in, or its exception
     calls: int = 0  # checked collectives entered
@@ -31,7 +31,7 @@ class State:
 
 
 @functools.cache
-def _is_users(path: str) -> bool:
+def is_users(path: str) -> bool:
     library = "-packages" + os.sep in path.removeprefix(_PROJECT)  # the project may itself be installed
     python = path.startswith(sysconfig.get_path("stdlib")) and not path.startswith(_PROJECT + os.sep)
     return not (library or python or path.startswith((_HERE + os.sep, "<frozen")))
@@ -50,7 +50,7 @@ def without_plumbing(text: str) -> str:
 def describe(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The lines of the user's code among `frames`, in their order."""
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
-    return " < ".join(f"{_short(path)}:{line}" for path, line in lines if _is_users(path))
+    return " < ".join(f"{_short(path)}:{line}" for path, line in lines if is_users(path))
 
 
 def _ranks(ranks: list[int]) -> str:
@@ -72,6 +72,9 @@ def _verdict(states: list[State], timeout: float) -> tuple[str, str, str]:
     if ranks := having("silent"):
         cause = "It was killed (by the system, for want of memory?), crashed in native code, was stopped, or lost its "
         return "A rank is dead or frozen", _ranks(ranks), cause + "network. Look at dmesg on its host."
+    if ranks := having("lost"):
+        cause = "The system killed it for want of memory (see dmesg), or a decoder crashed. Try fewer --workers."
+        return "A loader worker died", _ranks(ranks), cause
     if ranks := having("terminated"):
         return "A rank was told to end", _ranks(ranks), "Someone sent a signal to this rank alone."
 

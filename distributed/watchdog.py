@@ -66,11 +66,19 @@ class Watchdog:
             if issubclass(kind, KeyboardInterrupt):
                 self._signalled = True
                 self._terminate(signal.SIGINT)
-            self.state.place = describe(reversed(list(traceback.walk_tb(trace))))
-            self.state.status, self.state.detail = "raised", repr(error)[:200]
-            self.investigate()
+            self.confess("raised", repr(error)[:200], trace)
 
         sys.excepthook = hook
+
+    def confess(self, status: str, detail: str, trace: TracebackType | None) -> NoReturn:
+        """End the job with a report that names this rank."""
+        self.state.place = describe(reversed(list(traceback.walk_tb(trace))))
+        self.state.status, self.state.detail = status, detail
+        self.investigate()
+
+    @property
+    def running(self) -> bool:
+        return self._threads[0].is_alive()
 
     def announce(self, call: str) -> None:
         """Check that the rank that first reached the next collective made this same call."""
@@ -169,7 +177,7 @@ class Watchdog:
     def _roll_call(self) -> None:
         """After SIGTERM: is this an ordinary stop, or torchrun clearing up after a rank that failed?"""
         states = self._survey(3 * GRACE)  # patient, because a false alarm here would cost the last checkpoint
-        if any(state.status in ("silent", "raised") or state.conflict for state in states):
+        if any(state.status in ("silent", "raised", "lost") or state.conflict for state in states):
             self.investigate()
         if signal.getsignal(signal.SIGTERM) is _outlive and self.state.status != "finished":
             self._terminate(signal.SIGTERM)
@@ -186,6 +194,8 @@ class Watchdog:
 
     def end_job(self, text: str, keep: bool = False, frozen: Sequence[int] = ()) -> NoReturn:
         """Print `text` unless another rank has spoken first, and end every rank."""
+        with suppress(RuntimeError):
+            threading.Timer(3 * GRACE, os._exit, [1]).start()  # a full pipe would hold the words back for ever
         with suppress(RuntimeError):
             if self.store.add("speakers", 1) == 1:
                 self._publish(text, keep)

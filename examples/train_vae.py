@@ -57,7 +57,7 @@ def main() -> None:
         for image, _label in run.micro_batches():
             hidden = model.encoder(image)
             mean, log_std = model.mean(hidden), model.log_std(hidden)
-            out = model.decoder(mean + log_std.exp() * torch.randn_like(mean))
+            out = model.decoder(mean + log_std.exp() * run.randn(*mean.shape))
             error = (out - image).square().sum((1, 2, 3)).mean()
             kl = ((mean.square() + (2 * log_std).exp() - 1) / 2 - log_std).sum(1).mean()
             run.backward(error + kl)

@@ -1,6 +1,7 @@
 """Adaptive discriminator augmentation: Karras et al. 2020, "Training GANs with Limited Data", appendix B."""
 
 import math
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -24,11 +25,18 @@ _SYM6 = (
 _Params = dict[str, Tensor]
 
 
+class _Draws(Protocol):
+    def rand(self, *shape: int) -> Tensor: ...
+
+    def randn(self, *shape: int) -> Tensor: ...
+
+
 class Augment(nn.Module):
     """Applies each transform of a pipe to each picture with probability `p`; twice differentiable.
 
     `pipe` is one group (blit, geom, color, filter, noise, cutout) or the initials of the first few (bg to bgcfnc).
-    It has nothing to save, and draws from the global generator of the pictures' device, equally often for any `p`.
+    It has nothing to save. It draws equally often for any `p`: from the global generator of the pictures' device, or
+    through `draws`, such as a `training.Run`.
     """
 
     lowpass: Tensor
@@ -42,12 +50,12 @@ class Augment(nn.Module):
         self.register_buffer("lowpass", torch.tensor(_SYM6) / math.sqrt(2), persistent=False)
         self.register_buffer("bands", _octave_bands(), persistent=False)
 
-    def forward(self, images: Tensor, p: Tensor | float) -> Tensor:
+    def forward(self, images: Tensor, p: Tensor | float, draws: _Draws | None = None) -> Tensor:
         """Augment grey, RGB or RGBA `images` in [-1, 1]. The result is float32, or float64 if they are."""
         if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or min(images.shape[2:]) < 2:
             raise ValueError(f"expected [batch, 1 or 3 or 4, height > 1, width > 1], got {list(images.shape)}")
         images = images.to(torch.promote_types(images.dtype, torch.float32))
-        return self._transform(images, _draw(_PIPES[self.pipe], images, p))
+        return self._transform(images, _draw(_PIPES[self.pipe], images, p, draws))
 
     def _transform(self, images: Tensor, params: _Params) -> Tensor:
         groups = _PIPES[self.pipe]
@@ -112,18 +120,32 @@ class AdaptiveP(nn.Module):
         return bool(self.p >= self.cap)
 
 
-def _draw(groups: tuple[str, ...], images: Tensor, p: Tensor | float) -> _Params:
+def _draw(groups: tuple[str, ...], images: Tensor, p: Tensor | float, draws: _Draws | None = None) -> _Params:
     """The distributions of appendix B. Gains are in octaves, angles in radians and lengths in picture sizes."""
-    batch = len(images)
+
+    def rand(*shape: int) -> Tensor:
+        return draws.rand(*shape).to(images) if draws else images.new_empty(shape).uniform_()
+
+    def randn(*shape: int) -> Tensor:
+        return draws.randn(*shape).to(images) if draws else images.new_empty(shape).normal_()
+
+    # Each picture's numbers are one row of each kind, and the transforms take their columns in turn.
+    chances, evens = rand(len(images), 30).split([19, 11], 1)
+    columns_left = {"chosen": chances[:, 2:] < p, "even": evens, "normal": randn(len(images), 12)}
+
+    def take(kind: str, columns: int) -> Tensor:
+        taken, columns_left[kind] = columns_left[kind][:, :columns], columns_left[kind][:, columns:]
+        return taken
 
     def uniform(low: float, high: float, columns: int = 1) -> Tensor:
-        return images.new_empty(batch, columns).uniform_(low, high)
+        scaled = take("even", columns) * (high - low)
+        return scaled.add_(low) if low else scaled
 
     def normal(std: float, columns: int = 1) -> Tensor:
-        return images.new_empty(batch, columns).normal_(0, std)
+        return take("normal", columns) * std
 
     def chosen(columns: int = 1) -> Tensor:
-        return uniform(0, 1, columns) < p
+        return take("chosen", columns)
 
     params = {}
     if "blit" in groups:
@@ -133,9 +155,9 @@ def _draw(groups: tuple[str, ...], images: Tensor, p: Tensor | float) -> _Params
     if "geom" in groups:
         p_rotate = 1 - ((p < 1) * (1 - p)) ** 0.5  # so that at least one of the two rotations has probability p
         params["scale"] = chosen() * normal(0.2)
-        params["rotate_before"] = (uniform(0, 1) < p_rotate) * uniform(-math.pi, math.pi)
+        params["rotate_before"] = (chances[:, :1] < p_rotate) * uniform(-math.pi, math.pi)
         params["aniso"] = chosen() * normal(0.2)
-        params["rotate_after"] = (uniform(0, 1) < p_rotate) * uniform(-math.pi, math.pi)
+        params["rotate_after"] = (chances[:, 1:2] < p_rotate) * uniform(-math.pi, math.pi)
         params["xfrac"] = chosen() * normal(0.125, 2)
     if "color" in groups:
         params["brightness"] = chosen() * normal(0.2)
@@ -147,7 +169,7 @@ def _draw(groups: tuple[str, ...], images: Tensor, p: Tensor | float) -> _Params
         params["bands"] = chosen(4) * normal(1, 4)
     if "noise" in groups:
         std = chosen() * normal(0.1).abs()
-        params["noise"] = std[:, :, None, None] * images.new_empty(images.shape).normal_()  # whatever their layout
+        params["noise"] = std[:, :, None, None] * randn(*images.shape)
     if "cutout" in groups:
         params["cutout_size"] = chosen() * 0.5
         params["cutout_centre"] = uniform(0, 1, 2)

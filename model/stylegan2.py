@@ -86,12 +86,13 @@ class Discriminator(nn.Module):
     """Turns pictures, and labels as the generator takes them, into logits [batch, 1].
 
     `mbstd` is the size of a minibatch-stddev group, and may be changed at any time. A smaller batch is one group.
+    With `adjacent` a group's samples lie side by side, so the groups are the same however a batch is cut or joined.
     """
 
-    def __init__(self, config: GANConfig, mbstd: int = 4) -> None:
+    def __init__(self, config: GANConfig, mbstd: int = 4, adjacent: bool = False) -> None:
         super().__init__()
         self.config = config
-        self.mbstd = mbstd
+        self.mbstd, self.adjacent = mbstd, adjacent
         widths = level_widths(config, config.d_widths)
         finest = config.n_level - 1
         # Keyed by level too: at another size it would feed other features.
@@ -116,7 +117,7 @@ class Discriminator(nn.Module):
             x = self.from_image[str(n_level - 1)](x)
             for level, block in self.blocks.items():
                 x = block(ops.cast(x, ops.level_dtype(int(level), n_level, half, full)))
-            x = self.conv(ops.append_stddev(x.to(full), self.mbstd))
+            x = self.conv(ops.append_stddev(x.to(full), self.mbstd, self.adjacent))
             x = self.out(self.dense(x.flatten(1)))
             if self.mapping is None:
                 return x

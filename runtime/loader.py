@@ -8,23 +8,29 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data._utils import signal_handling
 
 from errors import UnreadableError
 
 from .seeds import derive, seed_all
+from .stop import SIGNALS, GaveUp, stop
 
 _TRIES = 64  # unreadable samples in a row that stop a run
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)  # they ask for a stop
 
 Errand = list[tuple[int, int]]  # a micro-batch: each sample's index, and the seed for its crop and flip
+
+
+class WorkerDiedError(RuntimeError):
+    pass
 
 
 @dataclass
@@ -86,13 +92,46 @@ def in_workers(reader: Dataset, tasks: Iterable, workers: int, ahead: int = 2, p
             iterator = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    close = getattr(iterator, "_shutdown_workers", lambda: None)
+    processes = getattr(iterator, "_workers", [])
+    if processes:  # or a worker's death would raise wherever the rank happens to be, even in a save
+        signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False  # type: ignore[attr-defined]
+
+    def kill() -> None:
+        for process in processes:
+            process.kill()
+
+    def close() -> None:
+        timer = threading.Timer(1, kill)  # one that is stuck in a read ignores all else
+        with suppress(RuntimeError):  # no thread starts at exit
+            timer.start()
+        getattr(iterator, "_shutdown_workers", lambda: None)()
+        timer.cancel()
+        kill()
+
     atexit.register(close)  # multiprocessing's own clean-up would wait for SIGTERM to work
     try:
-        yield iterator
+        yield _results(iterator, processes)
     finally:
         atexit.unregister(close)
         close()
+
+
+def _results(iterator: Iterator, processes: list[multiprocessing.Process]) -> Iterator:
+    """It ends early if a stop has been asked for and no sample arrives."""
+    while True:
+        try:
+            with stop.impatient():
+                result = next(iterator)
+        except (StopIteration, GaveUp):
+            return
+        except (OSError, EOFError, RuntimeError) as error:
+            wait([process.sentinel for process in processes], timeout=1 if processes else 0)
+            if dead := next((process for process in processes if process.exitcode is not None), None):
+                how = signal.Signals(-code).name if (code := dead.exitcode or 0) < 0 else f"exit code {code}"
+                raise WorkerDiedError(f"its worker, process {dead.pid}, by {how}") from error
+            raise
+        yield result
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

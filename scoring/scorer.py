@@ -15,6 +15,7 @@ from errors import UserError
 from model import Generator, Tokenizer, psnr
 from model.tokenizer import codes_of, pixels_of
 from runtime.console import notice
+from runtime.stop import stop
 from runtime.work import Work, measuring, summed
 
 from .distribution import compare, frechet, named
@@ -179,6 +180,8 @@ class Reconstructions:
         scorer, mine = self._scorer, {name: torch.stack(sums).tolist() for name, sums in self._sums.items()}
         ranks = dist.all_gather((self._count, mine, list(self._codes)))
         if not (count := sum(count for count, _, _ in ranks)):
+            if dist.any_rank(stop.gave_up):  # the run is stopping, and its loader does not answer
+                return {}
             raise UserError(f"none of the samples in {scorer.data} can be read. Repair them.")
         _, names, levels = max(ranks, key=lambda rank: rank[0])
         # fsum is exact, so the result does not depend on which rank had which batch.

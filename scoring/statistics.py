@@ -16,6 +16,7 @@ import distributed as dist
 import media
 from model.tokenizer import digest
 from runtime.console import notice
+from runtime.stop import stop
 from runtime.work import Table, Work, spread, summed
 
 from .features import Features
@@ -113,6 +114,8 @@ def of_dataset(data: Any, hashed: str, network: Features, work: Work) -> Statist
         notice(f"The statistics of {data} come from {path}")
         return cached
     statistics = collect(network, len(data), work.pictures(data, "features of the data"), logits=False)
+    if dist.any_rank(stop.gave_up):  # some samples were never read
+        return statistics
     try:
         dist.save_checkpoint({"moments": statistics.moments, "rows": statistics.rows}, path)
     except dist.CheckpointError as error:

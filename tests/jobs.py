@@ -115,10 +115,15 @@ class Jobs:
         (files / "output").touch()
         return files
 
-    def start(self, script, *arguments, ranks=1, env=None, path=(ROOT,)):
+    def start(self, script, *arguments, ranks=1, env=None, path=(ROOT,), stdout=None):
         files = self._files()
         request = {"argv": [str(ROOT / script), *_words(arguments)], "ranks": ranks, "cwd": str(self.cwd)}
-        request |= {"env": env or {}, "files": str(files), "path": list(map(str, path))}
+        request |= {
+            "env": env or {},
+            "files": str(files),
+            "path": list(map(str, path)),
+            "stdout": stdout and str(stdout),
+        }
         self._jobs.append(Job(files, self._zygote.fork(request)))
         return self._jobs[-1]
 

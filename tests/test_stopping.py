@@ -6,6 +6,7 @@ import re
 import signal
 import time
 
+import psutil
 import pytest
 from jobs import assert_same_bits, log_rows, wait_for
 from test_ranks import TINY, losses, train
@@ -72,31 +73,46 @@ def test_ranks_and_workers_end_with_their_launcher_and_the_lock_with_them(jobs):
     assert [row["step"] for row in log_rows(jobs.cwd / "run")] == [2]
 
 
-def test_random_kills_end_with_the_bits_and_rows_of_an_unbroken_run(jobs):
-    """LOCKSTEP_TEST_KILLS sets how many. Every step saves, so some kills fall inside a save."""
-    kills, choose = int(os.environ.get("LOCKSTEP_TEST_KILLS", 6)), random.Random(0)
-    flags = "--deterministic --mirror --micro_batch 4 --save_every 1 --keep 2 --log_every 3 --sample_every 0"
+KINDS = ("SIGKILL", "SIGKILL in a save", "SIGTERM", "Ctrl-C", "closed pipe", "killed worker")
+
+
+def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs):
+    """LOCKSTEP_TEST_STOPS sets how many, for a soak. Most steps save, so some kills fall inside a save."""
+    stops, choose, pipe = int(os.environ.get("LOCKSTEP_TEST_STOPS", 6)), random.Random(0), jobs.cwd / "pipe"
+    flags = "--deterministic --mirror --micro_batch 4 --save_every 2 --keep 2 --log_every 3 --sample_every 0 --lr 1e-4"
+    os.mkfifo(pipe)
     partial_saves = 0
-    for _ in range(kills):
-        before = max(saved_steps(jobs), default=0)
-        job = jobs.start(
-            "train_vqvae.py", ENDLESS, flags, "--workers", choose.randint(0, 1), ranks=choose.randint(1, 3)
-        )
-        moment = choose.choice(["start", "step", "save", "save"])
-        if moment != "start":
-            wait_for(lambda before=before: max(saved_steps(jobs), default=0) > before)
-        time.sleep(choose.uniform(0, 0.2))
-        victim, number = choose.choice([job.pid, *job.rank_pids]), choose.choice([signal.SIGTERM, signal.SIGKILL])
-        deadline = time.monotonic() + 1
-        while moment == "save" and time.monotonic() < deadline and not any(jobs.cwd.glob("run/checkpoint/.*")):
-            pass
-        os.kill(job.rank_pids[0] if moment == "save" else victim, number)
+    for number in range(stops):
+        kind, before = KINDS[number % len(KINDS)], max(saved_steps(jobs), default=0)
+        workers, piped = choose.randint(kind == "killed worker", 1), kind == "closed pipe"
+        reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+        words = [ENDLESS, flags, "--workers", workers]
+        job = jobs.start("train_vqvae.py", words, ranks=choose.randint(1, 3), stdout=pipe if piped else None)
+        at_start = kind in ("SIGKILL", "SIGTERM") and choose.random() < 0.3
+        wait_for(lambda at_start=at_start, before=before: at_start or max(saved_steps(jobs), default=0) > before)
+        time.sleep(choose.uniform(0, 0.1))
+        os.close(reader)
+        rank = choose.choice(job.rank_pids)
+        if kind == "SIGKILL in a save":
+            deadline = time.monotonic() + 1
+            while time.monotonic() < deadline and not any(jobs.cwd.glob("run/checkpoint/.*")):
+                pass
+            os.kill(job.rank_pids[0], signal.SIGKILL)
+        elif kind == "killed worker":
+            psutil.Process(rank).children()[0].kill()
+        elif kind in ("Ctrl-C", "closed pipe"):
+            os.kill(job.pid, signal.SIGINT)
+        else:
+            os.kill(choose.choice([job.pid, rank]), getattr(signal, kind))
         wait_for(lambda job=job: not job.processes(), 60)
+        assert "SIGKILL" in kind or kind == "killed worker" or at_start or job.wait().ok()
         partial_saves += any(jobs.cwd.glob("run/checkpoint/.*"))
 
     end = ["--iter", max(saved_steps(jobs), default=0) + 4]
-    print(f"{kills} kills, {partial_saves} of them left a partial save; {end[1]} steps")
-    assert_same_bits(train(jobs, "run", flags, end, ranks=2), train(jobs, "unbroken", flags, end))
+    print(f"{stops} stops, {partial_saves} of them left a partial save; {end[1]} steps")
+    unbroken = jobs.start("train_vqvae.py", "demo", TINY, flags, end, "--out unbroken --save_every 0")
+    unbroken.wait(60 + end[1]).ok()
+    assert_same_bits(train(jobs, "run", flags, end, ranks=2), *jobs.cwd.glob("unbroken/checkpoint/*"))
     assert losses(jobs.cwd / "run") == losses(jobs.cwd / "unbroken")
     assert len(os.listdir(jobs.cwd / "run/checkpoint")) == 2
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jobs import assert_close, assert_same_bits, log_rows, tensors
 from PIL import Image
-from test_ranks import losses
+from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
 
 import gan_presets
 import media
@@ -24,7 +24,7 @@ TINY = "--size 8 --channel_max 8 --latent 8 --n_mlp 2 --batch 6 --n_sample 4 --l
 
 
 def train(jobs, out, *flags, ranks=1, data="demo", script="train_gan.py", **options):
-    jobs.run(script, data, TINY, "--out", out, *flags, ranks=ranks, **options).ok()
+    assert_no_alarm(jobs.run(script, data, TINY, "--out", out, *flags, ranks=ranks, **options).ok().text)
     return max((jobs.cwd / out / "checkpoint").glob("0*.pt"))
 
 
@@ -51,9 +51,9 @@ def test_same_bits_on_any_ranks_and_across_a_resume_with_p_moving(jobs):
     assert tensors(one)["state.path_mean"] > 0 and tensors(one)["state.g_ema.w_avg"].any()
 
 
-def test_without_deterministic_ranks_agree_to_rounding(jobs):
-    flags = "--iter 2 --mbstd 2 --micro_batch 2 --augment --augment_p 0.5 --lr 1e-5"
-    assert_close(train(jobs, "one", flags), train(jobs, "three", flags, ranks=3))
+def test_with_no_flag_for_it_a_step_with_ada_agrees_to_rounding_on_1_2_and_3_ranks(jobs):
+    flags = "--iter 1 --batch 24 --cond --augment --augment_p 0.6 --augpipe bgcfnc --lr 1e-5"
+    assert_one_step_agrees([train(jobs, f"on{ranks}", flags, ranks=ranks) for ranks in (1, 2, 3)])
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -209,7 +209,7 @@ def test_seeds_give_nvlabs_pictures(jobs, shared, name):
         assert "did not fit" not in jobs.run("train_gan.py", "demo", "--batch 2 --iter 1 --finetune", path).ok().text
 
 
-def test_the_scripts_losses_are_rosinalitys(shared, monkeypatch):
+def test_the_scripts_losses_are_rosinalitys(shared):
     path = shared / "upstream/stylegan2_rosinality/000005.pt"
     checkpoint, expected = open_checkpoint(path), torch.load(path.with_suffix(".expected.pt"))
     g = build_generator(checkpoint)
@@ -218,9 +218,11 @@ def test_the_scripts_losses_are_rosinalitys(shared, monkeypatch):
     real = expected["d_input"].requires_grad_()
     assert train_gan.r1_penalty(d(real), real).item() == pytest.approx(expected["r1"].item(), rel=1e-4)
     w = expected["w"][:, None].repeat(1, g.config.n_style, 1).requires_grad_()
-    monkeypatch.setattr(torch, "randn", lambda *_, **__: expected["path_noise"])
     torch.testing.assert_close(
-        train_gan.path_lengths(g.synthesis(w, "stored"), w), expected["path_lengths"], rtol=1e-4, atol=0
+        train_gan.path_lengths(g.synthesis(w, "stored"), w, expected["path_noise"]),
+        expected["path_lengths"],
+        rtol=1e-4,
+        atol=0,
     )
 
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from jobs import ROOT, assert_same_bits, free_port, log_rows, tensors
+from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
 
 from clips import Clips
 from video import save_video
@@ -17,13 +18,9 @@ TINY = (
 )
 
 
-def train(jobs, out, *flags, ranks=1, data="demo"):
-    jobs.run("train_magvit.py", data, TINY, "--out", out, *flags, ranks=ranks).ok()
+def train(jobs, out, *flags, ranks=1, data="demo", script="train_magvit.py"):
+    assert_no_alarm(jobs.run(script, data, TINY, "--out", out, *flags, ranks=ranks).ok().text)
     return max((jobs.cwd / out / "checkpoint").glob("0*.pt"))
-
-
-def losses(folder):
-    return [{key: x for key, x in row.items() if key != "images_per_second"} for row in log_rows(folder)]
 
 
 def part(checkpoint, name):
@@ -51,6 +48,13 @@ def test_the_same_bits_on_1_2_and_3_ranks_and_across_a_resume_with_the_discrimin
     rows = losses(jobs.cwd / "one")
     assert rows == losses(jobs.cwd / "resumed") and rows[-1]["gan_weight"] > 0 and rows[-1]["r1"] > 0
     assert all(tensors(one)[f"state.{name}.means"].all() for name in ("lecam", "adaptive"))
+
+
+@pytest.mark.parametrize("quantizer", ["lfq", "vq"])
+def test_with_no_flag_for_it_steps_with_the_discriminator_agree_to_rounding_on_1_2_and_3_ranks(jobs, quantizer):
+    """The adversarial weight is 0 in the first step, so it takes two."""
+    flags = f"--iter 2 --batch 6 --gan_start 0 --d_reg_every 1 --quantizer {quantizer} --n_embed 4 --lr 1e-6"
+    assert_one_step_agrees([train(jobs, f"on{ranks}", flags, ranks=ranks) for ranks in (1, 2, 3)])
 
 
 def test_two_clips_are_overfitted_and_the_discriminator_joins_at_step_100_without_harm(jobs):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from jobs import assert_same_bits, log_rows
 from PIL import Image
-from test_ranks import losses
+from test_ranks import assert_no_alarm, losses
 from test_ranks import train as train_vqvae
 
 import media
@@ -25,7 +25,7 @@ TINY = "--channel 16 --n_block 1 --n_res_block 1 --n_res_channel 8 --n_cond_res_
 
 
 def train(jobs, data, out, *flags, ranks=1):
-    jobs.run("train_pixelsnail.py", data, TINY, "--out", out, *flags, ranks=ranks).ok()
+    assert_no_alarm(jobs.run("train_pixelsnail.py", data, TINY, "--out", out, *flags, ranks=ranks).ok().text)
     return max((jobs.cwd / out / "checkpoint").glob("0*.pt"))
 
 

@@ -41,7 +41,7 @@ def launch(job):
     os.environ.update(job["env"])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     output = os.open(job["files"] + "/output", os.O_WRONLY | os.O_APPEND)
-    os.dup2(output, 1)
+    os.dup2(os.open(job["stdout"], os.O_WRONLY) if job["stdout"] else output, 1)
     os.dup2(output, 2)
     count, listener, pids = job["ranks"], socket.create_server(("127.0.0.1", 0)), []
     port = listener.getsockname()[1]

@@ -37,6 +37,7 @@ UNSTORED = frozenset(
     ]
 )
 _FEATURES = "for --val: none, inception or a timm name, each with =FILE for local weights; a GAN tries inception"
+_PATHS = ("DATA", "DIR", "FILE", "LMDB", "OUT", "CKPT", "SAMPLES", "PATHS", "FILES", "NAME")
 LENGTHS = ("iter", "epoch", "kimg")
 
 
@@ -125,6 +126,17 @@ class Parser(argparse.ArgumentParser):
             message += f". Did you mean {close[0]}?" if close else ""
         raise UserError(f"{message.removeprefix('argument ')} (see {self.prog} --help)")
 
+    def _get_value(self, action: argparse.Action, text: str) -> Any:
+        if (
+            not text and action.metavar in _PATHS and text is not action.default
+        ):  # an unset variable, which must not pass for no flag at all
+            raise argparse.ArgumentError(action, "it is empty. Is a variable in the command not set?")
+        return super()._get_value(action, text)
+
+    def defaults(self) -> dict[str, Any]:
+        texts = {x.dest: self._get_value(x, x.default) for x in self._actions if x.default and type(x.default) is str}
+        return {action.dest: action.default for action in self._actions} | texts
+
     def add_launch_flags(self, batch: int | None = 0) -> None:
         """The flags that `training.join` reads. With a default for it, or None to go by the size, also `--batch`."""
         add = self.add_argument_group("processes and devices").add_argument
@@ -195,6 +207,7 @@ class TrainingParser(Parser):
         add("--ckpt", metavar="FILE", help="go on from this checkpoint")
         add("--finetune", metavar="FILE", help="take this file's weights and start at step 0")
         add("--val", metavar="DATA", help="held-out data to score; the best step is kept as best.pt")
+        add("--no-val", dest="val", action="store_const", const=None, help="go on without the run's --val")
         add("--features", metavar="NAME", default="none", help=_FEATURES)
         add("--save_every", type=natural, default=1000, help="steps; the last is always saved")
         add("--keep", type=natural, default=5, help="how many of the newest checkpoints; 0 keeps all")
@@ -217,6 +230,10 @@ class TrainingParser(Parser):
     def add_presets(self, names: Sequence[str], fill: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
         """`--cfg`. `fill` gives the defaults that follow from it and from the other flags."""
         self.recipe.add_argument("--cfg", "--preset", choices=names, help="a preset, which only fills in defaults")
+        self.add_defaults(fill)
+
+    def add_defaults(self, fill: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
+        """`fill` gives the defaults that follow from other flags."""
         self.fill = fill
 
     def add_picture_flags(self, resample: str, mirror: bool = False) -> None:

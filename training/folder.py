@@ -2,13 +2,15 @@
 
 import errno
 import fcntl
-import hashlib
+import itertools
 import os
+import re
 import shlex
 import socket
-import subprocess
 import sys
 import time
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +18,15 @@ import torch
 
 import distributed as dist
 from checkpoints import open_checkpoint
-from distributed.checkpoint import DamagedCheckpointError, replacing
+from distributed.checkpoint import DamagedCheckpointError
 from errors import UserError, blame_writing
 from runtime.console import notice
 
-from .script import ROOT
+from .code import Code, commit
 
 _LOCK_WAIT = 5  # seconds; the ranks of a killed launcher need a moment to notice
-
-
-def script() -> tuple[Path, bytes]:
-    """The running script and its text, which is empty in a notebook."""
-    path = Path(getattr(sys.modules["__main__"], "__file__", None) or "notebook")
-    return path, path.read_bytes() if path.is_file() else b""
-
-
-def digest(text: bytes) -> str:
-    return hashlib.sha256(text).hexdigest()[:8]
+_UNSAVED = ".unsaved"  # marks a run until its first checkpoint
+_OWN_PARTIAL = re.compile(r"\.(\d{6,}\.(pt|png)|best\.pt|log\.jsonl|data\.bin)(\.\d+)?\.partial")
 
 
 class RunFolder:
@@ -93,46 +87,65 @@ class RunFolder:
             raise UserError(f"{self.path} has an earlier run's snapshots, but no checkpoint. Give a new --out.")
         return None
 
-    def begin(self, step: int) -> None:
+    def commands(self) -> list[list[str]]:
+        """Those that have run here, each as its words."""
+        with suppress(OSError, ValueError):
+            lines = os.fsdecode((self.path / "commands.txt").read_bytes()).splitlines()
+            return [shlex.split(line) for line in lines if not line.startswith("#")]
+        return []
+
+    def _traces(self) -> list[Path]:
+        """What a new run would write over."""
+        log, samples = self.path / "log.jsonl", self.path / "sample"
+        return [log] * (log.is_file() and log.stat().st_size > 0) + [samples] * any(samples.glob("[0-9]*.png"))
+
+    def check_unused(self) -> None:
+        """With no checkpoint here, only an attempt that was cut off before its first save may have left traces."""
+        attempt = (self.path / _UNSAVED).exists() or self.commands()[-1:] == [sys.argv]
+        if (traces := self._traces()) and not attempt:
+            raise UserError(f"{traces[0]} is from another run, which left no checkpoint to resume. Give a new --out.")
+
+    def begin(self, step: int, code: Code) -> None:
         """The first writes, made once everything has been checked."""
         self.lock()
-        path, text = script()
         with blame_writing(self.path):
             for damaged in self._damaged:
                 damaged.rename(damaged.with_suffix(".pt.damaged"))
             if max(self.steps(), default=0) > step:
                 raise UserError(f"another job has just saved in {self.path}. Run the command again to resume it.")
-            for partial in self.path.glob("*/.*.partial"):
-                partial.unlink()
-        if text and not any(self.path.glob(f"script/*-{digest(text)}.py")):
-            with replacing(self.path / "script" / f"{path.stem}-{step:06d}-{digest(text)}.py") as file:
-                file.write(text)
-        facts = f"from step {step}, {dist.get_world_size()} ranks, commit {_commit()}, torch {torch.__version__}"
+            if not (self.steps() or self.best.exists()):
+                self._set_aside()
+                (self.path / _UNSAVED).touch()
+            for folder in (self.path, *(self.path / name for name in ("checkpoint", "snapshot", "sample"))):
+                for partial in folder.glob(".*.partial"):
+                    if partial.is_file() and _OWN_PARTIAL.fullmatch(partial.name):
+                        partial.unlink()
+            code.keep(self.path, step)
+        facts = f"from step {step}, {dist.get_world_size()} ranks, commit {commit()}, torch {torch.__version__}"
         with blame_writing(self.path / "commands.txt") as record, open(record, "ab") as file:
             file.write(os.fsencode(f"# {time.strftime('%Y-%m-%d %H:%M:%S')}, {facts}\n{shlex.join(sys.argv)}\n"))
 
-    def prune(self, keep: int) -> None:
-        for step in self.steps()[:-keep] if keep else []:
-            with blame_writing(self.checkpoint(step)) as path:
-                path.unlink(missing_ok=True)
+    def _set_aside(self) -> None:
+        if traces := self._traces():
+            aside = next(x for n in itertools.count(1) if not (x := self.path / "earlier" / str(n)).exists())
+            aside.mkdir(parents=True)
+            for trace in traces:
+                trace.rename(aside / trace.name)
+            notice(f"An earlier attempt saved no checkpoint. Its log and samples are now in {aside}.")
 
-    def best_score(self, val: str) -> float:
+    def prune(self, keep: int, spared: Collection[int]) -> None:
+        with blame_writing(self.path):
+            (self.path / _UNSAVED).unlink(missing_ok=True)
+            for step in set(self.steps()[:-keep] if keep else []) - set(spared):
+                self.checkpoint(step).unlink(missing_ok=True)
+
+    def best_so_far(self) -> dict[str, Any] | None:
         """Read from best.pt itself, which may be newer than the checkpoint that the run resumes from."""
         try:
-            run = dist.load_checkpoint(self.best)["run"]
+            return {key: value for key, value in dist.load_checkpoint(self.best).items() if key != "state"}
         except dist.CheckpointError:
-            return float("inf")
-        if run["val"] != val:
-            notice(f"--val has changed, or its measure has, so the next score replaces {self.best}")
-            return float("inf")
-        return run["best"]
+            return None
 
-
-def _commit() -> str:
-    if not (ROOT / ".git").exists():
-        return "unknown"
-    try:
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=10).stdout.strip() or "unknown"
-    except (OSError, subprocess.TimeoutExpired):
-        return "unknown"
+    def retire_best(self, step: int) -> Path:
+        with blame_writing(self.best):
+            return self.best.rename(self.best.with_name(f"best-{step:06d}.pt"))

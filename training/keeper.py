@@ -2,11 +2,13 @@
 
 import math
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as c10d
+from torch import Tensor
 
 import distributed as dist
 from distributed.job import job
@@ -15,10 +17,12 @@ from model.importers import FORMAT
 from runtime.console import notice
 from runtime.work import check_readable
 
-from .folder import digest, script
+from .changes import Changes, measures_differ
+from .code import Code
+from .health import DivergedError, Health
 from .log import Log, Means, Row
 from .plan import Plan
-from .start import check_architecture, show, start_of, storable
+from .start import check_architecture, start_of, storable
 from .state import State
 
 
@@ -45,10 +49,17 @@ class Keeper:
         self.phases, self.skipped = saved.get("phases", {}), saved.get("skipped", 0)
         self.means = Means(saved.get("means", {}))
         self.log: Log | None = None
-        self._flags, self._script, self._best = storable(args), digest(script()[1]), math.inf
+        self._flags, self._code, self._best = storable(args), Code(), math.inf
+        self.changes, self.health = Changes(self._start, self._flags, self._code), Health(saved.get("health", {}))
+        if dist.broadcast(self.changes.may_change_loss):
+            self.health.forget_level()
+        self.skipped_steps: set[int] = set()  # since the last judgement
+        self.scored_with: set[str] = set()  # what the code that logs `val_loss` reads
+        self._rival: dict[str, Any] | None = None  # best.pt as this launch found it
+        self._told = self._unproven = False
 
         self._data = {"path": str(args.path), **_identity(data)}
-        self._val_fingerprint = None if val is None else _identity(val)["fingerprint"] + measure
+        self._val_fingerprints = [None if val is None else _identity(val)["fingerprint"] + measure]
         self._check_data(resumed)
         if dist.is_primary():
             for dataset in (data, val) if val is not None else (data,):
@@ -59,14 +70,14 @@ class Keeper:
             if resumed:
                 check_architecture(args, resumed)
                 state.resume(resumed)
-                self._tell_changes(resumed)
+                self.changes.tell()
             elif self._start.checkpoint:
                 state.finetune(self._start.checkpoint)
         state.share()
         self.means.gather()
 
     def _check_data(self, resumed: dict[str, Any]) -> None:
-        args, ranks = self._args, dist.all_gather((self._data["fingerprint"], self._val_fingerprint))
+        args, ranks = self._args, dist.all_gather((self._data["fingerprint"], self._val_fingerprints[0]))
         if others := [rank for rank, seen in enumerate(ranks) if seen != ranks[0]]:
             raise UserError(f"rank {others[0]} finds other data at {args.path} or --val than rank 0. Copy it again.")
         before = resumed.get("data", self._data)
@@ -76,16 +87,6 @@ class Keeper:
                 f"the {self._data['length']} now at {args.path}. Give a new --out; to build on this run, add "
                 f"--ckpt or --finetune {resumed['path']}."
             )
-
-    def _tell_changes(self, resumed: dict[str, Any]) -> None:
-        if "on_resume" in resumed:
-            notice(resumed["on_resume"])
-        for name, before in resumed["flags"].items():
-            now = self._flags.get(name, before)
-            if show(now) != show(before) and name not in resumed["architecture"]:
-                notice(f"--{name} changes from {show(before)} to {show(now)}")
-        if resumed.get("run", {}).get("script", self._script) != self._script:
-            notice(f"{script()[0].name} has changed since this checkpoint; the new version is used and kept")
 
     def describe(self, plan: Plan, total_steps: int) -> None:
         args, start, length = self._args, self._start, self._data["length"]
@@ -107,15 +108,15 @@ class Keeper:
         )
 
     @contextmanager
-    def open(self) -> Iterator[None]:
+    def open(self, step: int) -> Iterator[None]:
         """For as long as the loop runs."""
         assert job.watchdog is not None
         if dist.is_primary():
-            self.folder.begin(self.step)
-            self.log = Log(self.folder.path, self.step, self._args, self._flags)
-            if self._val_fingerprint is not None:
-                self._best = self.folder.best_score(self._val_fingerprint)
-        self._best = dist.broadcast(self._best)
+            self.folder.begin(step, self._code)
+            self.log = Log(self.folder.path, step, self._args, self._flags)
+        read_best = dist.primary_only(self.folder.best_so_far)
+        self._rival = None if self._val is None else dist.broadcast(read_best())
+        self._best = self._rival["run"]["best"] if self._rival else math.inf
         job.watchdog.folder, job.watchdog.strict = self.folder.path, True
         try:
             yield
@@ -124,27 +125,91 @@ class Keeper:
             if self.log:
                 self.log.close()
 
+    def note_loss(self, step: int, scaled: Tensor, scale: float) -> None:
+        self.means.keep((step, scale), scaled, 1, drop_non_finite=False)
+
+    def _gather(self, step: int) -> None:
+        """Bring the ranks' logged values together, and judge the steps since the last time."""
+        means, losses = self.means, defaultdict(list)
+        if means.gather():  # some rank left its share of the validation data unread
+            means.totals = {name: total for name, total in means.totals.items() if not str(name).startswith("val_")}
+        for number, scale in sorted(name for name in means.totals if isinstance(name, tuple)):
+            losses[number].append(means.totals.pop((number, scale))[0] / scale)
+        for number, parts in losses.items():
+            self.health.judge(number, sum(parts), number in self.skipped_steps)
+        self.skipped_steps.clear()
+        if self.health.diverged and not self._told:
+            notice(f"warning: the loss has exploded, or updates keep being skipped. {self.way_back(step)}")
+        self._told = self.health.diverged
+
+    def way_back(self, step: int) -> str:
+        sound = [self.folder.checkpoint(number) for number in self.health.sound(self.folder.steps(), step)]
+        if self._start.mode == "ckpt" and len(sound) < 2:
+            sound = sound or [self._start.resumed["path"]]
+        since = f"The trouble began at step {first}. " if (first := self.health.first_bad_step) else ""
+        if not sound:
+            return f"{since}No checkpoint is from before it. Start again with a lower --lr and a new --out."
+        later = f" {sound[1]} is kept too, but its own last update may be the cause." if len(sound) > 1 else ""
+        return (
+            f"{since}The last healthy checkpoint is {sound[0]}, and it will not be pruned.{later} To go back, run the "
+            f"command with --ckpt {sound[0]}, a new --out and a lower --lr."
+        )
+
+    @contextmanager
+    def advising(self, step: int) -> Iterator[None]:
+        """A run that diverges, as all ranks find at once, ends with the way back."""
+        try:
+            yield
+        except DivergedError as error:
+            self._told = True
+            self._gather(step)
+            raise UserError(dist.broadcast(f"{error} {self.way_back(step - 1)}")) from error
+
     def log_row(self, step: int, images: int, images_per_second: float) -> Row:
-        self.means.gather()
+        self._gather(step)
         row = self.means.take() | {"images": images, "images_per_second": images_per_second}
         if self.skipped:
             row["skipped"], self.skipped = self.skipped, 0
         if self.log:
             self.log.write(step, row)
+            if self._unproven:
+                self._prune(step, final=False)
         if scores := [f"{name} {x:.4g}" for name, x in row.items() if name.startswith("val_") and x is not None]:
             notice(f"step {step}: {', '.join(scores)}")
         return row
 
-    def save(self, step: int, images: int, row: Row, regular: bool) -> None:
+    def _prune(self, step: int, final: bool) -> None:
+        """While the run goes on, a checkpoint replaces the one before it only once the next step has gone well."""
+        saved = self.folder.steps()
+        doubtful = self.health.first_bad_step is not None or not final
+        self._unproven = self._args.keep == 1 and step in saved
+        self.folder.prune(self._args.keep, self.health.sound(saved, step) if doubtful else ())
+
+    def _start_over_if_unlike(self) -> None:
+        """At the first score: is best.pt's of the same kind?"""
+        rival, self._rival = self._rival, None
+        if rival is None:
+            return
+        other = "--val has changed, or its measure has" if rival["run"]["val"] not in self._val_fingerprints else None
+        if why := other or measures_differ(rival["flags"], self._flags, dist.broadcast(self.scored_with)):
+            self._best = math.inf
+            if dist.is_primary():
+                kept = self.folder.retire_best(rival["step"])
+                notice(f"{why}, so this score replaces {self.folder.best}. The best until now is kept as {kept.name}.")
+
+    def save(self, step: int, images: int, row: Row, regular: bool, final: bool) -> None:
         """Write the step's checkpoint if it is `regular`, and best.pt if `row` has the lowest `val_loss` so far."""
-        score = row.get("val_loss")
         paths = [self.folder.checkpoint(step)] if regular else []
-        if score is not None and score < self._best:
-            self._best = score
-            paths.insert(0, self.folder.best)  # first, since a resume from the other would not score this step again
+        if (score := row.get("val_loss")) is not None:
+            self._start_over_if_unlike()
+            if score < self._best:
+                self._best = score
+                paths.insert(0, self.folder.best)  # first, as a resume from the other would not score this step again
         if not paths:
             return
-        self.means.gather()
+        self._gather(step)
+        with self.advising(step):
+            state = self._state.snapshot()
         checkpoint: dict[str, Any] = {
             "format": FORMAT,
             "kind": self._start.kind,
@@ -153,15 +218,18 @@ class Keeper:
             "architecture": self._args.architecture,
             "flags": self._flags,
             "data": self._data,
-            "state": self._state.snapshot(),
+            "state": state,
             "run": {
                 "origin": self._start.origin,
-                "script": self._script,
+                **self._code.record,
+                "defaults": self._start.defaults,
+                "built": self._state.built,
+                "health": self.health.record,
                 "optimizers": self._state.settings,
                 "phases": self.phases,
                 "means": self.means.totals,
                 "skipped": self.skipped,
-                "val": self._val_fingerprint,
+                "val": self._val_fingerprints[0],
                 "best": self._best,
             },
         }
@@ -173,5 +241,5 @@ class Keeper:
                 small = {key: value for key, value in checkpoint.items() if key != "run"}
                 small |= {"step": None, "state": {self._snapshot: checkpoint["state"][self._snapshot]}}
                 dist.save_checkpoint(small, self.folder.path / "snapshot" / f"{step:06d}.pt")
-            self.folder.prune(self._args.keep)
+            self._prune(step, final)
         dist.synchronize()  # no rank may exit, or count on the file, before it is written

@@ -17,6 +17,7 @@ import media
 from distributed.checkpoint import replacing
 from errors import UserError, blame_writing, import_extra
 from runtime.console import notice
+from runtime.stop import stop
 
 Row = dict[str, float | None]
 
@@ -24,35 +25,51 @@ Row = dict[str, float | None]
 class Means:
     """Values wait on their device until a row is due, so logging them never holds up the GPU."""
 
-    def __init__(self, totals: dict[str, list[float]]) -> None:
+    def __init__(self, totals: dict[Any, list[float]]) -> None:
         self.totals = totals  # for each name, the sum and count over all ranks since the last row
         self.failures: list[str] = []  # unreadable samples that this rank has met
         self._named: set[str] = set()
-        self._waiting: dict[str, list[tuple[Tensor | float, int, bool]]] = defaultdict(list)
+        self._entries: list[tuple[Any, Tensor | float, float, bool]] = []
 
-    def add(self, name: str, value: Tensor | float, drop_non_finite: bool) -> None:
-        total, count = (value.detach().double().sum(), value.numel()) if isinstance(value, Tensor) else (value, 1)
-        self._waiting[name].append((total, count, drop_non_finite))
+    def add(self, values: dict[Any, Tensor | float], drop_non_finite: bool) -> None:
+        """A tensor is copied, since the script may change it later. One kernel copies all the single numbers."""
+        singles: dict[torch.device, dict[Any, Tensor]] = defaultdict(dict)
+        for name, x in values.items():
+            self.totals.setdefault(name, [0, 0])  # in the order of the script
+            if not isinstance(x, Tensor):
+                self._entries.append((name, float(x), 1, drop_non_finite))
+            elif x.dim():
+                self.keep(name, x.detach().sum(dtype=torch.float32), x.numel(), drop_non_finite)
+            else:
+                singles[x.device][name] = x.detach().float()
+        for group in singles.values():
+            for name, copy in zip(group, torch.stack(list(group.values()))):
+                self.keep(name, copy, 1, drop_non_finite)
 
-    def gather(self) -> None:
-        """Add up what all ranks have logged, and name each unreadable sample once."""
-        mine = {}
-        for name, entries in self._waiting.items():
-            device = next((x.device for x, *_ in entries if isinstance(x, Tensor) and not x.is_cpu), None)
-            sums = torch.stack([torch.as_tensor(x, dtype=torch.float64, device=device) for x, *_ in entries]).tolist()
-            mine[name] = [(x, count) for x, (_, count, drop) in zip(sums, entries) if math.isfinite(x) or not drop]
-        ranks = dist.all_gather((mine, set(self.failures)))
-        self._waiting.clear()
+    def keep(self, name: Any, total: Tensor, count: float, drop_non_finite: bool) -> None:
+        """One float32 number that nothing will change."""
+        self._entries.append((name, total.reshape(()), count, drop_non_finite))
+
+    def gather(self) -> bool:
+        """Add up what all ranks have logged, and name each unreadable sample once. Did any give up on its data?"""
+        remote = [x for _, x, _, _ in self._entries if isinstance(x, Tensor) and not x.is_cpu]
+        read, mine = iter(torch.stack(remote).tolist() if remote else ()), defaultdict(list)  # one wait for them all
+        for name, x, count, drop in self._entries:
+            if math.isfinite(total := next(read) if isinstance(x, Tensor) and not x.is_cpu else float(x)) or not drop:
+                mine[name].append((total, count))
+        ranks = dist.all_gather((mine, set(self.failures), stop.gave_up))
+        self._entries.clear()
         self.failures.clear()
 
-        for name in dict.fromkeys(name for values, _ in ranks for name in values):
-            pairs = [self.totals.get(name, (0, 0)), *(pair for values, _ in ranks for pair in values.get(name, []))]
+        for name in dict.fromkeys([*self.totals, *(name for values, *_ in ranks for name in values)]):
+            pairs = [self.totals.get(name, (0, 0)), *(pair for values, *_ in ranks for pair in values.get(name, []))]
             # fsum is exact, so the result does not depend on which rank had which value.
             total = math.fsum(x if math.isfinite(x) else math.nan for x, _ in pairs)
             self.totals[name] = [total, sum(count for _, count in pairs)]
-        for failure in sorted({failure for _, failures in ranks for failure in failures} - self._named):
+        for failure in sorted({failure for _, failures, _ in ranks for failure in failures} - self._named):
             self._named.add(failure)
             notice(f"{failure}; it is not used")
+        return any(gave_up for *_, gave_up in ranks)
 
     def take(self) -> Row:
         """The means since the last call. JSON has no NaN, so a mean that is not finite is None."""
@@ -75,9 +92,9 @@ class Log:
     def __init__(self, folder: Path, step: int, args: Namespace, flags: dict[str, Any]) -> None:
         self._path = folder / "log.jsonl"
         with blame_writing(self._path):
-            lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+            lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
         with replacing(self._path) as file:
-            file.writelines(line + b"\n" for line in lines if _step_of(line) <= step)
+            file.writelines(line.rstrip(b"\n") + b"\n" for line in lines if _step_of(line) <= step)
 
         self._board = self._wandb = None
         if args.tensorboard:
@@ -118,13 +135,14 @@ class Log:
             self._board.close()
         if self._wandb:
             self._wandb.finish()
+        self._board = self._wandb = None
 
 
 def _step_of(line: bytes) -> float:
     try:
         return float(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):  # a line that a kill cut short
-        return math.inf
+    except (ValueError, KeyError, TypeError):  # a user's own line, or one that a kill cut short
+        return 0 if line.endswith(b"\n") else math.inf
 
 
 def _open_wandb(folder: Path, flags: dict[str, Any]) -> Any:

@@ -1,22 +1,29 @@
-"""How a script ends on a mistake, and how it names another script."""
+"""How a script ends, early or on a mistake, and how messages name its lines and the other scripts."""
 
+import dis
 import functools
+import inspect
 import io
 import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 
 import torch
 
 import distributed as dist
-from distributed.report import PLUMBING
+from distributed.collective import call_site
+from distributed.job import job
+from distributed.report import PLUMBING, without_plumbing
 from errors import UserError
+from runtime.loader import WorkerDiedError
 
 ROOT = Path(__file__).resolve().parent.parent
 PLUMBING.update(str(ROOT / name) for name in ("training", "runtime", "sampling", "scoring", "sources"))
 
 memory_advice = "Try a smaller --batch or --size."  # `Run` knows better once it has a plan
+unfinished: list[Callable[[], None]] = []  # each saves the step at which a loop was left
 
 
 def command(main: Callable[[], None]) -> Callable[[], None]:
@@ -27,7 +34,11 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # any file name can be printed
         try:
-            return main()
+            return _to_the_end(main)
+        except WorkerDiedError as error:
+            if job.watchdog is None or not job.watchdog.running:
+                raise
+            job.watchdog.confess("lost", str(error), error.__traceback__)
         except (UserError, dist.CheckpointError) as error:
             message = str(error).rpartition("UserError: ")[2].rstrip()  # a loader worker adds its traceback
         except (MemoryError, RuntimeError) as error:
@@ -41,6 +52,53 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
         dist.abort(f"error: {message}")
 
     return wrapper
+
+
+def _to_the_end(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except SystemExit as exit:
+        if not exit.code:
+            finish_loops()
+        raise
+    else:
+        finish_loops()
+    finally:
+        unfinished.clear()  # after an error a step may be half done
+
+
+def finish_loops() -> None:
+    while unfinished:
+        unfinished.pop()()
+
+
+def finish_loops_or_exit() -> None:
+    """For a generator that is being closed, from which no exception can get out."""
+    try:
+        finish_loops()
+    except (UserError, dist.CheckpointError) as error:
+        assert job.watchdog is not None
+        job.watchdog.end_job(f"error: {error}")
+
+
+def left_by_break() -> bool:
+    """Whether a generator is being closed by `break` or `return`. An exception closes it in just the same way.
+
+    Only the instruction that its user has reached tells them apart: dropping a loop's iterator can raise nothing.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
+
+
+def script_line() -> str:
+    """The line of the user's code that is running, such as `train_vqvae.py:60`."""
+    return without_plumbing(call_site()).partition(" < ")[0]
+
+
+def misuse(text: str) -> UserError:
+    return UserError(f"{script_line()}: {text}")
 
 
 def command_line(script: str, *arguments: object) -> str:

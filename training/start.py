@@ -5,7 +5,7 @@ import os
 import time
 from argparse import Namespace
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ import distributed as dist
 import media
 from checkpoints import open_checkpoint
 from errors import UserError
+from model import KINDS
 from runtime.console import notice
 from runtime.seeds import seed_all
+from runtime.stop import outlive_readers
 
 from .flags import LENGTHS, UNSTORED, TrainingParser
 from .folder import RunFolder
@@ -33,6 +35,7 @@ class Start:
     origin: str | None  # the file that the folder began with
     began: float
     typed: Collection[str] = ()  # the flags that are on the command line
+    defaults: dict[str, Any] = field(default_factory=dict)  # what each would be in a new run, if it were not typed
 
     @property
     def resumed(self) -> dict[str, Any]:
@@ -56,6 +59,7 @@ def setup(parser: TrainingParser, argv: list[str] | None = None) -> Namespace:
     and `architecture` as a dict. In a notebook, pass `argv`.
     """
     began = time.monotonic()
+    outlive_readers()
     args, typed = parser.parse_args(argv), parser.typed(argv)
     if len(lengths := [f"--{name}" for name in LENGTHS if name in typed]) > 1:
         raise UserError(f"{' and '.join(lengths)} both set the length of the run. Give one.")
@@ -93,6 +97,10 @@ def warn_unused(args: Namespace, when: str, *names: str) -> None:
 
 
 def _settle_flags(parser: TrainingParser, args: Namespace, typed: dict[str, Any], start: Start) -> None:
+    if start.checkpoint and start.kind in KINDS and is_dataclass(config := KINDS[start.kind].config):
+        # A field that is newer than the file has the value with which the config would open that file.
+        newer = {x.name: x.default for x in fields(config) if x.default is not MISSING and x.name in args}
+        start.checkpoint["architecture"] = newer | start.checkpoint["architecture"]
     architecture = start.checkpoint["architecture"] if start.checkpoint else {}
     stored, demo = start.resumed.get("flags", {}), parser.demo if args.path == "demo" else {}
     if start.mode == "ckpt" and start.resumed.get("data", {}).get("path") != args.path:
@@ -105,6 +113,7 @@ def _settle_flags(parser: TrainingParser, args: Namespace, typed: dict[str, Any]
                 layer = dict.fromkeys(LENGTHS) | layer
             vars(args).update({key: value for key, value in layer.items() if key in args and key not in UNSTORED})
         preset = parser.fill(args)
+    start.defaults = storable(Namespace(**parser.defaults() | preset | demo))
     names = [action.dest for action in parser.architecture._group_actions]
     args.architecture = architecture | {name: getattr(args, name) for name in names}
 
@@ -134,15 +143,16 @@ def _find_start(args: Namespace, kind: str, began: float) -> Start:
         if checkpoint := folder.newest_checkpoint(kind):
             mode, began_with = "folder", checkpoint["run"]["origin"]
             if given and Path(origin).is_relative_to(folder.path.resolve()):
-                if not os.path.exists(given) or not os.path.samefile(given, checkpoint["path"]) or args.finetune:
-                    notice(f"{args.out} goes on from its newest step. To branch from {given}, give a new --out.")
+                _check_own_file(args, folder, given, checkpoint)
             elif given and not _same_file(origin, began_with):
                 raise UserError(
                     f"{args.out} holds a run that did not begin with {given}. Give a new --out to start from that "
                     f"file, or drop {'--ckpt' if args.ckpt else '--finetune'} to go on with the run."
                 )
             origin = began_with
-        elif given:
+        else:
+            folder.check_unused()
+        if given and not checkpoint:
             checkpoint, mode = open_checkpoint(given, kind), "ckpt" if args.ckpt else "finetune"
             if args.ckpt and checkpoint["step"] is None:
                 raise UserError(f"--ckpt {given} has weights but no training state to go on from. Use --finetune.")
@@ -156,6 +166,17 @@ def _find_start(args: Namespace, kind: str, began: float) -> Start:
             f"{newest[0] or 'no checkpoint'}: their nodes do not share that folder. Copy it to rank 0's node."
         )
     return Start(kind, folder, checkpoint or header, mode, origin, began)
+
+
+def _check_own_file(args: Namespace, folder: RunFolder, given: str, newest: dict[str, Any]) -> None:
+    """A file of the run itself must be its newest, or have been so when this command first ran."""
+    if any(word.rpartition("=")[2] == given for words in folder.commands() for word in words):
+        return
+    if args.finetune or open_checkpoint(given)["step"] != newest["step"]:
+        raise UserError(
+            f"{args.out} has gone on to step {newest['step']}, and would resume there and not from {given}. To branch "
+            f"from that file, give a new --out. To go on, drop {'--ckpt' if args.ckpt else '--finetune'}."
+        )
 
 
 def _same_file(given: str, began_with: str | None) -> bool:

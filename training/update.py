@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 import distributed as dist
 from distributed.collective import sum_in_place
 from distributed.gradients import FlatGradients
-from errors import UserError
 
+from .health import DivergedError
 from .plan import Plan
+from .script import misuse
 
 _FIRST_SCALE, _GROWTH_STEPS = 2.0**16, 2000  # for fp16, as in torch's GradScaler
 _MAX_SKIPS = 20
@@ -33,7 +34,7 @@ class Updater:
     def begin(self, phase: str, parameters: Sequence[Tensor]) -> None:
         """Start a loop over micro-batches. Two loops with no update between them add up."""
         if self._finite and not self._judged:
-            raise UserError("run.average_gradients must come after the last micro-batch loop of an update.")
+            raise misuse("run.average_gradients must come after the last micro-batch loop of an update.")
         if self._phase is None or self._judged:
             for parameter in self._touched:  # such as a critic's, from the generator's loss
                 parameter.grad = None
@@ -45,8 +46,11 @@ class Updater:
     def _scale(self) -> float:
         return self.phases[self._phase]["scale"] if self._fp16 and self._phase is not None else 1.0
 
-    def backward(self, loss: Tensor, **options: Any) -> None:
-        (loss.float() * (self._scale() / self._plan.count)).backward(**options)
+    def backward(self, loss: Tensor, **options: Any) -> tuple[Tensor, float]:
+        """Returns this micro-batch's share of the loss, and the scale that is on it."""
+        scaled = loss.float() * (self._scale() / self._plan.count)
+        scaled.backward(**options)
+        return scaled.detach(), self._scale()
 
     def end_micro_batch(self, index: int) -> None:
         if self._deterministic:
@@ -58,9 +62,9 @@ class Updater:
     def average(self, parameters: Sequence[Tensor], stop: bool) -> bool:
         """Give every rank the global mean gradient. Returns whether any rank asked to stop."""
         if any(parameter in self._finite for parameter in parameters):
-            raise UserError("run.average_gradients was called twice for the same gradients. Remove one call.")
+            raise misuse("run.average_gradients was called twice for the same gradients. Remove one call.")
         if any(parameter not in self._touched for parameter in parameters):
-            raise UserError("run.average_gradients needs a micro-batch loop before it, and modules named in Run(...).")
+            raise misuse("run.average_gradients needs a micro-batch loop before it, and modules named in Run(...).")
         if self._deterministic:
             flat = FlatGradients(parameters, [None] * len(parameters), [False])
             for own in self._shelf:  # in global order; adding the other ranks' zeros rounds nothing
@@ -82,7 +86,7 @@ class Updater:
         """Returns whether the update was made, and if not whether that is just fp16's search for a scale."""
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         if self._phase is None or not all(parameter in self._finite for parameter in parameters):
-            raise UserError(
+            raise misuse(
                 "run.step got gradients that were not averaged, so the ranks would drift apart. Call "
                 "run.average_gradients on every module that this optimiser trains, after the micro-batch loop."
             )
@@ -105,9 +109,9 @@ class Updater:
         else:
             record["skips"] += 1
             if record["skips"] >= _MAX_SKIPS:
-                raise UserError(
-                    f"the gradients were not finite {_MAX_SKIPS} times in a row, so the run stops; its checkpoints are "
-                    f"untouched. Look for a loss that divides by zero, or try a lower --lr"
+                raise DivergedError(
+                    f"the gradients were not finite {_MAX_SKIPS} times in a row, so the run stops. "
+                    "Look for a loss that divides by zero, or try a lower --lr"
                     + (" or --amp bf16." if self._fp16 else ".")
                 )
 
@@ -116,7 +120,7 @@ def sum_parts(parts: Sequence[Tensor], zero: Tensor, plan: Plan, deterministic: 
     """The sum over all ranks of what each collected in a micro-batch loop."""
     parts = [part.detach().to(zero.dtype) for part in parts]
     if odd := [list(part.shape) for part in parts if part.shape != zero.shape]:
-        raise UserError(f"run.sum was told the shape {list(zero.shape)}, and given a part of shape {odd[0]}.")
+        raise misuse(f"run.sum was told the shape {list(zero.shape)}, and given a part of shape {odd[0]}.")
     if not deterministic:
         return sum_in_place(sum(parts, zero), "run.sum")
     own = by_micro_batch(parts, plan)
@@ -142,5 +146,5 @@ def by_micro_batch(parts: Sequence[Tensor], plan: Plan) -> dict[int, Sequence[Te
     indices = plan.indices(dist.get_rank())
     each, left = divmod(len(parts), len(indices) or 1)
     if left:
-        raise UserError(f"{len(parts)} tensors came from {len(indices)} micro-batches. Collect equally many from each.")
+        raise misuse(f"{len(parts)} tensors came from {len(indices)} micro-batches. Collect equally many from each.")
     return {index: parts[n * each : (n + 1) * each] for n, index in enumerate(indices) if each}

@@ -253,12 +253,16 @@ class ToImage(nn.Module):
         return _clamp(image.unflatten(2, x.shape[2:]) + self.bias[:, None, None], self.clamp)
 
 
-def append_stddev(x: Tensor, group: int) -> Tensor:
-    """Adds a channel with the spread of each sample's group: every (batch / group)-th sample (ProGAN, section 3)."""
+def append_stddev(x: Tensor, group: int, adjacent: bool) -> Tensor:
+    """Adds a channel with the spread of each sample's group (ProGAN, section 3).
+
+    A group is every (batch / group)-th sample, as upstream has it, or else `adjacent` ones.
+    """
     batch, _, height, width = x.shape
     group = min(group, batch)
     if group < 1 or batch % group:
         raise ValueError(f"a batch of {batch} cannot be cut into stddev groups of {group}; set mbstd to a divisor")
-    groups = x.unflatten(0, (group, -1))
-    spread = ((groups - groups.mean(0)).square().mean(0) + EPSILON).sqrt().mean((1, 2, 3))
-    return cast(torch.cat([x, spread.repeat(group)[:, None, None, None].expand(-1, 1, height, width)], 1), x.dtype)
+    groups, axis = (x.unflatten(0, (-1, group)), 1) if adjacent else (x.unflatten(0, (group, -1)), 0)
+    variance = (groups - groups.mean(axis, keepdim=True)).square().mean(axis, keepdim=True)
+    spread = (variance + EPSILON).sqrt().mean((2, 3, 4), keepdim=True).expand(*groups.shape[:2], 1, height, width)
+    return cast(torch.cat([groups, spread], 2).flatten(0, 1), x.dtype)
