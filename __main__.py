@@ -12,6 +12,7 @@ from pathlib import Path
 _SCRIPTS = (
     "train_vqvae",
     "train_pixelsnail",
+    "train_transformer",
     "train_gan",
     "train_magvit",
     "sample",

@@ -56,6 +56,12 @@ _CASES = {
         "--size 128 --frames 17 --channel 64 --n_res_block 2 --space_compression 8 --bits 18 --batch 8 --gan_weight 0",
         "--size 8 --channel 8 --gan_weight 0",
     ),
+    "transformer": (
+        1,
+        "--cfg small --width 128 --depth 4",
+        "--width 768 --depth 12 --heads 12 --batch 256",
+        "--batch 4",
+    ),
     "pixelsnail": (1, "--channel 128 --n_res_channel 128", "--channel 256 --n_res_channel 256", "--batch 4"),
 }
 _WARM_UP = 2  # steps

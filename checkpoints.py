@@ -21,6 +21,7 @@ __all__ = [
     "build_magvit",
     "build_prior",
     "build_vqvae",
+    "find_tokenizer",
     "open_checkpoint",
     "open_tokenizer",
     "tokenizer_id",
@@ -135,7 +136,8 @@ class Trained:
             out = self.network.generate(seeds, labels.to(next(self.network.parameters()).device), **options)
         except ValueError as error:
             raise UserError(f"{self.file['path']}: {error}") from error
-        return pixels_of(self.tokenizer.network, out) if self.tokenizer else out
+        out = pixels_of(self.tokenizer.network, out) if self.tokenizer else out
+        return out.squeeze(2) if out.dim() == 5 else out  # a clip of one frame is a picture
 
 
 def open_model(
@@ -145,6 +147,7 @@ def open_model(
     kind: str | None = None,
     size: tuple[int, int] | None = None,
     old_relu: bool = False,
+    tokenizer: bool = False,
 ) -> Trained:
     """As `model.load`, and it says which weights it took. A tokenizer runs at `size`; a generator must have it."""
     file = _read(path, kind)
@@ -156,6 +159,8 @@ def open_model(
             raise UserError(f"--old_relu contradicts {path}, which has the newer block. Drop the flag.")
         changes["old_relu"] = True
     network, names = _build(file, state, **changes)
+    if tokenizer and not isinstance(network, Tokenizer):
+        raise UserError(f"the {file['kind']} in {path} is no tokenizer. Give one, such as a VQ-VAE or a MagViT.")
     if size and size != (own := tuple(architecture.get("size", ()))):
         if not isinstance(network, Tokenizer):
             has = media.format_size(own) if own else "the size of its codes"
@@ -182,6 +187,34 @@ def check_codes(subject: str, made_by: dict[str, Any] | None, given: dict[str, A
         )
 
 
+def _last_seen(made_by: dict[str, Any] | None) -> str | None:
+    """The project may have moved as a whole, and then the path as it was typed still holds."""
+    return next(
+        (made_by[key] for key in ("absolute", "path") if made_by and os.path.exists(made_by.get(key, ""))), None
+    )
+
+
+def check_shape(subject: str, levels: Collection[str], n_embed: int, tokenizer: Trained) -> None:
+    """For codes that name no tokenizer, this is all that can be checked."""
+    own = tokenizer.network
+    if list(levels) != list(own.grids) or n_embed > own.n_embed:
+        raise UserError(
+            f"{subject} {n_embed} codes on the levels {', '.join(levels)}, but {tokenizer} has {own.n_embed} on "
+            f"{', '.join(own.grids)}. Give the tokenizer that made them."
+        )
+
+
+def find_tokenizer(codes: Any, path: str | None, device: torch.device) -> Tokenizer | None:
+    """For a trainer: the network that made a dataset of codes, which then notes its place; or else None."""
+    if not all(dist.all_gather(bool(path or _last_seen(codes.tokenizer)))):
+        notice("No pictures will be written, as the codes' tokenizer is not at hand. --tokenizer FILE names it.")
+        return None
+    trained = open_tokenizer(path, device, codes.tokenizer, f"{codes} holds")
+    check_shape(f"{codes} has", codes.grids, codes.n_embed, trained)
+    codes.tokenizer = (codes.tokenizer or {}) | trained.identity()
+    return trained.network
+
+
 def open_tokenizer(
     path: str | None, device: torch.device, made_by: dict[str, Any] | None, subject: str, **options: Any
 ) -> Trained:
@@ -189,14 +222,9 @@ def open_tokenizer(
 
     `subject` begins a refusal, as in "codes holds". `options` are those of `open_model`.
     """
-    if not path:
-        places = [made_by[key] for key in ("absolute", "path") if key in made_by] if made_by else []
-        if not (path := next(filter(os.path.exists, places), None)):
-            where = f"{places[0]}, which is no longer there" if places else "an unknown tokenizer"
-            raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
+    if not (path := path or _last_seen(made_by)):
+        where = f"{made_by['path']}, which is no longer there" if made_by else "an unknown tokenizer"
+        raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
     if made_by:
         options["size"] = options.get("size") or tuple(made_by.get("size", ())) or None
-    trained = open_model(path, device, **options)
-    if not isinstance(trained.network, Tokenizer):
-        raise UserError(f"{trained} is no tokenizer. Give the one that made the codes.")
-    return trained.that_made(made_by, subject)
+    return open_model(path, device, tokenizer=True, **options).that_made(made_by, subject)

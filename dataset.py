@@ -104,6 +104,8 @@ def open_codes(
     data = DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed)
     if levels and list(data.grids) != list(levels):
         raise UserError(f"{path} does not hold a VQ-VAE's codes. Extract them with extract_code.py --ckpt VQVAE.")
+    if not data.uniform:
+        raise UserError(f"{path} holds whole videos of different lengths. Extract windows: extract_code.py --frames 9.")
     if val_path is None:
         return data, None
     val = DemoCodes(labels) if val_path == "demo" else Codes(val_path, bool(data.classes), data.n_embed)

@@ -8,11 +8,14 @@ Examples:
   python sample.py --ckpt GAN.pt --seeds 0-7,85 --truncation 0.7 out.png
   python sample.py --ckpt GAN.pt --latents projected --direction 0-2 out.png
   python sample.py --ckpt MAGVIT.pt --input clip.mp4 out.mp4
+  python sample.py --ckpt TRANSFORMER.pt --label cat --guidance 2 out.png
+  python sample.py --ckpt TRANSFORMER.pt --input clip.mp4 --keep_frames 5 --frames 33 out.mp4
 """
 
 import training
 from errors import UserError
 from runtime.work import Work, measuring
+from sampling.complete import Complete
 from sampling.draw import Draw
 from sampling.gan import Edit, Grid, Mixing, Walk
 from sampling.models import Models
@@ -22,7 +25,7 @@ from training import flags
 
 __all__: list[str] = []
 
-WAYS: list[type[Way]] = [Reconstruct, Mixing, Walk, Edit, Grid, Draw]  # the first that suits is taken
+WAYS: list[type[Way]] = [Reconstruct, Mixing, Walk, Edit, Grid, Complete, Draw]  # the first that suits is taken
 
 
 @training.command

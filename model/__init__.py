@@ -10,7 +10,8 @@ from .pixelsnail import PixelSNAIL, PriorConfig, code_loss
 from .pixelsnail_sampler import sample_codes
 from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer
 from .stylegan2 import Discriminator, GANConfig, Generator, mean_w
-from .tokenizer import Tokenizer, psnr
+from .tokenizer import Tokenizer, pixels_of, psnr
+from .transformer import Transformer, TransformerConfig
 from .vqvae import VQVAE, VQVAEConfig
 
 __all__ = [
@@ -35,10 +36,13 @@ __all__ = [
     "Quantized",
     "Quantizer",
     "Tokenizer",
+    "Transformer",
+    "TransformerConfig",
     "VQVAEConfig",
     "code_loss",
     "load",
     "mean_w",
+    "pixels_of",
     "psnr",
     "sample_codes",
     "update_average",

@@ -12,6 +12,7 @@ from .importers import read
 from .magvit import MagViT, MagViTConfig
 from .pixelsnail import PixelSNAIL, PriorConfig
 from .stylegan2 import GANConfig, Generator
+from .transformer import Transformer, TransformerConfig
 from .vqvae import VQVAE, VQVAEConfig
 
 
@@ -25,6 +26,7 @@ KINDS = {
     "vqvae": Kind(VQVAEConfig, VQVAE),
     "magvit": Kind(MagViTConfig, MagViT),
     "pixelsnail": Kind(PriorConfig, lambda config: PixelSNAIL(config, dropout=0)),
+    "transformer": Kind(TransformerConfig, Transformer),
     "gan": Kind(GANConfig, Generator, "g"),
 }
 

@@ -20,12 +20,18 @@ def notice(text: str) -> None:
     sys.stdout.flush()
 
 
+class _Bar(tqdm):
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if not self.delay or self.format_dict["elapsed"] >= self.delay:  # a notice would show it before its time
+            super().display(msg, pos)
+
+
 def progress_bar(total: int, unit: str, done: int = 0, aside: str | None = None) -> tqdm:
     """A bar on the primary rank. One for a side job, which `aside` names, shows only during a long wait."""
     pause = 0.2 if sys.stderr.isatty() else 30  # a batch job's log file needs few lines
     style: dict[str, Any] = {"mininterval": pause, "maxinterval": 60, "dynamic_ncols": True}
     style |= {"desc": aside, "delay": max(2, pause), "leave": False} if aside else {}
-    return tqdm(total=total, initial=done, unit=unit, disable=not dist.is_primary(), **style)
+    return _Bar(total=total, initial=done, unit=unit, disable=not dist.is_primary(), **style)
 
 
 def counted(items: Iterable[_T], bar: tqdm | None = None) -> Iterator[_T]:

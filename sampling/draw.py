@@ -33,10 +33,20 @@ class Options:
     temperature: float | None = flag("1 by default; 0 takes the likeliest code", names=["--temp"], type=flags.weight)
     top_k: int | None = flag("draw among this many likeliest codes; 0 for all", type=flags.natural)
     top_p: float | None = flag("draw among the likeliest codes that reach this probability", type=flags.fraction)
+    guidance: float | None = flag(
+        "transformer: how hard to follow the label; 1, the default, is none", type=flags.weight
+    )
+    steps: int | None = flag(
+        "masked transformer: of decoding (default: twice the root of its codes)", type=flags.positive
+    )
 
     def options(self, model: Trained) -> dict[str, Any]:
         """Those that the network takes, with its own defaults where no flag is given."""
         taken, chosen = inspect.signature(model.network.generate).parameters, {}
+        if self.guidance not in (None, 1) and model.file["flags"].get("label_dropout") == 0:
+            raise UserError(
+                f"--guidance needs a model that has seen samples with no label: {model} has --label_dropout 0."
+            )
         for own in fields(Options):
             if (value := getattr(self, own.name)) is not None and own.name not in taken:
                 name = (own.metadata["names"] or [f"--{own.name}"])[0]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from checkpoints import Trained, check_codes, open_model, open_tokenizer
+from checkpoints import Trained, check_codes, check_shape, open_model, open_tokenizer
 from errors import UserError
 from model import Tokenizer
 from model.pixelsnail_sampler import PriorPair
@@ -53,6 +53,8 @@ class Models(Files):
         draws_codes = hasattr(model.network, "generate") and "tokenizer" in model.file.get("data", {})
         if draws_codes and not isinstance(model.network, Tokenizer):
             model.tokenizer = open_tokenizer(self.tokenizer, device, model.codes_from, f"{self.ckpt} learnt")
+            if {"levels", "n_embed"} <= (shape := model.file["architecture"]).keys():
+                check_shape(f"{self.ckpt} draws", shape["levels"], shape["n_embed"], model.tokenizer)
         elif self.tokenizer:
             raise UserError(f"--tokenizer or --vqvae does not apply to {model}. Drop it.")
         return model

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import distributed as dist
 import media
-from checkpoints import Trained
+from checkpoints import Trained, check_shape
 from dataset import Codes
 from errors import UserError
 from model import Tokenizer, psnr
@@ -34,8 +34,6 @@ class StoredCodes(Inputs):
     def __init__(self, codes: Codes, tokenizer: Tokenizer, work: Work) -> None:
         super().__init__(len(codes), work)
         self._codes, self._step, grids = codes, tokenizer.time_compression, tokenizer.grids
-        if list(codes.grids) != list(grids) or codes.n_embed > tokenizer.n_embed:
-            raise UserError(f"{codes} does not have this tokenizer's levels and vocabulary. Give the one that made it.")
         cells = {level: tokenizer.config.size[0] // grid[0] for level, grid in grids.items()}
         sizes = {(cell * codes.grids[level][-2], cell * codes.grids[level][-1]) for level, cell in cells.items()}
         if len(sizes) > 1 or max(*sizes.pop()) > media.LONGEST_SIDE:
@@ -93,6 +91,7 @@ class Reconstruct(Reading, Given, Way):
             except UserError as error:
                 raise UserError(f"--codes {error}" if str(error).startswith(source) else error) from error
             model = model.that_made(codes.tokenizer, f"--codes {source} holds")
+            check_shape(f"--codes {source} has", codes.grids, codes.n_embed, model)
         inputs = StoredCodes(codes, model.network, work) if self.codes else self.open_inputs(source, model, work)
         folder = is_folder(self.out)
         chosen = spread(inputs.count, self.n_sample or (inputs.count if folder else _IN_ONE_FILE))

@@ -59,6 +59,8 @@ class Codes(Dataset[tuple[Tensor, ...]]):
             raise UserError(f"{path} has no labels. Extract the codes from class folders, or drop --cond.")
         self.classes: list[str] = meta.get("classes", []) if labels is not False else []
         self.tokenizer: dict[str, Any] | None = meta.get("tokenizer")
+        if self.tokenizer and "size" in meta:
+            self.tokenizer = {"size": meta["size"], **self.tokenizer}
         self.notes = [f"{path} has labels, which are unused here"] if meta.get("classes") and not self.classes else []
 
         self._sides = {level: tuple(grid) for level, grid in meta.get("grids", {"top": (), "bottom": ()}).items()}

@@ -54,6 +54,9 @@ class DemoCodes(Dataset[tuple[Tensor, Tensor, Tensor]]):
         self._pictures, self.grids = Demo((8, 8)), {"top": (4, 4), "bottom": (8, 8)}
         self.classes = list(Demo.classes) if labels is not False else []
 
+    def __str__(self) -> str:
+        return "demo"
+
     def __len__(self) -> int:
         return len(self._pictures)
 

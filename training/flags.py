@@ -36,7 +36,7 @@ UNSTORED = frozenset(
         *("tensorboard", "wandb", "dry_run", "n_gpu", "dist_url", "local_rank", "kinds_file"),
     ]
 )
-_FEATURES = "for --val: none, inception or a timm name, each with =FILE for local weights; a GAN tries inception"
+_FEATURES = "for --val: none, inception, a timm name, or for clips i3d; =FILE gives weights. A GAN tries inception"
 _PATHS = ("DATA", "DIR", "FILE", "LMDB", "OUT", "CKPT", "SAMPLES", "PATHS", "FILES", "NAME")
 LENGTHS = ("iter", "epoch", "kimg")
 

@@ -26,7 +26,7 @@ from .code import Code, commit
 
 _LOCK_WAIT = 5  # seconds; the ranks of a killed launcher need a moment to notice
 _UNSAVED = ".unsaved"  # marks a run until its first checkpoint
-_OWN_PARTIAL = re.compile(r"\.(\d{6,}\.(pt|png)|best\.pt|log\.jsonl|data\.bin)(\.\d+)?\.partial")
+_OWN_PARTIAL = re.compile(r"\.(\d{6,}\.(pt|png|gif)|best\.pt|log\.jsonl|data\.bin)(\.\d+)?\.partial")
 
 
 class RunFolder:

@@ -22,6 +22,7 @@ from runtime.loader import Reader, in_workers, to_device
 from runtime.seeds import derive, seed_all
 from runtime.stop import stop
 from runtime.work import read_in_order, spread
+from video import save_video
 
 from . import script
 from .changes import names_in_caller
@@ -320,8 +321,19 @@ class Run:
 
     @dist.primary_only
     def save_image(self, images: Tensor, columns: int | None = None, name: str = "sample") -> None:
-        """Write a grid of pictures in [-1, 1] as `<name>/<step>.png` in the run folder."""
+        """Write a grid of pictures in [-1, 1] as `<name>/<step>.png` in the run folder.
+
+        Clips [N, C, T, H, W] get a row each there, and play as a grid in a GIF beside it.
+        """
         path = self._keeper.folder.path / name / f"{self._step:06d}.png"
+        if images.dim() == 5 and (length := images.shape[2]) > 1:
+            across = columns if columns and len(images) % columns == 0 else len(images)
+            frames = (
+                torch.cat([torch.cat(list(row), 2) for row in frame.split(across)], 1) for frame in images.unbind(2)
+            )
+            save_video(frames, path.with_suffix(".gif"), fps=10)
+            columns = length
+        images = images.transpose(1, 2).flatten(0, 1) if images.dim() == 5 else images
         media.save_image(images, path, columns)
         if self._keeper.log:
             self._keeper.log.show(self._step, name, path)

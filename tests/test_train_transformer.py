@@ -1,0 +1,186 @@
+"""extract_code.py --frames, train_transformer.py, and sample.py and evaluate.py on its checkpoints."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from jobs import ROOT, assert_same_bits, log_rows
+from PIL import Image
+from test_clips import counting, write_frames
+from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
+from test_ranks import train as train_vqvae
+from test_train_gan import sample
+from test_train_pixelsnail import write_codes
+from test_video import read_back
+
+import media
+from clips import read_video
+from dataset import Codes
+from model import load
+from sources.codes import code_row
+from sources.database import writing
+
+TINY = "--width 16 --depth 1 --heads 2 --batch 6 --n_sample 2 --log_every 1"
+MAGVIT = ROOT / "tests/formats/magvit.pt"  # 8 px, and two frames under a token
+OBJECTIVES = pytest.mark.parametrize("objective", ["ar", "masked"])
+
+
+def train(jobs, out, *flags, data="demo", ranks=1, script="train_transformer.py"):
+    assert_no_alarm(jobs.run(script, data, TINY, "--out", out, *flags, ranks=ranks).ok().text)
+    return max((jobs.cwd / out / "checkpoint").glob("0*.pt"))
+
+
+def frames(folder):
+    return torch.stack([media.to_tensor(Image.open(path)) for path in sorted(folder.iterdir())]).int()
+
+
+@OBJECTIVES
+def test_the_same_bits_on_any_ranks_and_across_a_resume_and_close_ones_by_default(jobs, objective):
+    flags = f"--objective {objective} --cond --label_dropout 0.4 --max_digit 8"
+    train(jobs, "resumed", flags, "--deterministic --dropout 0.2 --no-decay_lr --iter 2", ranks=2)
+    one = train(jobs, "one", flags, "--deterministic --dropout 0.2 --no-decay_lr --iter 4")
+    assert_same_bits(one, train(jobs, "resumed", "--iter 4", ranks=3))
+    assert losses(jobs.cwd / "one") == losses(jobs.cwd / "resumed")
+    assert_one_step_agrees([train(jobs, f"on{n}", flags, "--iter 1 --val demo", ranks=n) for n in (1, 3)])
+
+
+@OBJECTIVES
+def test_the_codes_follow_the_label(jobs, objective):
+    codes = write_codes(jobs.cwd / "codes", [(2, 0), (5, 1)], classes=["blue", "red"])
+    flags = f"--objective {objective} --cond --iter 150 --lr 0.02 --warmup 5 --dropout 0 --log_every 50"
+    drawn = load(train(jobs, "run", flags, data=codes)).generate([0, 1], guidance=2, top_k=1)
+    assert drawn["top"].flatten(1).tolist() == [[2] * 4, [5] * 4]
+    assert (drawn["bottom"] == torch.arange(16).view(4, 4) % 8).all()
+
+
+def test_from_pictures_to_samples_inpainting_and_scores(jobs, pictures):
+    data = pictures(names=[f"{'ab'[n % 2]}/{n}.png" for n in range(6)])
+    vqvae = train_vqvae(jobs, "vqvae", "--iter 2", data=data)
+    jobs.run("extract_code.py", "--ckpt", vqvae, "--name codes --mirror data").ok()
+    flags = "--objective masked --cond --iter 2 --val codes"
+    last = train(jobs, "run", flags, data="codes", ranks=2)
+    assert Image.open(jobs.cwd / "run/sample/000002.png").size == (32, 32) and len(Codes(jobs.cwd / "codes")) == 12
+
+    options = "--label b --guidance 2 --steps 3 --top_p 0.9"
+    many = sample(jobs, last, options, "--n_sample 5", ranks=3)
+    assert (many[3] - sample(jobs, last, options, "--seeds 3")[0]).abs().max() <= 1 < (many[3] - many[2]).abs().max()
+    scored = jobs.run("evaluate.py", "--ckpt", last, "data", "--features none --n_sample 8 --guidance 2").ok().text
+    scores = json.loads(scored.splitlines()[-1])
+    assert min(scores["fd_pixels"], scores["top_bits_per_code"]) > 0 and scores["settings"]["guidance"] == 2
+
+    hole = np.zeros((16, 16), np.uint8)
+    hole[2:9, 8:] = 255
+    Image.fromarray(hole).save(jobs.cwd / "mask.png")
+    original, inside = frames(data / "a"), torch.from_numpy(hole > 0)
+    filled = sample(jobs, last, "--input data/a --mask mask.png")
+    assert torch.equal(filled[..., ~inside], original[..., ~inside]) and (filled != original)[..., inside].any()
+    for n, image in enumerate(original.masked_fill(inside, 0)):  # what was in the hole does not matter
+        media.save_image(image / 127.5 - 1, jobs.cwd / f"holed/{n}.png")
+    assert torch.equal(sample(jobs, last, "--input holed --mask mask.png"), filled)
+    assert len(sample(jobs, last, "--input data --mask mask.png --seeds 0,1", ranks=2)) == 12
+
+    Image.new("L", (8, 16), 255).save(jobs.cwd / "narrow.png")
+    Image.new("L", (16, 16)).save(jobs.cwd / "black.png")
+    moved, other = vqvae.rename(jobs.cwd / "moved.pt"), train_vqvae(jobs, "other", "--iter 1")
+    assert torch.equal(many, sample(jobs, last, options, "--n_sample 5 --tokenizer", moved))
+    for flags, *words in [
+        ([], "no longer there", "--tokenizer"),
+        (["--tokenizer", other], "did not make them"),
+        (["--tokenizer", last], "no tokenizer"),
+        ("--tokenizer moved.pt --label c", "--label c", "a, b"),
+        ("--tokenizer moved.pt --input data", "--mask"),
+        ("--tokenizer moved.pt --input data --mask narrow.png", "narrow.png", "16x8", "16"),
+        ("--tokenizer moved.pt --input data --mask black.png", "no white"),
+        ("--tokenizer moved.pt --input data --mask gone.png", "gone.png"),
+        ("--tokenizer moved.pt --input data --keep_frames 1", "single pictures"),
+        ("--tokenizer moved.pt --truncation 0.5", "--truncation"),
+    ]:
+        jobs.run("sample.py", "--ckpt", last, flags, "no.png").refused(*words)
+    assert "No pictures will be written" in jobs.run("train_transformer.py", "codes", "--out run --iter 3").ok().text
+    jobs.run("sample.py", "--ckpt", train(jobs, "run", "--iter 4 --tokenizer moved.pt", data="codes"), "yes.png").ok()
+
+
+@pytest.fixture
+def windows(jobs):
+    noise = np.random.RandomState(0).randint(0, 255, (20, 8, 8, 3), np.uint8)
+    write_frames(jobs.cwd / "data/noise/a", noise), write_frames(jobs.cwd / "data/ramp/b", counting(11))
+    flags = "--frames 5 --hop 5 --mirror --name windows --npy arrays --batch 2 data"
+    jobs.run("extract_code.py", "--ckpt", MAGVIT, flags, ranks=2).ok()
+    return Codes(jobs.cwd / "windows", labels=True)
+
+
+def test_windows_are_labelled_and_encoded_on_their_own_and_decode_from_arrays(jobs, windows):
+    assert windows.classes == ["noise", "ramp"] and [int(label) for _, label in windows] == [0] * 8 + [1] * 4
+    clip = torch.stack(list(read_video(jobs.cwd / "data/noise/a", (8, 8))), 1)[None, :, 6:11]
+    assert torch.equal(windows[2][0], load(MAGVIT).to_codes(clip)["tokens"][0])
+    assert torch.equal(windows[3][0], load(MAGVIT).to_codes(clip.flip(4))["tokens"][0])
+
+    for source in ("windows", "arrays"):
+        jobs.run("sample.py", "--ckpt", MAGVIT, "--codes", source, f"from_{source}").ok()
+    assert torch.equal(*(frames(jobs.cwd / f"from_{source}/000002_a") for source in ("windows", "arrays")))
+    np.save(jobs.cwd / "arrays/tokens.npy", np.load(jobs.cwd / "arrays/tokens.npy")[2:3, :2])  # a user's own codes
+    jobs.run("sample.py", "--ckpt", MAGVIT, "--codes arrays mine").ok()
+    assert torch.equal(frames(jobs.cwd / "mine/000000"), frames(jobs.cwd / "from_windows/000002_a")[:3])
+    np.save(jobs.cwd / "arrays/tokens.npy", np.zeros((1, 3, 5, 4), int))
+    jobs.run("sample.py", "--ckpt", MAGVIT, "--codes arrays no").refused("shape [3, 5, 4]")
+
+    jobs.run("extract_code.py", "--ckpt", MAGVIT, "--frames 4 --name no data").refused("--frames 4", "3 or 5")
+    jobs.run("extract_code.py", "--ckpt", MAGVIT, "--name whole --npy whole_arrays data").ok()
+    jobs.run("train_transformer.py", "whole").refused("whole videos", "--frames")
+    jobs.run("train_pixelsnail.py", "windows").refused("VQ-VAE")
+    jobs.run("sample.py", "--ckpt", MAGVIT, "--codes whole_arrays whole.gif").ok()
+    assert len(read_back(jobs.cwd / "whole.gif")[0]) == 20
+
+
+@OBJECTIVES
+def test_clips_are_drawn_and_continued_past_the_trained_length(jobs, windows, objective):
+    last = train(jobs, "run", f"--objective {objective} --cond --iter 2", data="windows")
+    assert len(read_back(jobs.cwd / "run/sample/000002.gif")[0]) == 5
+    jobs.run("sample.py", "--ckpt", last, "--n_sample 4 --frames 8 new.gif", ranks=2).ok()
+    assert read_back(jobs.cwd / "new.gif")[0].shape == (8, 16, 16, 3)
+
+    for out, flags in (("short", []), ("long", "--frames 10 --batch 1"), ("decoded", "--decoded")):
+        jobs.run("sample.py", "--ckpt", last, "--input data --keep_frames 3", flags, out).ok()
+    jobs.run("sample.py", "--ckpt", MAGVIT, "--input data again").ok()
+    short, long, decoded, again = (frames(jobs.cwd / out / "000000_a") for out in ("short", "long", "decoded", "again"))
+    given = torch.stack([media.to_tensor(Image.open(jobs.cwd / f"data/noise/a/{n}.png")) for n in range(3)])
+    assert (len(short), len(long)) == (5, 10) and torch.equal(short[:3], given.int())
+    assert (long[:5] - short).abs().max() <= 1 and (decoded[:3] - again[:3]).abs().max() <= 1
+
+    for flags, *words in [
+        ("--keep_frames 2", "--keep_frames 2", "Try 1, 3"),
+        ("--keep_frames 5", "--frames"),
+        ("--keep_frames 31 --frames 41", "can be read"),
+        *([("--mask x.png", "--objective masked"), ("--keep_frames 3 --steps 4", "masked")] * (objective == "ar")),
+    ]:
+        jobs.run("sample.py", "--ckpt", last, "--input data", flags, "no.gif").refused(*words)
+    scored = jobs.run("evaluate.py", "--ckpt", last, "data", "--features none --n_sample 6").ok().text
+    assert json.loads(scored.splitlines()[-1])["fvd_pixels"] > 0
+
+
+def test_an_18_bit_model_trains_and_samples_in_little_memory(jobs):
+    with writing(jobs.cwd / "codes", "", {"grids": {"tokens": (8, 8)}, "n_embed": 2**18}) as writer:
+        for index, tokens in enumerate(np.random.RandomState(0).randint(2**18, size=(8, 3, 8, 8))):
+            writer.add_row(code_row(index, "", 0, tokens=tokens))
+    probe = "    ema.generate(range(8))\n    print('PEAK', __import__('resource').getrusage(0).ru_maxrss)\n"
+    line = "    if tokenizer is not None:\n"
+    script = jobs.edited("train_transformer.py", (line, probe + line))
+    text = jobs.run(script, "codes", "--cfg small --iter 1 --objective masked --out run").ok().text
+    assert int(re.search(r"PEAK (\d+)", text)[1]) < 2 * 2**20 and 17 < log_rows(jobs.cwd / "run")[0]["loss"] < 19
+
+
+def test_a_resume_on_codes_of_another_shape_is_refused(jobs):
+    last, codes = train(jobs, "run", "--iter 1"), write_codes(jobs.cwd / "codes", [(2, 0), (5, 1)])
+    jobs.run("train_transformer.py", codes, "--iter 2 --ckpt", last).refused("grids", "from the data")
+    jobs.run("train_transformer.py", "demo", "--val", codes).refused("--val", "grids")
+    jobs.run("sample.py", "--ckpt", last, "--tokenizer", MAGVIT, "no.png").refused("levels top, bottom", "tokens")
+
+
+def test_the_stored_format_resumes_and_draws(jobs):
+    shutil.copy(ROOT / "tests/formats/transformer.pt", jobs.cwd)
+    jobs.run("train_transformer.py", ROOT / "tests/formats/codes", "--ckpt transformer.pt --iter 3 --out run").ok()
+    vqvae = ROOT / "tests/formats/vqvae/checkpoint/000002.pt"
+    assert sample(jobs, "transformer.pt", "--label red --tokenizer", vqvae).shape == (16, 3, 8, 8)

@@ -1,0 +1,121 @@
+"""The transformer and its two samplers."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from model import Transformer, TransformerConfig
+
+CLIPS = {"levels": ("top", "bottom"), "grids": ((3, 1, 2), (3, 2, 4)), "n_embed": 24, "max_digit": 6, "n_class": 3}
+
+
+def network(objective="ar", **changes):
+    torch.manual_seed(0)
+    model = Transformer(TransformerConfig(objective=objective, width=32, depth=2, heads=2, **CLIPS | changes)).eval()
+    for parameter in model.requires_grad_(False).parameters():
+        parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.integers(1, 2**24), st.integers(2, 5000))
+def test_the_digits_cover_the_vocabulary_exactly(n_embed, most):
+    radices = TransformerConfig(n_embed=n_embed, max_digit=most).radices
+    assert math.prod(radices) == n_embed
+    assert all(x <= most or all(x % n for n in range(2, math.isqrt(x) + 1)) for x in radices)
+
+
+def test_bits_and_fsqs_levels_stay_whole_in_their_groups():
+    assert [TransformerConfig(n_embed=n).radices for n in (512, 2**18, 8**3 * 5**3)] == [[512], [512] * 2, [512, 125]]
+
+
+@pytest.mark.parametrize("objective", ["ar", "masked"])
+def test_the_chances_of_all_samples_add_up_to_1_and_are_those_of_the_sampler(objective):
+    model = network(objective, levels=("a", "b"), grids=((1, 1), (1, 1)), n_embed=4, max_digit=2)
+    every = torch.tensor(list(itertools.product(range(4), repeat=2)))
+    condition = model.condition(torch.ones(16).long())
+    if objective == "ar":
+        chances = (-model(every, condition).sum(1)).exp()
+    else:  # either code may come first
+        both, last = (
+            model(every, condition, torch.ones(2).bool()),
+            [model(every, condition, x) for x in torch.eye(2) > 0],
+        )
+        chances = ((-both[:, 0] - last[1][:, 1]).exp() + (-both[:, 1] - last[0][:, 0]).exp()) / 2
+    scored = (-model.sequence(model.nats(model.unflatten(every), torch.ones(16).long())).sum(1)).exp()
+    assert chances.sum() == pytest.approx(1, abs=1e-5) and scored.sum() == pytest.approx(1, abs=1e-5)
+    drawn = model.sequence(model.generate(range(4000), 1))
+    assert ((drawn[:, 0] * 4 + drawn[:, 1]).bincount(minlength=16) / 4000 - chances).abs().max() < 0.025
+
+
+@pytest.mark.parametrize("first", [0, 10])
+def test_cached_sampling_has_the_logits_of_a_full_forward_and_its_cost(first, monkeypatch):
+    model, logits = network(), []
+    for head in model.heads:
+        head.register_forward_hook(lambda _, __, out: logits.append(out))
+    start = torch.randint(24, (2, 30)).masked_fill(torch.arange(30) >= first, -1)
+    with FlopCounterMode(display=False) as sampling:
+        codes = model.sequence(model.generate([0, 1], [2, 0], given=model.unflatten(start)))
+    cached = [torch.cat(logits[digit::2], 1) for digit in (0, 1)]
+    with FlopCounterMode(display=False) as forward:
+        model(codes, model.condition(torch.tensor([2, 0])))
+    torch.testing.assert_close(cached, [x[:, first:] for x in logits[-2:]], atol=1e-4, rtol=0)
+    assert torch.equal(codes[:, :first], start[:, :first])
+    assert sampling.get_total_flops() <= forward.get_total_flops()
+
+
+def test_masked_sampling_costs_its_steps_and_keeps_what_is_given():
+    model, start = network("masked"), torch.randint(24, (1, 30)).masked_fill(torch.arange(30) % 3 > 0, -1).expand(2, -1)
+    with FlopCounterMode(display=False) as sampling:
+        codes = model.sequence(model.generate([0, 1], steps=5, given=model.unflatten(start)))
+    with FlopCounterMode(display=False) as forward:
+        model(codes, model.condition(torch.tensor([0, 1])), start < 0)
+    assert 3.5 < sampling.get_total_flops() / forward.get_total_flops() <= 5
+    assert torch.equal(codes[:, ::3], start[:, ::3]) and codes.min() >= 0 and not torch.equal(*codes)
+
+
+def test_no_code_sees_itself_or_for_ar_a_later_one():
+    codes, hidden = torch.randint(24, (1, 30)), torch.arange(30) % 2 == 0
+    ar, masked = network(), network("masked")
+    condition = ar.condition(torch.tensor([0]))
+    for place in range(30):
+        other = codes.clone()
+        other[0, place] = (codes[0, place] + 1) % 24
+        changed = (ar.features(codes, condition) != ar.features(other, condition)).any(2)[0]
+        assert changed.tolist() == [n > place for n in range(30)]
+        assert torch.equal(*(masked.features(x, condition, hidden) for x in (codes, other))) == hidden[place]
+
+
+@pytest.mark.parametrize("objective", ["ar", "masked"])
+def test_a_sample_follows_from_its_seed_and_the_options_do_what_they_say(objective):
+    model = network(objective)
+
+    def draw(seeds, labels=1, **options):
+        return model.sequence(model.generate(seeds, labels, **options))
+
+    for options in ({}, {"guidance": 3, "top_k": 3, "top_p": 0.9, "temperature": 0.7}):
+        assert torch.equal(draw(range(6), **options)[4], draw([4], **options)[0])
+    assert torch.equal(draw([0], guidance=0), draw([0], -1)) and not torch.equal(draw([0]), draw([0], guidance=3))
+    assert torch.equal(draw([0], temperature=0), draw([0], top_k=1))
+    assert torch.equal(draw([0]), draw([0], torch.tensor([[0.0, 1, 0]])))
+    assert not torch.equal(draw([0]), draw([0], turn=1))
+
+
+def test_mistakes_are_explained():
+    model = network()
+    for options, words in [
+        ({"labels": 3}, "0 to 2"),
+        ({"steps": 4}, "masked"),
+        ({"given": {"top": torch.zeros(1, 3, 2, 2)}}, "shape"),
+        ({"given": model.unflatten(torch.arange(30)[None] % 2 - 1)}, "fill in"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            model.generate([0], **options)
+    model.unknown.fill_(torch.nan)
+    with pytest.raises(ValueError, match="diverged"):
+        model.generate([0])
