@@ -1,21 +1,24 @@
 """Networks that judge pictures. They take [N, C, H, W] in [-1, 1] with 1, 3 or 4 channels, at any size."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _LEAST_SIDE = 32  # most classifiers halve a picture five times
+_DIRECTIONS = 32  # few, so that some hundred clips fill the covariance
 
 
-def _rgb(images: Tensor) -> Tensor:
-    """Grey is repeated, and alpha laid over white."""
+def rgb(images: Tensor) -> Tensor:
+    """Of pictures or clips. Grey is repeated, and alpha laid over white."""
     if images.shape[1] == 4:
         return 1 + (images[:, :3] - 1) * (images[:, 3:] + 1) / 2
-    return images.expand(-1, 3, -1, -1)
+    return images.expand(-1, 3, *images.shape[2:])
 
 
 def _resize(images: Tensor, size: Sequence[int]) -> Tensor:
@@ -68,7 +71,7 @@ class Thumbnails(Features):
     name, resize = "pixels", "antialiased bicubic to 8x8"
 
     def forward(self, images: Tensor) -> tuple[Tensor, None]:
-        return _resize(_rgb(images), (8, 8)).flatten(1), None
+        return _resize(rgb(images), (8, 8)).flatten(1), None
 
 
 class InceptionFeatures(Features):
@@ -81,7 +84,7 @@ class InceptionFeatures(Features):
         self.name, self.network = name, network
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.network((_rgb(images) * 127.5 + 128).clamp(0, 255).to(torch.uint8))
+        return self.network((rgb(images) * 127.5 + 128).clamp(0, 255).to(torch.uint8))
 
 
 class TimmFeatures(Features):
@@ -94,9 +97,25 @@ class TimmFeatures(Features):
         self.standardize = _Standardize(network.pretrained_cfg)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        maps = self.network.forward_features(self.standardize(_resize(_rgb(images), self.size).clamp(-1, 1)))
+        maps = self.network.forward_features(self.standardize(_resize(rgb(images), self.size).clamp(-1, 1)))
         logits = self.network.forward_head(maps) if self.network.num_classes else None
         return self.network.forward_head(maps, pre_logits=True), logits
+
+
+def over_time(rows: Tensor) -> Tensor:
+    """From a picture network's vectors [N, T, width] to one for each clip, which sees its content and its motion.
+
+    Along each of some fixed directions, it holds where the frames lie on average and how far they travel. Frames that
+    flicker or are out of order travel too far, and frozen ones too little.
+    """
+    places = rows.double() @ _directions(rows.shape[2]).to(rows.device)
+    return torch.cat([places.mean(1), places.diff(dim=1).abs().sum(1)], 1)
+
+
+@cache
+def _directions(width: int) -> Tensor:
+    """A random projection that keeps lengths on average. NumPy promises never to change this stream."""
+    return torch.from_numpy(np.random.RandomState(0).standard_normal((width, _DIRECTIONS))) / _DIRECTIONS**0.5
 
 
 class Distance(nn.Module):
@@ -121,7 +140,7 @@ class Distance(nn.Module):
 
     def embed(self, images: Tensor) -> list[Tensor]:
         size = self.size or [max(side, _LEAST_SIDE) for side in images.shape[2:]]
-        maps = self.stages(self.standardize(_resize(_rgb(images), size)))
+        maps = self.stages(self.standardize(_resize(rgb(images), size)))
         if str(getattr(self.stages, "output_fmt", "")).endswith("NHWC"):
             maps = [x.movedim(3, 1) for x in maps]
         maps = [x.float() for x in maps]  # a training loss runs under autocast

@@ -7,7 +7,9 @@ import logging
 import os
 import re
 import socket
+import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +22,7 @@ from model.tokenizer import digest
 from runtime.console import notice
 
 from .features import Distance, Features, InceptionFeatures, Perceptual, TimmFeatures, VGGStages
+from .i3d import I3D
 
 _Network = TypeVar("_Network", bound=nn.Module)
 
@@ -28,6 +31,7 @@ _INCEPTION_URL = f"{_FIDELITY}/weights-inception-2015-12-05-6726825d.pth"
 _VGG_URL = "https://download.pytorch.org/models/vgg16-397923af.pth"
 _LPIPS_URL = f"{_FIDELITY}/weights-vgg16-lpips.pth"
 _LPIPS_DIGEST = "9153a2043dccf3b5"  # of version 0.1's five layers, which several projects pass on in their own files
+_I3D_FILE = "the Kinetics-400 I3D as a plain state dict, such as VideoGPT's i3d_pretrained_400.pt"
 _FETCH_SECONDS = 3600
 _WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")
 
@@ -44,7 +48,7 @@ class _Choice(NamedTuple):
 
 def load_features(text: str | None, device: torch.device) -> Features | None:
     """With no `text`, Inception if it can be had."""
-    return _load("--features", text, "inception", _inception, _timm_features, device)
+    return _load("--features", text, "inception", _inception, _other_features, device)
 
 
 def load_distance(text: str | None, device: torch.device) -> Distance | None:
@@ -63,7 +67,7 @@ def _load(
     text: str | None,
     standard: str,
     build_standard: Callable[[_Choice], _Network],
-    build_timm: Callable[[_Choice], _Network],
+    build_other: Callable[[_Choice], _Network],
     device: torch.device,
 ) -> _Network | None:
     if text == "none":
@@ -75,7 +79,7 @@ def _load(
         if first == (dist.get_local_rank() == 0):
             try:
                 with dist.extra_time(_FETCH_SECONDS), torch.random.fork_rng(devices=[]):
-                    network = (build_standard if choice.name == standard else build_timm)(choice)
+                    network = (build_standard if choice.name == standard else build_other)(choice)
             except (UserError, dist.CheckpointError) as error:
                 problem = str(error)
         if problem := next(filter(None, dist.all_gather(problem)), None):
@@ -96,8 +100,8 @@ def _parse(flag: str, text: str, standard: str) -> _Choice:
     if not match:
         raise UserError(f"{flag} {text}: give none, {standard} or a timm name; for weights in a file, NAME=FILE.")
     name, size, files = match.groups()
-    if size and name == standard:
-        raise UserError(f"{flag} {text}: {standard} is defined with its own size. Drop @{size}.")
+    if size and name in (standard, "i3d"):
+        raise UserError(f"{flag} {text}: {name} is defined with its own size. Drop @{size}.")
     paths = [] if files is None else files.split(",") if name == "lpips" else [files]
     return _Choice(flag, name, int(size) if size else None, [os.path.expanduser(path) for path in paths])
 
@@ -109,7 +113,7 @@ def _network_in(file: Path) -> str:
             return str(json.loads(file.with_name("config.json").read_bytes())["architecture"])
         except (OSError, ValueError, KeyError, TypeError):
             pass
-    return re.split(r"[.-]", file.name)[0]
+    return "i3d" if file.name.startswith("i3d") else re.split(r"[.-]", file.name)[0]
 
 
 def _fetch(choice: _Choice, *urls: str) -> list[str]:
@@ -140,7 +144,10 @@ def _fetch(choice: _Choice, *urls: str) -> list[str]:
     return list(map(str, paths))
 
 
-def _read(path: str) -> dict[str, Tensor]:
+def _read(path: str, wanted: str = "the network's weights alone, as a state dict") -> dict[str, Tensor]:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise UserError(f"{path} is a TorchScript program, and opening it could run code. Give {wanted}.")
     if path.endswith(".safetensors"):
         safetensors = import_extra("safetensors", "safetensors", path)
         try:
@@ -150,7 +157,7 @@ def _read(path: str) -> dict[str, Tensor]:
             raise UserError(f"cannot read {path}: {error}") from error
     state = dist.load_checkpoint(path)
     if not (isinstance(state, dict) and state and all(isinstance(value, Tensor) for value in state.values())):
-        raise UserError(f"{path} is not a state dict. Save the network's weights alone.")
+        raise UserError(f"{path} is not a state dict. Give {wanted}.")
     return state
 
 
@@ -181,6 +188,21 @@ def _inception(choice: _Choice) -> Features:
         return InceptionFeatures("inception", network)
     notice(f"warning: {path} is not the published file, so its scores are not called FID, KID or Inception score")
     return InceptionFeatures("other_inception", network)
+
+
+def _i3d(choice: _Choice) -> Features:
+    if not choice.files:
+        raise UserError(f"{choice.flag} i3d is never downloaded. Give {choice.flag} i3d=FILE, with {_I3D_FILE}.")
+    network, state = I3D(), {key.removeprefix("module."): x for key, x in _read(choice.files[0], _I3D_FILE).items()}
+    try:
+        network.load_state_dict({ours: state[theirs] for ours, theirs in network.shared_keys().items()})
+    except (KeyError, RuntimeError) as error:
+        raise _misfit(choice, choice.files, f"{_I3D_FILE}.") from error
+    return network
+
+
+def _other_features(choice: _Choice) -> Features:
+    return _i3d(choice) if choice.name == "i3d" else _timm_features(choice)
 
 
 def _lpips(choice: _Choice) -> Distance:

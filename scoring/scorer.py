@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,20 +12,32 @@ import torch
 from torch import Tensor
 
 import distributed as dist
-from errors import UserError
+from errors import UnreadableError, UserError
 from model import Generator, Tokenizer, psnr
 from model.tokenizer import codes_of, pixels_of
 from runtime.console import notice
-from runtime.work import Work, measuring, summed
+from runtime.work import Work, measuring, spread, summed
 
-from .distribution import compare, frechet, named
+from .distribution import compare, distances, frechet, named, too_few
 from .features import InceptionFeatures, Thumbnails
 from .generator import labels_like
-from .metrics import NEIGHBOUR, SPLITS, code_use, ssim
+from .i3d import I3D
+from .metrics import code_use, ssim
 from .networks import load_distance, load_features
-from .statistics import KEPT, Collector, Statistics, collect, content, describe, frames, of_dataset
+from .statistics import (
+    KEPT,
+    Collector,
+    Statistics,
+    check_length,
+    collect,
+    content,
+    describe,
+    frames,
+    is_moving,
+    of_dataset,
+)
 
-_ENOUGH = 10_000  # the least that Heusel et al. 2017 advise
+_PROBES = 32  # samples among which a readable one is sought
 
 
 def batch_for(*sides: int) -> int:
@@ -59,8 +72,10 @@ class Scorer:
             batch = batch_for(*getattr(args, "size", None) or (256, 256), getattr(args, "frames", None) or 1)
         self.data, self.work, self._warned = data, Work(torch.device(device), batch, workers), False
         self.features = None if data is None else load_features(features, self.work.device)
-        if perceptual is None and not isinstance(self.features, InceptionFeatures):
-            perceptual = features  # one flag picks both networks, or neither. Inception's usual companion is LPIPS
+        if isinstance(self.features, I3D) and self._length:
+            check_length(self.features, self._length)  # now, and not after hours of training
+        if perceptual is None and not isinstance(self.features, InceptionFeatures | I3D):
+            perceptual = features  # one flag picks both networks, or neither. These two usually go with LPIPS
         self.distance = None if data is None else load_distance(perceptual, self.work.device)
         if generative and self.features is None:
             self.features = Thumbnails()
@@ -71,15 +86,17 @@ class Scorer:
 
     @property
     def measure(self) -> str:
-        """The name of the Fréchet distance, such as `fid`. It is empty if there is no network."""
-        return named("fd", self.features.name) if self.features else ""
+        """The name of the Fréchet distance, such as `fid`, or `fvd` for clips. It is empty if there is no network."""
+        if not self.features:
+            return ""
+        return named("fvd" if isinstance(self.features, I3D) or (self._length or 1) > 1 else "fd", self.features.name)
 
     def reconstructions(self, n_embed: int = 0) -> "Reconstructions":
         """A fresh tally for one pass of a tokenizer over the data."""
         return Reconstructions(self, n_embed)
 
     def samples(self, count: int, batches: Iterable[tuple[Sequence[int], Tensor]]) -> dict[str, float]:
-        """The scores of `count` pictures, of which this rank has `batches` of (indices, pictures)."""
+        """The scores of `count` pictures or clips, of which this rank has `batches` of (indices, samples)."""
         assert self.features is not None
         with measuring(self.work.device):
             real, fake = self._real, collect(self.features, count, batches, logits=True)
@@ -109,7 +126,7 @@ class Scorer:
         return {prefix + name: score for name, score in scores.items()}
 
     def redrawn(self, draw: Callable[[Any, Sequence[int]], Tensor], prefix: str = "") -> dict[str, float]:
-        """For codes: `draw(batch, seeds)` gives their pictures, then as many of a prior's. Empty with no network."""
+        """For codes: `draw(batch, seeds)` decodes them, then as many of a prior's. Empty with no network."""
         if self.features is None:
             return {}
         sides = Collector(self.features), Collector(self.features)
@@ -119,7 +136,7 @@ class Scorer:
                     side.add(images)
             real, fake = (side.finish() for side in sides)
         self._count(real, fake)
-        return {prefix + self.measure: frechet(real, fake)}
+        return {prefix + name: score for name, score in distances(real, fake, self.features.name).items()}
 
     @cached_property
     def _content(self) -> str:
@@ -130,20 +147,25 @@ class Scorer:
         assert self.features is not None
         return of_dataset(self.data, self._content, self.features, self.work)
 
-    def _count(self, of_data: Statistics, of_samples: Statistics) -> None:
-        real, fake = of_data.size, of_samples.size
-        self._counts = {"n_real": real, "n_sample": fake}
-        if min(real, fake) < _ENOUGH and not self._warned:
-            self._warned, width = True, len(of_data.moments) - 1
-            text = (
-                f"warning: {real:,} real and {fake:,} made pictures are too few for a Fréchet distance to publish, "
-                "which takes 50,000. With fewer it is too high, so compare it only at the same counts."
-            )
-            if min(real, fake) <= width:
-                text += f" Its covariance of {width} features is singular."
-            if min(real, fake) < 2 * SPLITS:
-                text += f" Distances need 2, precision and recall {NEIGHBOUR + 1}, a classifier's score {2 * SPLITS}."
-            notice(text)
+    @cached_property
+    def _length(self) -> int | None:
+        """The frames in a sample of the data, and 1 for a picture. Codes do not tell."""
+        for index in spread(0 if self.data is None else len(self.data), _PROBES):
+            with measuring(self.work.device), suppress(UnreadableError):
+                sample = self.data[index]
+                pixels = sample[0] if isinstance(sample, tuple | list) else sample
+                if not (isinstance(pixels, Tensor) and (pixels.dtype == torch.uint8 or pixels.is_floating_point())):
+                    return None
+                return pixels.shape[1] if pixels.dim() == 4 else 1
+        return None
+
+    def _count(self, real: Statistics, fake: Statistics) -> None:
+        self._counts = {"n_real": real.size, "n_sample": fake.size}
+        if real.clips and fake.clips:
+            self._counts |= {"n_real_clips": real.clips.size, "n_sample_clips": fake.clips.size}
+        if not self._warned and (text := too_few(real, fake)):
+            self._warned = True
+            notice(f"warning: {text}")
 
     def settings(self) -> dict[str, Any]:
         networks = {"features": describe(self.features), "perceptual": describe(self.distance)}
@@ -158,18 +180,24 @@ class Reconstructions:
         self._sums: dict[str, list[Tensor]] = defaultdict(list)
         self._codes: dict[str, Tensor] = {}
         self._collector = scorer.features and Collector(scorer.features)
+        # With no network, clips are still compared as thumbnails. The originals are at hand, so nothing is read twice.
+        self._thumbnails = None if scorer.features else (Collector(Thumbnails()), Collector(Thumbnails()))
 
     def add(self, out: Tensor, image: Tensor, **codes: Tensor) -> None:
         """Pictures [N, C, H, W] or clips [N, C, T, H, W] in [-1, 1], and the codes of each level by its name."""
-        out, image, distance = frames(out).float().clamp(-1, 1), frames(image), self._scorer.distance
-        self._count += len(image)
+        out, distance = out.float().clamp(-1, 1), self._scorer.distance
         with measuring(image.device):
+            if self._collector:
+                self._collector.add(out)
+            elif self._thumbnails and is_moving(image):
+                for side, clips in zip(self._thumbnails, (image, out)):
+                    side.add(clips)
+            out, image = frames(out), frames(image)
+            self._count += len(image)
             scores = {"psnr": psnr(out, image), "ssim": ssim(out, image)}
             if distance is not None:
                 name = named("perceptual", distance.name)
                 scores[name] = torch.cat([distance(*pair) for pair in zip(out.split(16), image.split(16))])
-            if self._collector:
-                self._collector.add(out)
         for name, values in scores.items():
             self._sums[name].append(values.double().sum())
         for level, seen in codes.items():
@@ -192,5 +220,10 @@ class Reconstructions:
             with measuring(scorer.work.device):
                 real, fake = scorer._real, self._collector.finish()
             scorer._count(real, fake)
-            scores[named("rfd", scorer.features.name)] = frechet(real, fake)
+            scores |= distances(real, fake, scorer.features.name, "r")
+        elif self._thumbnails:
+            given, made = (side.finish().clips for side in self._thumbnails)
+            if given and made:
+                scorer._counts |= {"n_real_clips": given.size, "n_sample_clips": made.size}
+                scores[named("rfvd", Thumbnails.name)] = frechet(given, made)
         return {prefix + name: score for name, score in scores.items()}

@@ -73,7 +73,8 @@ def test_a_clip_is_scored_as_its_frames_and_a_tiny_picture_has_an_ssim():
     pictures, clips = scorer([]).reconstructions(), scorer([]).reconstructions()
     pictures.add(out, image)
     clips.add(*(x.unflatten(0, (2, 3)).transpose(1, 2) for x in (out, image)))
-    assert clips.finish() == pictures.finish()
+    scores = clips.finish()
+    assert scores.pop("rfvd_pixels") > 0 and scores == pictures.finish()
     assert metrics.ssim(image, image).tolist() == pytest.approx([1] * 6, abs=1e-4)
 
 
