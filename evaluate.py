@@ -1,4 +1,4 @@
-"""Score a model, or a set of pictures, against real data. Under torchrun the ranks share the work.
+"""Score a model, or a set of pictures or clips, against real data. Under torchrun the ranks share the work.
 
 The last line printed is JSON: the scores, and under "settings" what they depend on.
 
@@ -7,6 +7,7 @@ Examples:
   python evaluate.py --vqvae VQVAE.pt --top TOP.pt --bottom BOTTOM.pt photos.zip
   python evaluate.py --ckpt TOP.pt photos_codes
   python evaluate.py photos.zip samples/
+  python evaluate.py videos/ samples/ --frames 16 --features i3d=i3d_pretrained_400.pt
 """
 
 import json
@@ -18,7 +19,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import StackDataset, Subset
+from torch.utils.data import StackDataset
 
 import media
 import training
@@ -33,9 +34,9 @@ from sampling.draw import Options
 from sampling.models import Models
 from sampling.way import add_flags, from_flags
 from scoring import Scorer
-from scoring.distribution import named
+from scoring.distribution import CLIPS, named
 from scoring.generator import PATH_STEP, bits_per_code, class_numbers, labels_like, path_length
-from scoring.inputs import limited, own_size, partners
+from scoring.inputs import hinting_at_frames, limited, own_size, paired, stride_of_samples
 from scoring.scorer import batch_for
 from scoring.statistics import KEPT
 from training import flags
@@ -74,20 +75,22 @@ def _scorer(args: Namespace, data: Any, fit: dict[str, Any], perceptual: bool, *
 
 def _two_sets(args: Namespace) -> _Result:
     if not (size := args.size):
-        size = own_size(args.samples)
+        size = own_size(args.samples, moving=bool(args.frames))
         training.notice(f"Both sets are fitted to {media.format_size(size)}, the first sample's. --size sets another.")
     fit = _fit(args, size=size, channels=args.channels or 3)
-    real, fake = _open(args.path, fit), _open(args.samples, fit)
+    stride = stride_of_samples(args.samples, fit["frames"], fit["frame_stride"]) if fit["frames"] else 1
+    real, fake = _open(args.path, fit), _open(args.samples, fit | {"frame_stride": stride})
     if not args.paired:
         scorer, chosen = _scorer(args, real, fit, perceptual=False, generative=True), limited(fake, args.n_sample)
         scores = scorer.samples(len(chosen), scorer.work.pictures(chosen, "features of the samples"))
         return scores, fit | scorer.settings()
 
-    pairs = StackDataset(real, Subset(fake, partners(real, fake, size)))
+    real, fake = paired(real, fake, windows=(args.frames or 1) > 1)
     scorer = _scorer(args, real, fit, perceptual=True)
     tally = scorer.reconstructions()
-    for _indices, (original, made) in scorer.work.read(limited(pairs, args.n_real), "pairs"):
-        tally.add(made[0], original[0])
+    for _indices, pair in scorer.work.read(limited(StackDataset(real, fake), args.n_real), "pairs"):
+        original, made = (x if args.frames else x[0] for x in pair)  # pictures come with labels
+        tally.add(made, original)
     return tally.finish(), fit | scorer.settings()
 
 
@@ -106,15 +109,15 @@ def _renumbered(data: Any, model: Trained, device: torch.device) -> torch.Tensor
 
 
 def _generator(args: Namespace, model: Trained) -> _Result:
-    count, is_gan = args.n_sample or KEPT, isinstance(model.network, Generator)
-    if (args.seed + 1) * count > 2**32:
-        raise UserError(f"--seed {args.seed} and --n_sample {count} pass the last seed, 2^32. Give a smaller --seed.")
-    seeds = range(args.seed * count, (args.seed + 1) * count)
-    options = from_flags(Options, args).options(model)
+    options, is_gan = from_flags(Options, args).options(model), isinstance(model.network, Generator)
     options |= {"noise": "random"} if is_gan else {}  # as published scores have it
     draw: Callable[..., torch.Tensor] = partial(model.draw, **options)
 
     _, channels, *frames, height, width = draw([0], torch.tensor([0])).shape
+    count = args.n_sample or (CLIPS if math.prod(frames) > 1 else KEPT)
+    if (args.seed + 1) * count > 2**32:
+        raise UserError(f"--seed {args.seed} and --n_sample {count} pass the last seed, 2^32. Give a smaller --seed.")
+    seeds = range(args.seed * count, (args.seed + 1) * count)
     window = {"frames": frames[0], "frame_stride": (model.codes_from or {}).get("frame_stride", 1)} if frames else {}
     fit = _fit(args, size=(height, width), channels=channels, **model.fitting, **window)
     data = _open(args.path, fit, labels=bool(model.classes))
@@ -160,24 +163,32 @@ def _make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("what to score").add_argument
     add("path", metavar="DATA", help="the real data: a folder, zip, LMDB or video, or `demo`")
-    add("samples", nargs="?", metavar="SAMPLES", help="pictures to score, in place of a model")
-    add("--paired", action="store_true", help="SAMPLES are reconstructions of DATA, in the same sorted order")
+    add("samples", nargs="?", metavar="SAMPLES", help="pictures, or with --frames videos, to score in place of a model")
+    add("--paired", action="store_true", help="SAMPLES are reconstructions of DATA, paired by name or else by order")
     add_flags(parser, [Models])
 
     add = parser.add_argument_group("networks (NAME=FILE reads local weights; a timm NAME@96 sees 96 px)").add_argument
-    add("--features", metavar="NAME", help="none, inception or a timm name (default: inception if it can be had)")
-    add("--perceptual", metavar="NAME", help="none, lpips or a timm name (default: as --features; lpips for inception)")
+    add("--features", metavar="NAME", help="none, inception, i3d=FILE or a timm name (default: inception if at hand)")
+    add(
+        "--perceptual",
+        metavar="NAME",
+        help="none, lpips or a timm name (default: as --features; lpips for inception, i3d)",
+    )
 
     add = parser.add_argument_group("the real data").add_argument
     add("--n_real", type=flags.positive, help="use this many samples, evenly spaced (default: all)")
     add("--channels", type=int, choices=(1, 3, 4), help="with SAMPLES: grey, RGB or RGBA (default: 3)")
     add("--crop", choices=("center", "pad"), help="to reach the size's shape (default: as in training, or center)")
     add("--resample", choices=media.FILTERS, help="the resize filter (default: as in training, or lanczos)")
-    add("--frames", type=flags.positive, help="video: frames in each window (default: as in training)")
+    add(
+        "--frames",
+        type=flags.positive,
+        help="video: frames in each window (default: as in training; SAMPLES are pictures)",
+    )
     add("--frame_stride", type=flags.positive, help="video: take every nth frame (default: as in training)")
 
     add = parser.add_argument_group("the samples").add_argument
-    add("--n_sample", type=flags.positive, help="how many (default: 50,000 from a model, or all of SAMPLES)")
+    add("--n_sample", type=flags.positive, help="how many (default: 50,000 pictures, 2,048 clips, or all of SAMPLES)")
     add("--seed", type=flags.natural, default=0, help="another number gives other samples")
     add_flags(parser, [Options])
     parser.add_launch_flags(batch=None)
@@ -201,7 +212,8 @@ def _main() -> None:
     if model is None:
         parser.refuse(["n_sample"] if args.paired else [], "with --paired, where --n_real limits the pairs")
         parser.refuse([] if args.paired else perceptual, "without --paired: it compares a picture with its original")
-        idle = [*_DRAWING[1:], "state", "old_relu", "tokenizer", "frames", "frame_stride"]
+        parser.refuse([] if args.frames else ["frame_stride"], "without --frames, where each picture is a sample")
+        idle = [*_DRAWING[1:], "state", "old_relu", "tokenizer"]
         score = partial(_two_sets, args)
     elif isinstance(model.network, Tokenizer):
         idle, score = [*_DRAWING, *sets_only], partial(_tokenizer, args, model)
@@ -212,15 +224,15 @@ def _main() -> None:
         idle, score = [*_DRAWING, *_FITTING, *sets_only, *networks], partial(_prior, args, model)
     else:
         raise UserError(f"{model} is no Tokenizer, and has no `generate` method. See docs/editing.md.")
-    parser.refuse(idle, f"to {model or f'the pictures in {args.samples}'}")
-    with measuring(args.device):
+    parser.refuse(idle, f"to {model or f'the samples in {args.samples}'}")
+    with measuring(args.device), hinting_at_frames(model is None and not args.frames):
         scores, settings = score()
 
     width = max(map(len, scores))
     training.notice("\n".join(f"{name:<{width}}  {score:.5g}" for name, score in scores.items()))
     about = {"kind": model.file["kind"], "step": model.file.get("step"), "state": model.state} if model else {}
     given = {name: getattr(args, name) for name in ("samples", "ckpt", "top", "bottom")}
-    settings = {"kind": "pictures", "data": args.path, **given, **about, **settings}
+    settings = {"kind": "clips" if args.frames else "pictures", "data": args.path, **given, **about, **settings}
     settings |= {"frame_stride": None} if not settings.get("frames") else {}
     settings |= {"device": args.device.type, "torch": torch.__version__}
     numbers = {name: float(f"{x:.7g}") if math.isfinite(x) else None for name, x in scores.items()}  # JSON has no NaN

@@ -147,6 +147,7 @@ def test_with_no_network_the_default_goes_on_and_a_typed_choice_stops_at_the_sta
         (["demo", "gone"], ["gone does not exist"]),
         (["demo", "demo"], ["--size"]),
         (["demo", "demo", "--old_relu"], ["--old_relu does not apply"]),
+        (["demo", "demo", "--frame_stride 2"], ["--frame_stride", "without --frames"]),
         (["demo", "few", "--paired"], ["1024", "has 2"]),
     ],
 )
@@ -232,7 +233,9 @@ def test_a_video_tokenizer_scores_each_frame_once_in_training_and_on_any_ranks(j
 
     scores, settings, text = on_one_and_three_ranks(jobs, "--ckpt", last, "val", "--features small")
     assert (settings["n_sample"], settings["frames"]) == (18, 3) and "short in val" in text
-    assert scores.pop("perceptual_small") > 0 and {"psnr", "ssim", "rfd_small", "code_use"} < scores.keys()
+    assert (
+        scores.pop("perceptual_small") > 0 and {"psnr", "ssim", "rfd_small", "rfvd_small", "code_use"} < scores.keys()
+    )
     row = log_rows(jobs.cwd / "scored")[-1]
     assert {name: row[f"val_{name}"] for name in scores} == pytest.approx(scores, rel=1e-3)
     assert evaluate(jobs, "--ckpt", last, "val", "--features none --frames 10 --n_real 1")[1]["n_sample"] == 10
