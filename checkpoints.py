@@ -1,8 +1,9 @@
 """Opens any model file for a script: as a dict in our format (docs/formats.md), or as a network that is ready."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import distributed as dist
 import media
 from errors import UserError
 from model import VQVAE, Generator, MagViT, PixelSNAIL, Tokenizer, importers
+from model.decoding import labels_for, usual_labels
 from model.kinds import build, is_average
 from model.tokenizer import pixels_of, tokenizer_id
 from runtime.console import notice
@@ -77,6 +79,11 @@ def build_generator(checkpoint: dict[str, Any]) -> Generator:
     return generator
 
 
+def is_numbered(classes: Sequence[str]) -> bool:
+    """Whether they are only 0, 1, 2 and so on, and have no names."""
+    return all(name == str(number) for number, name in enumerate(classes))
+
+
 @dataclass
 class Trained:
     """A network on its device, and what its file says about it."""
@@ -89,11 +96,15 @@ class Trained:
     def __str__(self) -> str:
         return f"the {self.file['kind']} in {self.file['path']}"
 
-    @property
+    @cached_property
     def classes(self) -> list[str]:
         """A name for each class that it tells apart. Upstream's files have only numbers."""
         count = self.file["architecture"].get("n_class", 0)
         return (self.file.get("data", {}).get("classes") or list(map(str, range(count)))) if count else []
+
+    def usual_labels(self, seeds: Sequence[int]) -> Tensor:
+        """The seeds take turns at the labels that the data held."""
+        return labels_for(seeds, None, len(self.classes), usual_labels(self.file.get("data", {})))
 
     @property
     def codes_from(self) -> dict[str, Any] | None:

@@ -104,11 +104,17 @@ def open_codes(
     data = DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed)
     if levels and list(data.grids) != list(levels):
         raise UserError(f"{path} does not hold a VQ-VAE's codes. Extract them with extract_code.py --ckpt VQVAE.")
+    if levels and isinstance(data, Codes) and data.label_vectors(1):
+        raise UserError(
+            f"{path} has label vectors, and PixelSNAIL takes classes. Use train_transformer.py, or no --cond."
+        )
     if not data.uniform:
         raise UserError(f"{path} holds whole videos of different lengths. Extract windows: extract_code.py --frames 9.")
     if val_path is None:
         return data, None
     val = DemoCodes(labels) if val_path == "demo" else Codes(val_path, bool(data.classes), data.n_embed)
+    if isinstance(val, Codes):
+        val.renumber(data.classes)
     for name in ("grids", "n_embed", "classes"):
         if getattr(val, name) != getattr(data, name):
             raise UserError(f"--val {val_path} and {path} differ in their {name}. Extract both in the same way.")

@@ -35,7 +35,7 @@ from sampling.models import Models
 from sampling.way import add_flags, from_flags
 from scoring import Scorer
 from scoring.distribution import CLIPS, named
-from scoring.generator import PATH_STEP, bits_per_code, class_numbers, labels_like, path_length
+from scoring.generator import PATH_STEP, bits_per_code, labels_like, path_length, renumber
 from scoring.inputs import hinting_at_frames, limited, own_size, paired, stride_of_samples
 from scoring.scorer import batch_for
 from scoring.statistics import KEPT
@@ -103,17 +103,12 @@ def _tokenizer(args: Namespace, model: Trained) -> _Result:
     return scores, fit | scorer.settings() | {"old_relu": getattr(config, "old_relu", None)}
 
 
-def _renumbered(data: Any, model: Trained, device: torch.device) -> torch.Tensor:
-    """From the data's labels to the model's."""
-    return torch.tensor(class_numbers(data, model.classes, len(model.classes)) if model.classes else [0], device=device)
-
-
 def _generator(args: Namespace, model: Trained) -> _Result:
     options, is_gan = from_flags(Options, args).options(model), isinstance(model.network, Generator)
     options |= {"noise": "random"} if is_gan else {}  # as published scores have it
     draw: Callable[..., torch.Tensor] = partial(model.draw, **options)
 
-    _, channels, *frames, height, width = draw([0], torch.tensor([0])).shape
+    _, channels, *frames, height, width = draw([0], model.usual_labels([0])).shape
     count = args.n_sample or (CLIPS if math.prod(frames) > 1 else KEPT)
     if (args.seed + 1) * count > 2**32:
         raise UserError(f"--seed {args.seed} and --n_sample {count} pass the last seed, 2^32. Give a smaller --seed.")
@@ -121,7 +116,8 @@ def _generator(args: Namespace, model: Trained) -> _Result:
     window = {"frames": frames[0], "frame_stride": (model.codes_from or {}).get("frame_stride", 1)} if frames else {}
     fit = _fit(args, size=(height, width), channels=channels, **model.fitting, **window)
     data = _open(args.path, fit, labels=bool(model.classes))
-    labels = labels_like(data, model.classes, len(model.classes), count)
+    if (labels := labels_like(data, model.classes, count)) is None:
+        labels = model.usual_labels(seeds)
     scorer = _scorer(args, data, fit, perceptual=is_gan, generative=True)
     scores, settings = scorer.drawn(draw, seeds, labels), fit | options | {"seed": args.seed}
 
@@ -133,9 +129,9 @@ def _generator(args: Namespace, model: Trained) -> _Result:
         if model.classes and not data.classes:
             training.notice("There are no bits per code, since this model needs each sample's label")
         else:
-            numbers, real = _renumbered(data, model, args.device), scorer.data
-            batches = scorer.work.pictures(real, "codes")
-            coded = ((codes_of(model.tokenizer.network, x), numbers[[*map(real.label, n)]]) for n, x in batches)
+            batches = scorer.work.pictures(real := scorer.data, "codes")
+            labelled = ((x, torch.tensor([*map(real.label, n)], device=args.device)) for n, x in batches)
+            coded = ((codes_of(model.tokenizer.network, x), renumber(y, data, model.classes)) for x, y in labelled)
             scores |= {f"{level}_bits_per_code": x for level, x in bits_per_code(model.network, coded)[0].items()}
     if model.tokenizer:
         path, config = model.tokenizer.file["path"], model.tokenizer.network.config
@@ -152,9 +148,9 @@ def _prior(args: Namespace, model: Trained) -> _Result:
     check_codes(f"{args.ckpt} learnt", model.codes_from, data.tokenizer)
     if (data.grids[config.hier], data.n_embed) != (config.grid, config.n_embed):
         raise UserError(f"{args.path} holds other codes than {args.ckpt} learnt. Extract them at its VQ-VAE's size.")
-    numbers = _renumbered(data, model, args.device)
     rows = Work(args.device, args.batch or 16, args.workers).read(limited(data, args.n_real), "codes")
-    bits, count = bits_per_code(model.network, ((dict(zip(data.grids, x)), numbers[x[-1]]) for _, x in rows))
+    coded = ((dict(zip(data.grids, batch)), renumber(batch[-1], data, model.classes)) for _, batch in rows)
+    bits, count = bits_per_code(model.network, coded)
     settings = {"hier": config.hier, "n_embed": config.n_embed, "grid": config.grid, "n_real": count}
     return {"bits_per_code": bits.get(config.hier, math.nan)}, settings
 
@@ -188,7 +184,7 @@ def _make_parser() -> flags.Parser:
     add("--frame_stride", type=flags.positive, help="video: take every nth frame (default: as in training)")
 
     add = parser.add_argument_group("the samples").add_argument
-    add("--n_sample", type=flags.positive, help="how many (default: 50,000 pictures, 2,048 clips, or all of SAMPLES)")
+    add("--n_sample", type=flags.samples, help="how many (default: 50,000 pictures, 2,048 clips, or all of SAMPLES)")
     add("--seed", type=flags.natural, default=0, help="another number gives other samples")
     add_flags(parser, [Options])
     parser.add_launch_flags(batch=None)

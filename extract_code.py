@@ -123,6 +123,7 @@ def _main() -> None:
 
     meta: dict[str, Any] = {"size": tokenizer.config.size, "grids": tokenizer.grids, "n_embed": tokenizer.n_embed}
     meta |= {"time_compression": tokenizer.time_compression, "classes": inputs.classes, "tokenizer": made_by}
+    used = set[int]()
     with measuring(device), ExitStack() as arrays:
         if args.npy and dist.is_primary():  # now, so that a place that cannot be written costs no work
             folder = arrays.enter_context(staged(arrays.enter_context(blame_writing(Path(args.npy)))))
@@ -133,6 +134,8 @@ def _main() -> None:
                 if writer:
                     item = inputs.item(index)
                     writer.add_row(code_row(writer.length, item.name, item.label, **row))
+                    used |= {item.label} if inputs.classes and isinstance(item.label, int) else set()
+            meta["used"] = sorted(used)
             if not writer:
                 return
             if not writer.length:

@@ -50,7 +50,7 @@ class _Task(NamedTuple):
     record: dict[str, Any]  # all that the result depends on, which is saved with it
 
 
-def _labels(label: str | None, sets: list[Pictures], model: Trained) -> list[int | None]:
+def _labels(label: str | None, sets: list[Pictures], model: Trained) -> list[Any]:
     """Each picture's class: `--label`, or else the name of its folder."""
     if label is not None or not (names := model.classes):
         return [choose_label(label, model)] * sum(map(len, sets))

@@ -149,10 +149,8 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
 
 @torch.no_grad()
 def preview(g: Generator, count: int, chunk: int) -> Tensor:
-    """The same latents each time, going through the classes."""
-    z = torch.randn(count, g.config.latent, generator=torch.Generator().manual_seed(0)).to(g.w_avg.device)
-    labels = torch.arange(count, device=z.device) % max(1, g.config.n_class)
-    return torch.cat([g(*part, noise="stored") for part in zip(z.split(chunk), labels.split(chunk))])
+    """The first seeds, which take turns at the data's labels."""
+    return torch.cat([g.generate(seeds.tolist()) for seeds in torch.arange(count).split(chunk)])
 
 
 def lazy_adam(network: nn.Module, lr: float, weight: float, every: int) -> Adam:
@@ -168,11 +166,11 @@ def make_parser() -> flags.TrainingParser:
     parser.add_presets(gan_presets.PRESETS, gan_presets.defaults)
 
     add = parser.architecture.add_argument
-    add("--latent", type=flags.positive, default=512, help="width of z")
-    add("--w_dim", type=flags.positive, help="width of w (default: that of z)")
-    add("--n_mlp", type=flags.positive, default=8, help="layers of the mapping network")
+    add("--latent", type=flags.width, default=512, help="width of z")
+    add("--w_dim", type=flags.width, help="width of w (default: that of z)")
+    add("--n_mlp", type=flags.depth, default=8, help="layers of the mapping network")
     add("--channel_multiplier", type=flags.rate, default=2, help="feature maps are 16384 x this / resolution")
-    add("--channel_max", type=flags.positive, default=512, help="or this many at most")
+    add("--channel_max", type=flags.width, default=512, help="or this many at most")
     add("--d_arch", choices=("resnet", "plain"), default="resnet", help="whether D has skip connections")
     add("--conv_clamp", type=flags.rate, help="bound on activations (default: 256 with a preset or fp16, else none)")
 
@@ -189,7 +187,7 @@ def make_parser() -> flags.TrainingParser:
     add("--ema_kimg", type=flags.weight, default=10, help="half-life of G's average, in thousands of images")
     add("--ema_ramp", type=flags.weight, default=0, help="the half-life is at most this share of the images seen")
     add("--freezed", type=flags.natural, default=0, help="Freeze-D: how many of D's first layers stay as they are")
-    add("--n_sample", type=flags.positive, default=64, help="pictures in each sample sheet")
+    add("--n_sample", type=flags.samples, default=64, help="pictures in each sample sheet")
 
     add = parser.add_argument_group("augmentation").add_argument
     add("--augment", action=BooleanOptionalAction, default=False, help="augment what D sees (presets turn it on)")
@@ -240,6 +238,7 @@ def main() -> None:
     run = Run(
         args, data, val=val, measure=scorer.measure, max_micro_batch=cap, group=d.mbstd, snapshot="g_ema", **vars(state)
     )
+    state.g_ema.usual_labels = run.usual_labels
     train(args, run, state, augment, scorer)
 
     sample = training.command_line("sample", "--ckpt", run.checkpoint, "--seeds", "0-63", f"{args.out}/result.png")

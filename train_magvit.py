@@ -150,21 +150,21 @@ def make_parser() -> flags.TrainingParser:
     parser.add_presets(list(PRESETS), lambda args: PRESETS.get(args.cfg, {}))
     parser.add_picture_flags(resample="bilinear")
     parser.set_defaults(size="128")
-    numbers = flags.list_of(flags.positive)
+    numbers = flags.list_of(flags.width)
 
     add = parser.architecture.add_argument
-    add("--channel", type=flags.positive, default=64, help="width of the first level, and of the discriminator's")
+    add("--channel", type=flags.width, default=64, help="width of the first level, and of the discriminator's")
     add("--channel_mult", type=numbers, default="1,2,2,4", help="each level's width, in --channel; the last repeats")
-    add("--n_res_block", type=flags.positive, default=2, help="residual blocks on each level")
+    add("--n_res_block", type=flags.depth, default=2, help="residual blocks on each level")
     add("--space_compression", type=flags.positive, default=8, help="pixels along a token's side; a power of 2")
     add("--time_compression", type=flags.positive, default=4, help="frames under a token; a power of 2")
     add("--space_attention", action=BooleanOptionalAction, default=False, help="attend within each frame of tokens")
     add("--time_attention", type=flags.natural, default=0, help="attend to this many frames of tokens; 0 does not")
     add("--quantizer", choices=("lfq", "fsq", "vq"), default="lfq", help="signs, a grid, or a learnt codebook")
-    add("--embed_dim", type=flags.positive, default=18, help="fsq, vq: width of a token's vector")
+    add("--embed_dim", type=flags.width, default=18, help="fsq, vq: width of a token's vector")
     add("--bits", type=flags.positive, default=18, help="lfq: there are 2^bits codes")
     add("--levels", type=numbers, default="8,8,8,5,5,5", help="fsq: the grid; it has their product")
-    add("--n_embed", type=flags.positive, default=1024, help="vq: codes")
+    add("--n_embed", type=flags.up_to(2**24), default=1024, help="vq: codes")
 
     add = parser.recipe.add_argument
     add("--frames", type=flags.positive, default=17, help="in a sample: 1, plus a multiple of --time_compression")
@@ -185,7 +185,7 @@ def make_parser() -> flags.TrainingParser:
     add("--ema_decay", type=flags.fraction, default=0.999, help="of the weights' moving average, for each step")
     add("--clip", type=flags.weight, default=1.0, help="the largest gradient norm; 0 does not clip")
     add("--activation_checkpointing", action=BooleanOptionalAction, help="less memory, for a slower step")
-    add("--n_sample", type=flags.positive, default=4, help="clips in each sample sheet")
+    add("--n_sample", type=flags.samples, default=4, help="clips in each sample sheet")
     return parser
 
 

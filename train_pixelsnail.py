@@ -95,13 +95,18 @@ def make_parser() -> flags.TrainingParser:
 
     add = parser.architecture.add_argument
     add("--hier", choices=("top", "bottom"), default="top", help="which codes; each needs its own run")
-    add("--channel", type=flags.positive, default=256, help="width; for top a multiple of 16")
-    add("--n_block", type=flags.positive, default=4, help="blocks; top ends each with attention")
-    add("--n_res_block", type=flags.positive, default=4, help="gated residual blocks in each")
-    add("--n_res_channel", type=flags.positive, default=256, help="width inside those")
-    add("--n_out_res_block", type=flags.natural, default=0, help="1x1 residual blocks before the output")
-    add("--n_cond_res_block", type=flags.natural, default=3, help="bottom: residual blocks that read the top codes")
-    add("--n_embed", type=flags.positive, help="the vocabulary, for upstream's LMDBs, which do not record it")
+    add("--channel", type=flags.width, default=256, help="width; for top a multiple of 16")
+    add("--n_block", type=flags.depth, default=4, help="blocks; top ends each with attention")
+    add("--n_res_block", type=flags.depth, default=4, help="gated residual blocks in each")
+    add("--n_res_channel", type=flags.width, default=256, help="width inside those")
+    add("--n_out_res_block", type=flags.up_to(1000, 0), default=0, help="1x1 residual blocks before the output")
+    add(
+        "--n_cond_res_block",
+        type=flags.up_to(1000, 0),
+        default=3,
+        help="bottom: residual blocks that read the top codes",
+    )
+    add("--n_embed", type=flags.up_to(2**24), help="the vocabulary, for upstream's LMDBs, which do not record it")
 
     add = parser.recipe.add_argument
     add("--cond", action=BooleanOptionalAction, help="condition on the labels (default: as the checkpoint, else no)")
@@ -109,7 +114,7 @@ def make_parser() -> flags.TrainingParser:
     add("--sched", choices=("none", "cycle"), default="none", help="cycle: warm up for 30%%, then fall to zero")
     add("--clip", type=flags.weight, default=0.0, help="the largest gradient norm; 0 does not clip")
     add("--vqvae", metavar="FILE", help="the VQ-VAE that made the codes, to write sample pictures")
-    add("--n_sample", type=flags.positive, default=8, help="pictures in each sample sheet")
+    add("--n_sample", type=flags.samples, default=8, help="pictures in each sample sheet")
     return parser
 
 

@@ -112,9 +112,9 @@ def make_parser() -> flags.TrainingParser:
 
     add = parser.architecture.add_argument
     add("--objective", choices=("ar", "masked"), default="ar", help="predict the next code, or hidden ones")
-    add("--width", type=flags.positive, default=768, help="of each position's features")
-    add("--depth", type=flags.positive, default=12, help="blocks")
-    add("--heads", type=flags.positive, default=12, help="of attention")
+    add("--width", type=flags.width, default=768, help="of each position's features")
+    add("--depth", type=flags.depth, default=12, help="blocks")
+    add("--heads", type=flags.width, default=12, help="of attention")
     add("--max_digit", type=flags.positive, default=4096, help="a larger vocabulary is split into digits up to this")
 
     add = parser.recipe.add_argument
@@ -127,7 +127,7 @@ def make_parser() -> flags.TrainingParser:
     add("--ema_decay", type=flags.fraction, default=0.9999, help="of the weights' moving average, for each step")
     add("--clip", type=flags.weight, default=1.0, help="the largest gradient norm; 0 does not clip")
     add("--tokenizer", metavar="FILE", help="the one that made the codes, if it has moved since")
-    add("--n_sample", type=flags.positive, default=10, help="samples in each sheet")
+    add("--n_sample", type=flags.samples, default=10, help="samples in each sheet")
     return parser
 
 

@@ -3,7 +3,10 @@
 Example: torchrun --nproc_per_node=2 train_vqvae.py photos.zip --size 64 --batch 32 --iter 3000
 """
 
+import copy
 from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,15 +19,38 @@ import training
 from dataset import Pictures
 from errors import blame
 from media import fixed_crop
-from model import VQVAE, VQVAEConfig
+from model import VQVAE, VQVAEConfig, update_average
+from model.adversarial import AdaptiveWeight, LeCam, PatchDiscriminator, d_logistic_loss, g_nonsaturating_loss
 from scoring import Perceptual, Scorer, load_perceptual
 from training import Run, flags
 
 __all__: list[str] = []
 
 
+@dataclass
+class Critic:
+    """What --gan_start adds to a checkpoint."""
+
+    discriminator: PatchDiscriminator
+    d_optimizer: Adam
+    lecam: LeCam
+    adaptive: AdaptiveWeight
+
+
+def train_discriminator(args: Namespace, run: Run, critic: Critic, fakes: list[Tensor]) -> None:
+    for (image, _), fake in zip(run.micro_batches("d"), fakes):
+        with run.autocast():
+            real_score, fake_score = critic.discriminator(torch.cat([image, fake])).chunk(2)
+        d_loss = d_logistic_loss(real_score, fake_score)
+        run.backward(d_loss + args.lecam * critic.lecam(real_score, fake_score))
+        run.log(d=d_loss)
+    run.average_gradients(critic.discriminator)
+    critic.lecam.update(run.sum, run.step(critic.d_optimizer))
+
+
 @torch.no_grad()
 def validate(args: Namespace, run: Run, model: VQVAE, scorer: Scorer) -> None:
+    training_mode = model.training
     model.eval()
     scores = scorer.reconstructions(model.n_embed)
     for image, _ in run.val_batches():
@@ -33,40 +59,55 @@ def validate(args: Namespace, run: Run, model: VQVAE, scorer: Scorer) -> None:
         run.log(val_loss=mse + args.latent_weight * latent_loss, val_mse=mse)
         scores.add(out, image, top=top.codes, bottom=bottom.codes)
     run.log(**scores.finish("val_"))
-    model.train()
+    model.train(training_mode)
 
 
 @torch.no_grad()
 def reconstruct(model: VQVAE, images: Tensor, chunk: int) -> Tensor:
     """The pictures, then their reconstructions."""
+    training_mode = model.training
     model.eval()
     outs = [model.decode(*model.encode(part)) for part in images.split(chunk)]
-    model.train()
+    model.train(training_mode)
     return torch.cat([images, *outs])
 
 
 def train(
-    args: Namespace, run: Run, model: VQVAE, optimizer: Adam, perceptual: Perceptual | None, scorer: Scorer
+    args: Namespace,
+    run: Run,
+    model: VQVAE,
+    optimizer: Adam,
+    perceptual: Perceptual | None,
+    scorer: Scorer,
+    ema: VQVAE | None,
+    critic: Critic | None,
 ) -> None:
     preview, _ = run.preview(args.n_sample)
 
     for step in run.steps():
         lr = args.lr * (training.cycle(step, run.total_steps, warmup=0.05) if args.sched == "cycle" else 1)
         training.set_lr(optimizer, lr)
+        judge = critic if critic and step >= args.gan_start else None
 
+        fakes = []
         seen = []
         for image, _ in run.micro_batches():
             with run.autocast():
                 out, latent_loss, levels = model(image)
+                extra: Tensor | float = 0.0
+                if judge:
+                    out, judged = judge.adaptive.split(out)  # which weighs the gradient of `judged` on its way back
+                    fakes.append(judged.detach().clamp(-1, 1))
+                    extra = g_loss = g_nonsaturating_loss(judge.discriminator(judged.clamp(-1, 1)))
+                    run.log(g=g_loss, gan_weight=judge.adaptive.value)
                 mse = F.mse_loss(out, image)
-                extra = 0.0
                 if perceptual is not None:
                     distance = perceptual(out, image)
-                    extra += args.perceptual_weight * distance
+                    extra = extra + args.perceptual_weight * distance
                     run.log(perceptual=distance)
             if args.quantizer == "lfq":
                 token, batch = sum(x.token_entropy for x in levels), sum(x.batch_entropy for x in levels)
-                extra += args.entropy_weight * (token - batch)
+                extra = extra + args.entropy_weight * (token - batch)
                 run.log(token_entropy=token, batch_entropy=batch)
             run.backward(mse + args.latent_weight * latent_loss + extra)
             run.log(mse=mse, latent=latent_loss)
@@ -75,13 +116,19 @@ def train(
         run.average_gradients(model)
         if args.clip:
             clip_grad_norm_(model.parameters(), args.clip)
-        if run.step(optimizer):
+        if updated := run.step(optimizer):
             run.log(**model.update_codebooks(seen, run), lr=lr)
+        if judge:
+            judge.adaptive.update(run.sum, updated)
+            training.set_lr(judge.d_optimizer, lr)
+            train_discriminator(args, run, judge, fakes)
+        if ema is not None:
+            update_average(ema, model, min(args.ema_decay, step / (step + 9)))  # it forgets its random start
 
         if run.eval_due:
-            validate(args, run, model, scorer)
+            validate(args, run, ema or model, scorer)
         if run.sample_due and dist.is_primary():
-            run.save_image(reconstruct(model, preview, run.micro_batch), columns=len(preview))
+            run.save_image(reconstruct(ema or model, preview, run.micro_batch), columns=len(preview))
 
 
 def make_parser() -> flags.TrainingParser:
@@ -92,12 +139,12 @@ def make_parser() -> flags.TrainingParser:
     parser.add_defaults(lambda args: {"latent_weight": 0.01 if args.quantizer == "lfq" else 1.0})
 
     add = parser.architecture.add_argument
-    add("--channel", type=flags.positive, default=128, help="width of the encoders and decoders")
-    add("--n_res_block", type=flags.natural, default=2, help="residual blocks in each of them")
-    add("--n_res_channel", type=flags.positive, default=32, help="width inside a residual block")
-    add("--embed_dim", type=flags.positive, default=64, help="width of a code's vector")
+    add("--channel", type=flags.width, default=128, help="width of the encoders and decoders")
+    add("--n_res_block", type=flags.up_to(1000, 0), default=2, help="residual blocks in each of them")
+    add("--n_res_channel", type=flags.width, default=32, help="width inside a residual block")
+    add("--embed_dim", type=flags.width, default=64, help="width of a code's vector")
     add("--quantizer", choices=("vq", "fsq", "lfq"), default="vq", help="a learnt codebook, a grid, or signs")
-    add("--n_embed", type=flags.positive, default=512, help="vq: codes on each level")
+    add("--n_embed", type=flags.up_to(2**24), default=512, help="vq: codes on each level")
     add("--levels", type=flags.list_of(flags.positive), default="8,8,8", help="fsq: the grid; it has their product")
     add("--bits", type=flags.positive, default=9, help="lfq: there are 2^bits codes on each level")
     add("--old_relu", action="store_true", help="upstream's residual block from before 2021-01-23")
@@ -111,7 +158,14 @@ def make_parser() -> flags.TrainingParser:
     add("--restart_below", type=flags.weight, default=0.1, help="vq: redraw codes under this share of the mean use")
     add("--sched", choices=("none", "cycle"), default="none", help="cycle: warm up for 5%%, then fall to zero")
     add("--clip", type=flags.weight, default=0.0, help="the largest gradient norm; 0 does not clip")
-    add("--n_sample", type=flags.positive, default=12, help="pictures in each sample sheet")
+    add("--ema_decay", type=flags.fraction, default=0.0, help="keep a moving average of the weights; 0 keeps none")
+    add("--n_sample", type=flags.samples, default=12, help="pictures in each sample sheet")
+
+    add = parser.add_argument_group("an adversarial loss, for sharper pictures").add_argument
+    add("--gan_start", type=flags.natural, help="the step at which a patch discriminator joins (default: never)")
+    add("--gan_weight", type=flags.rate, default=0.5, help="its gradient as a share of the other losses'")
+    add("--gan_weight_max", type=flags.weight, default=1.0, help="bound on the adaptive weight that gives this share")
+    add("--lecam", type=flags.weight, default=0.001, help="weight of the LeCam regulariser")
     return parser
 
 
@@ -121,6 +175,8 @@ def main() -> None:
     own = {"vq": ["n_embed", "decay", "restart_below"], "fsq": ["levels"], "lfq": ["bits", "entropy_weight"]}
     unused = [name for kind, names in own.items() if kind != args.quantizer for name in names]
     training.warn_unused(args, f"with --quantizer {args.quantizer}", *unused)
+    if args.gan_start is None:
+        training.warn_unused(args, "without --gan_start", "gan_weight", "gan_weight_max", "lecam")
     with blame():
         config = VQVAEConfig(**args.architecture)
 
@@ -132,13 +188,22 @@ def main() -> None:
 
     model = VQVAE(config, args.decay, args.restart_below).to(args.device)
     optimizer = Adam(model.parameters(), lr=args.lr, betas=(0.9, 0.99), fused=True)
+    state: dict[str, Any] = {"model": model, "optimizer": optimizer}
+    ema = critic = None
+    if args.ema_decay:
+        ema = state["ema"] = copy.deepcopy(model).eval().requires_grad_(False)
+    if args.gan_start is not None:
+        discriminator = PatchDiscriminator(args.channels, args.size, width=32).to(args.device)
+        d_optimizer = Adam(discriminator.parameters(), args.lr, betas=(0.0, 0.99), fused=True)
+        adaptive = AdaptiveWeight(args.device, args.gan_weight, args.gan_weight_max)
+        state |= vars(critic := Critic(discriminator, d_optimizer, LeCam(args.device), adaptive))
     if args.compile:
         model.compile()
 
     cap = 2**21 // (args.size[0] * args.size[1])  # 32 pictures of 256 px
     fixed = args.quantizer == "lfq"  # its batch entropy is that of a micro-batch
-    run = Run(args, data, val=val, max_micro_batch=cap, fixed_micro_batch=fixed, model=model, optimizer=optimizer)
-    train(args, run, model, optimizer, perceptual, scorer)
+    run = Run(args, data, val=val, max_micro_batch=cap, fixed_micro_batch=fixed, **state)
+    train(args, run, model, optimizer, perceptual, scorer, ema, critic)
 
     sample = training.command_line("sample", "--ckpt", run.checkpoint, "--input", args.path, f"{args.out}/result.png")
     training.notice(f"To see its reconstructions:\n  {sample}")

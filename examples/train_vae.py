@@ -45,7 +45,7 @@ KINDS["vae"] = Kind(Config, VAE)
 def main() -> None:
     parser = flags.TrainingParser(__doc__, "vae", demo={"size": (16, 16)}, batch=64, lr=1e-3, iter=1000)
     parser.add_picture_flags(resample="lanczos")
-    parser.architecture.add_argument("--latent", type=flags.positive, default=32, help="width of z")
+    parser.architecture.add_argument("--latent", type=flags.width, default=32, help="width of z")
     args = training.setup(parser)
 
     data = Pictures(args.path, args.size, args.channels, crop=args.crop, mirror=args.mirror, resample=args.resample)

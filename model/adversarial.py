@@ -1,12 +1,21 @@
 """The adversarial losses that the trainers share, and the running statistics that they read."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-__all__ = ["AdaptiveWeight", "LeCam", "d_logistic_loss", "g_nonsaturating_loss", "r1_penalty"]
+__all__ = [
+    "AdaptiveWeight",
+    "LeCam",
+    "PatchDiscriminator",
+    "d_logistic_loss",
+    "g_nonsaturating_loss",
+    "r1_penalty",
+    "relativistic_loss",
+]
 
 _Sum = Callable[[Sequence[Tensor], Sequence[int]], Tensor]  # adds up a step's parts, as `training.Run.sum` does
 
@@ -23,6 +32,31 @@ def r1_penalty(logits: Tensor, inputs: Tensor) -> Tensor:
     """Mescheder et al. 2018, eq. 9, without the factor gamma / 2. `inputs` are pictures or clips."""
     (slope,) = torch.autograd.grad(logits.sum(), inputs, create_graph=True)
     return slope.square().sum(tuple(range(1, slope.dim()))).mean()
+
+
+def relativistic_loss(higher: Tensor, lower: Tensor) -> Tensor:
+    """For pairs (Jolicoeur-Martineau 2019). D wants the real logit higher than the generated one, and G the reverse."""
+    return F.softplus(lower - higher).mean()
+
+
+class PatchDiscriminator(nn.Module):
+    """A logit for each patch of a picture (Isola et al. 2017). It has no norm, so no sample's depends on another."""
+
+    def __init__(self, channels: int, size: tuple[int, int], width: int) -> None:
+        super().__init__()
+        widths = [channels, *(width * 2**level for level in range(2 if min(size) <= 64 else 3))]
+        self.layers = nn.ModuleList(nn.Conv2d(a, b, 4, stride=2, padding=1) for a, b in itertools.pairwise(widths))
+        self.layers.append(nn.Conv2d(widths[-1], widths[-1], 3, padding=1))
+        self.head = nn.Conv2d(widths[-1], 1, 1)
+        for layer in self.layers:
+            nn.init.kaiming_normal_(layer.weight, 0.2)  # type: ignore[arg-type]
+            nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = F.leaky_relu(layer(x), 0.2)
+        return self.head(x).float()
 
 
 class _RunningPair:

@@ -10,10 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def labels_for(seeds: Sequence[int], labels: Any, n_class: int) -> Tensor:
-    """`labels` may be one class for all seeds, or one for each. With None the seeds take the classes in turn."""
+def labels_for(seeds: Sequence[int], labels: Any, n_class: int, usual: Tensor | None = None) -> Tensor:
+    """`labels` may be one class for all seeds, or a class or a vector for each.
+
+    With None the seeds take turns at the `usual` labels, which are those that the data held, or else at all classes.
+    """
+    if labels is None and usual is not None:
+        return usual[[seed % len(usual) for seed in seeds]]
     given = torch.as_tensor([seed % max(1, n_class) for seed in seeds] if labels is None else labels)
     return given if given.dim() else given.expand(len(seeds))
+
+
+def usual_labels(data: dict[str, Any]) -> Tensor | None:
+    """From a checkpoint's record of its data: some of its label vectors, or the classes that had samples."""
+    return torch.tensor(labels) if (labels := data.get("vectors") or data.get("used")) else None
 
 
 def check_options(seeds: Sequence[int], temperature: float, top_k: int, top_p: float) -> None:

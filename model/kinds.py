@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .decoding import usual_labels
 from .importers import read
 from .magvit import MagViT, MagViTConfig
 from .pixelsnail import PixelSNAIL, PriorConfig
@@ -71,6 +72,8 @@ def build(checkpoint: dict[str, Any], state: str | None = None, **changes: Any) 
         about_change = str(error).partition(" ")[0] in changes
         raise (error if about_change else ValueError(f"{path}: {error}")) from None
     network.eval().requires_grad_(False)
+    if (usual := usual_labels(checkpoint.get("data", {}))) is not None:
+        network.usual_labels = usual
     if isinstance(network, Generator) and not checkpoint.get("upstream"):  # a published file keeps its authors' mean
         network.recentre()  # ours followed the live mapping, not the averaged one
     return network, names

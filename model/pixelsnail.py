@@ -218,6 +218,8 @@ class _Block(nn.Module):
 class PixelSNAIL(nn.Module):
     """Predicts each code from those before it in raster order."""
 
+    class_table = ("embed_label.weight", 0)
+
     def __init__(self, config: PriorConfig, dropout: float = 0.1) -> None:
         super().__init__()
         if not 0 <= dropout < 1:

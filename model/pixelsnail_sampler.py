@@ -210,7 +210,8 @@ class PriorPair(nn.Module):
         self, seeds: Sequence[int], labels: Any = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0
     ) -> dict[str, Tensor]:
         def draw(prior: PixelSNAIL, above: Tensor | None) -> Tensor:
-            own = labels_for(seeds, labels, prior.config.n_class) if prior.config.n_class else None
+            usual = getattr(prior, "usual_labels", None)
+            own = labels_for(seeds, labels, prior.config.n_class, usual) if prior.config.n_class else None
             return sample_codes(prior, seeds, above, own, temperature=temperature, top_k=top_k, top_p=top_p)
 
         top = draw(self.top, None)

@@ -33,6 +33,7 @@ class Generator(nn.Module):
     """
 
     w_avg: Tensor
+    usual_labels: Tensor | None = None  # those that its data held
     class_means: "_ClassMeans | None" = None  # if set, these are the centres for truncation
 
     def __init__(self, config: GANConfig) -> None:
@@ -63,7 +64,7 @@ class Generator(nn.Module):
     def seeded_w(self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, nth: int = 0) -> Tensor:
         """A seed's first latent is the one that NVlabs' script draws."""
         z = np.stack([np.random.RandomState(seed).randn(nth + 1, self.config.latent)[nth] for seed in seeds])
-        classes = labels_for(seeds, labels, self.config.n_class).to(self.w_avg.device)
+        classes = labels_for(seeds, labels, self.config.n_class, self.usual_labels).to(self.w_avg.device)
         return self.truncated_w(torch.from_numpy(z).to(self.w_avg), classes, truncation)
 
     def draw_noise(self, streams: Sequence[torch.Generator | int]) -> list[Tensor]:
@@ -134,10 +135,10 @@ class Discriminator(nn.Module):
 
 @torch.no_grad()
 def mean_w(generator: Generator, label: int | None = None, count: int = 4096) -> Tensor:
-    """The mean w of `count` fixed latents, in one class or evenly over all."""
+    """The mean w of `count` fixed latents, in one class or evenly over those that its data held."""
     config, device = generator.config, generator.w_avg.device
     z = torch.randn(count, config.latent, generator=torch.Generator().manual_seed(0))
-    labels = torch.arange(count) % max(1, config.n_class) if label is None else torch.full((count,), label)
+    labels = labels_for(range(count), label, config.n_class, generator.usual_labels)
     return generator.mapping(z.to(device), labels.to(device)).mean(0)
 
 
@@ -156,6 +157,8 @@ class _ClassMeans:
 class _Mapping(nn.Module):
     """An MLP on the normalised latent and label embedding. The discriminator's has no latent."""
 
+    class_table = ("embed.weight", 1)
+
     def __init__(self, latent: int, n_class: int, width: int, depth: int, lr_scale: float) -> None:
         super().__init__()
         self.n_class = n_class
@@ -170,14 +173,14 @@ class _Mapping(nn.Module):
         with ops.manual_precision(like.device):
             parts = [] if z is None else [z.to(like.dtype)]
             if self.embed is not None:
-                parts.append(self.embed(self._label_vectors(labels).to(like.dtype)))
+                parts.append(self._embedded(self.embed, labels))
             return self.layers(torch.cat([ops.normalize(part) for part in parts], 1))
 
-    def _label_vectors(self, labels: Tensor | None) -> Tensor:
-        if labels is not None and labels.ndim == 1 and not labels.is_floating_point():
-            return F.one_hot(labels.long(), self.n_class)
+    def _embedded(self, layer: ops.Dense, labels: Tensor | None) -> Tensor:
+        if labels is not None and labels.ndim == 1 and not labels.is_floating_point():  # the layer, on a one-hot vector
+            return layer.bias.add(F.embedding(labels.long(), layer.weight.T), alpha=self.n_class**-0.5)
         if labels is not None and labels.shape[1:] == (self.n_class,):
-            return labels
+            return layer(labels.to(layer.weight.dtype))
         given = "none" if labels is None else f"{labels.dtype} {list(labels.shape)}"
         raise ValueError(
             f"this network is conditional: it needs labels, as class numbers [batch] below {self.n_class} or as "

@@ -122,7 +122,10 @@ class Transformer(nn.Module):
     A large vocabulary is predicted a digit at a time, each given those before it, so no layer is as wide as it.
     """
 
+    class_table = ("label.weight", 0)
+    usual_labels: Tensor | None = None  # those that its data held
     cos: Tensor
+    level: Tensor
     sin: Tensor
 
     def __init__(self, config: TransformerConfig, dropout: float = 0.0) -> None:
@@ -147,7 +150,6 @@ class Transformer(nn.Module):
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], 3), persistent=False)
         level = torch.arange(len(self.cells)).repeat_interleave(torch.tensor(self.cells)).repeat(config.frames)
-        self.level: Tensor
         self.register_buffer("level", level, persistent=False)
 
     def _initialise(self) -> None:

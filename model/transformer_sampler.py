@@ -41,7 +41,7 @@ def sample(
         raise ValueError("steps of parallel decoding are for a masked model, from 1 up; `ar` draws a code at a time")
     if choice.guidance != 1 and not config.n_class:
         raise ValueError("guidance needs a model that was trained with --cond")
-    labels = labels_for(seeds, labels, config.n_class)
+    labels = labels_for(seeds, labels, config.n_class, model.usual_labels)
     if config.n_class and labels.dim() == 1 and not -1 <= labels.min() <= labels.max() < config.n_class:
         raise ValueError(f"a label is unknown to this model: use 0 to {config.n_class - 1}")
 

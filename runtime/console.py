@@ -1,7 +1,7 @@
 """How a job speaks to its user: once for all ranks, and above the progress bar."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -18,6 +18,11 @@ def notice(text: str) -> None:
     """Print once for the whole job, above the progress bar."""
     tqdm.write(text)
     sys.stdout.flush()
+
+
+def some(names: Sequence[object], most: int = 20) -> str:
+    """A list for a message."""
+    return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 class _Bar(tqdm):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,8 +36,8 @@ class Complete(Given, Seeded):
 
     title = "a transformer's completions"
 
-    keep_frames: int | None = flag("continue each clip from this many of its first frames", type=flags.positive)
-    frames: int | None = flag("the length of a clip; past the trained one a window slides", type=flags.positive)
+    keep_frames: int | None = flag("continue each clip from this many of its first frames", type=flags.samples)
+    frames: int | None = flag("the length of a clip; past the trained one a window slides", type=flags.samples)
     mask: str | None = flag("masked: fill in what is white in this picture", metavar="FILE")
     decoded: bool = flag("show the given part as the tokenizer renders it", False, action="store_true")
 
@@ -104,9 +105,11 @@ class Complete(Given, Seeded):
         if inputs is None or self.label is not None:
             return self.labels(model, [seed for _, seed in samples])
         known = {name: number for number, name in enumerate(model.classes)}
-        labels = (inputs.item(place).label for place, _ in samples)
+        own: list[Any] = [inputs.item(place).label for place, _ in samples]
+        if isinstance(own[0], list) and len(own[0]) == len(known):
+            return torch.tensor(own)
         return torch.tensor(
-            [known.get(inputs.classes[x], -1) if inputs.classes and type(x) is int else -1 for x in labels]
+            [known.get(inputs.classes[x], -1) if inputs.classes and type(x) is int else -1 for x in own]
         )
 
     def _read_mask(self, tokenizer: Trained) -> Tensor:

@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,9 +12,9 @@ import torch
 from torch import Tensor
 
 import distributed as dist
-from checkpoints import Trained
+from checkpoints import Trained, is_numbered
 from errors import UserError
-from runtime.console import notice
+from runtime.console import notice, some
 from runtime.work import Work
 from training import flags
 
@@ -37,7 +39,7 @@ class Options:
         "transformer: how hard to follow the label; 1, the default, is none", type=flags.weight
     )
     steps: int | None = flag(
-        "masked transformer: of decoding (default: twice the root of its codes)", type=flags.positive
+        "masked transformer: of decoding (default: twice the root of its codes)", type=flags.samples
     )
 
     def options(self, model: Trained) -> dict[str, Any]:
@@ -61,9 +63,11 @@ class Seeded(Options, Way):
     """New samples."""
 
     seeds: list[int] | None = flag("one for each sample, as in 0-7,85 (default: from 0 up)", type=flags.ranges)
-    label: str | None = flag("a class, by name or number (default: each in turn)", names=("--label", "--class"))
-    columns: int | None = flag("of the grid, if OUT is one file (default: a square)", type=flags.positive)
-    fps: float | None = flag("frames a second of an animation (default: as in the data, or 25)", type=flags.rate)
+    label: str | None = flag(
+        "a class by name or number, or a vector as in 4,20 (default: each in turn)", names=("--label", "--class")
+    )
+    columns: int | None = flag("of the grid, if OUT is one file (default: a square)", type=flags.samples)
+    fps: float | None = flag("frames a second of an animation (default: as in the data, or 25)", type=flags.fps)
 
     def idle(self, model: Trained) -> Iterable[tuple[str, object, str]]:
         yield "columns", is_folder(self.out), f"to a folder, which {self.out} is"
@@ -74,10 +78,11 @@ class Seeded(Options, Way):
         return self.seeds or range(self.n_sample or default_count)
 
     def labels(self, model: Trained, seeds: Sequence[int]) -> Tensor:
-        label, count = choose_label(self.label, model), len(model.classes)
-        if label is None and count:
-            notice(f"No --label, so a seed takes the class seed % {count}.")
-        return torch.tensor([seed % max(1, count) if label is None else label for seed in seeds])
+        if (label := choose_label(self.label, model)) is not None:
+            return torch.tensor([label] * len(seeds))
+        if model.classes:
+            notice("No --label, so the seeds take turns at the labels that the data held.")
+        return model.usual_labels(seeds)
 
 
 @dataclass(kw_only=True)
@@ -102,16 +107,24 @@ def seed_stems(seeds: Sequence[int]) -> list[str]:
     return [f"seed{seed:0{digits}d}" for seed in seeds]
 
 
-def choose_label(label: str | None, model: Trained) -> int | None:
-    """`--label` as a number. A class's name comes before a number that looks the same."""
-    names, path = model.classes, model.file["path"]
+def choose_label(label: str | None, model: Trained) -> int | list[float] | None:
+    """`--label` as a number or a vector. A class's name comes before a number that looks the same."""
+    names, path, data = model.classes, model.file["path"], model.file.get("data", {})
     if label is None:
         return None
     if not names:
         raise UserError(f"--label {label}: {path} was trained without labels. Drop the flag.")
-    if label in names:
-        return names.index(label)
-    if label.isdecimal() and int(label) < len(names):
-        return int(label)
-    named = f", or {', '.join(names[:20])}" if names[0] != "0" else ""
-    raise UserError(f"--label {label} is not a class of {path}. Give 0 to {len(names) - 1}{named}.")
+    name, used = unicodedata.normalize("NFC", label), data.get("used") or range(len(names))
+    if (name not in names and "," in label) or data.get("vectors"):
+        with suppress(ValueError):
+            if len(vector := [float(x) for x in label.split(",")]) == len(names) and all(map(math.isfinite, vector)):
+                return vector
+    if vectors := data.get("vectors"):
+        example = ",".join(f"{x:g}" for x in vectors[0])
+        raise UserError(f"--label {label}: {path} takes a vector of {len(names)} numbers, as in --label={example}")
+    number = names.index(name) if name in names else int(label) if label.isdecimal() else -1
+    if number in used:
+        return number
+    numbers = f"0 to {len(names) - 1}" if len(used) == len(names) else some(used)
+    named = "" if is_numbered(names) else f", or {some([names[n] for n in used])}"
+    raise UserError(f"--label {label} is not a class that {path} has seen. Give {numbers}{named}.")

@@ -31,7 +31,7 @@ _STOPS = (-1, -0.5, 0, 0.5, 1)  # along a direction, in units of --degree
 class Painted(Seeded):
     """A GAN."""
 
-    truncation_mean: int | None = flag("latents in the mean w (default: 4096, or upstream's mean)", type=flags.positive)
+    truncation_mean: int | None = flag("latents in the mean w (default: 4096, or upstream's mean)", type=flags.samples)
     noise: str = flag("const is the stored noise", "const", choices=("const", "random", "none"))
     latents: tuple[str, ...] | None = flag(
         "in place of seeds: projector.py's --out, or A,B", type=flags.list_of(str), metavar="PATHS"
@@ -91,8 +91,8 @@ class Grid(Painted):
 
     title = "a GAN's pictures by seed"
 
-    pics: int | None = flag("how many pictures", type=flags.positive)
-    sample: int = flag("samples side by side in each picture", 1, type=flags.positive)
+    pics: int | None = flag("how many pictures", type=flags.samples)
+    sample: int = flag("samples side by side in each picture", 1, type=flags.samples)
 
     def idle(self, model: Trained) -> Iterable[tuple[str, object, str]]:
         yield from super().idle(model)
@@ -188,7 +188,7 @@ class Walk(Edit):
 
     title = "an animation"
 
-    interpolate: int | None = flag("a loop, N frames for each seed (30 for an MP4)", type=flags.positive, metavar="N")
+    interpolate: int | None = flag("a loop, N frames for each seed (30 for an MP4)", type=flags.samples, metavar="N")
 
     def suits(self, model: Trained) -> bool:
         return Painted.suits(self, model) and bool(self.interpolate or Path(self.out).suffix.lower() == ".mp4")

@@ -43,7 +43,7 @@ class Way:
     title: ClassVar[str]  # what a message calls this way
 
     out: str
-    n_sample: int | None = flag("how many (default: 16; with a folder as OUT, every input)", type=flags.positive)
+    n_sample: int | None = flag("how many (default: 16; with a folder as OUT, every input)", type=flags.samples)
     format: str | None = flag("of each clip in a folder (default: PNG frames)", choices=("png", "gif", "webp", "mp4"))
 
     def suits(self, model: Trained) -> bool:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 import distributed as dist
+from checkpoints import is_numbered
 from errors import UserError
 from model import Generator
 from model.tokenizer import Levels
-from runtime.console import notice
+from runtime.console import notice, some
 from runtime.work import Table, Work
 
 from .features import Distance, shrink
@@ -21,28 +22,31 @@ from .metrics import trimmed_mean
 PATH_STEP = 1e-4
 
 
-def class_numbers(data: Any, names: Sequence[str], n_class: int) -> list[int]:
-    """The model's number for each class of `data`: by name, or else by order. A model may know no `names`."""
-    if set(data.classes) <= set(names):
-        return [names.index(name) for name in data.classes]
-    if len(data.classes) != n_class:
-        raise UserError(
-            f"{data} has {len(data.classes)} classes, which are not among the model's {n_class}. "
-            "Give data with the classes of the training set, or with none."
-        )
-    return list(range(n_class))
+def renumber(labels: Tensor, data: Any, names: Sequence[str]) -> Tensor:
+    """Labels of `data` as a model with the classes `names` numbers them: by name, or by order if a side has none."""
+    if not names:
+        return torch.zeros(len(labels), dtype=torch.long, device=labels.device)
+    by_order = labels.dim() == 2 or is_numbered(names) != is_numbered(data.classes)
+    numbers = {name: number for number, name in enumerate(names)}
+    own = [] if labels.dim() == 2 else [data.classes[label] for label in labels.tolist()]
+    if all(name in numbers for name in own) and labels.dim() == 1:
+        return torch.tensor([numbers[name] for name in own], device=labels.device)
+    if by_order and len(data.classes) == len(names):
+        return labels
+    raise UserError(
+        f"{data} has the classes {some(data.classes)}, which are not among the model's {len(names)}: {some(names)}. "
+        "Give data with the classes of the training set, or with none."
+    )
 
 
-def labels_like(data: Any, names: Sequence[str], n_class: int, count: int) -> Tensor:
-    """A label for each of `count` samples, in the data's own proportions."""
-    if not (n_class and data.classes):
-        if n_class:
-            notice(f"{data} has no labels, so the samples go evenly through the {n_class} classes")
-        return torch.arange(count) % max(1, n_class)
+def labels_like(data: Any, names: Sequence[str], count: int) -> Tensor | None:
+    """A label for each of `count` samples, in the data's own proportions. None if the data or the model has none."""
+    if not (names and data.classes):
+        if names:
+            notice(f"{data} has no labels, so the samples go evenly through those that the model has seen")
+        return None
     labels = torch.tensor(sorted(data.label(index) for index in range(len(data))))
-    labels = labels[(2 * torch.arange(count) + 1) * len(labels) // (2 * count)]
-    numbers = torch.tensor(class_numbers(data, names, n_class))
-    return labels if labels.dim() == 2 else numbers[labels]
+    return renumber(labels[(2 * torch.arange(count) + 1) * len(labels) // (2 * count)], data, names)
 
 
 def bits_per_code(network: Any, batches: Iterable[tuple[Levels, Tensor]]) -> tuple[dict[str, float], int]:

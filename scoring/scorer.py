@@ -14,6 +14,7 @@ from torch import Tensor
 import distributed as dist
 from errors import UnreadableError, UserError
 from model import Generator, Tokenizer, psnr
+from model.decoding import labels_for
 from model.tokenizer import codes_of, pixels_of
 from runtime.console import notice
 from runtime.stop import stop
@@ -81,9 +82,12 @@ class Scorer:
         if generative and self.features is None:
             self.features = Thumbnails()
         self._counts: dict[str, int] = {}
-        self._labels = None  # found now, so that classes which do not match are refused before training
+        self._n_class, self._labels = (
+            len(classes),
+            None,
+        )  # found now, so that classes which do not match are refused before training
         if generative and data is not None:
-            self._labels = labels_like(data, classes, len(classes), min(len(data), KEPT))
+            self._labels = labels_like(data, classes, min(len(data), KEPT))
 
     @property
     def measure(self) -> str:
@@ -121,9 +125,10 @@ class Scorer:
 
     def generator(self, g: Any, prefix: str = "") -> dict[str, float]:
         """The scores of as many samples from `g.generate` as the data has, up to 50,000, always with the same seeds."""
-        assert self._labels is not None
+        seeds = range(min(len(self.data), KEPT))
+        labels = labels_for(seeds, self._labels, self._n_class, getattr(g, "usual_labels", None))
         draw = partial(g.generate, noise="random") if isinstance(g, Generator) else g.generate  # as is published
-        scores = self.drawn(draw, range(len(self._labels)), self._labels.to(self.work.device))
+        scores = self.drawn(draw, seeds, labels.to(self.work.device))
         return {prefix + name: score for name, score in scores.items()}
 
     def redrawn(self, draw: Callable[[Any, Sequence[int]], Tensor], prefix: str = "") -> dict[str, float]:

@@ -58,6 +58,7 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         if labels and not meta.get("classes"):
             raise UserError(f"{path} has no labels. Extract the codes from class folders, or drop --cond.")
         self.classes: list[str] = meta.get("classes", []) if labels is not False else []
+        self._numbers: list[int] = []
         self.tokenizer: dict[str, Any] | None = meta.get("tokenizer")
         if self.tokenizer and "size" in meta:
             self.tokenizer = {"size": meta["size"], **self.tokenizer}
@@ -127,7 +128,25 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         if self.uniform and any(row[level].shape != grid for level, grid in self.grids.items()):
             raise UnreadableError(f"row {index} of {self._path} is not a grid of codes like the first row")
         levels = (torch.from_numpy(row[level].astype(np.int64)) for level in self.grids)
-        return *levels, torch.as_tensor(row["label"] if self.classes else 0)
+        return *levels, torch.as_tensor(self._label(row))
+
+    def _label(self, row: dict[str, Any]) -> Any:
+        if not self.classes:
+            return 0
+        return self._numbers[int(row["label"])] if self._numbers else row["label"]
+
+    def renumber(self, classes: list[str]) -> None:
+        """Take another dataset's numbers for the classes, if it has them all."""
+        numbers = {name: number for number, name in enumerate(classes)}
+        if self.classes != classes and set(self.classes) <= numbers.keys() and not self.label_vectors(1):
+            self._numbers, self.classes = [numbers[name] for name in self.classes], classes
+
+    def used_classes(self) -> list[int]:
+        return self.meta.get("used", []) if self.classes else []
+
+    def label_vectors(self, count: int) -> list[list[float]]:
+        labels = [row["label"] for row in self._survey()] if self.classes else []
+        return [labels[n].tolist() for n in spread(len(labels), count) if np.ndim(labels[n])]
 
     def name(self, index: int) -> str:
         """The picture or video that this row was made from."""

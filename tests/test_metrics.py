@@ -237,10 +237,10 @@ def test_a_failed_download_or_a_missing_extra_names_the_way_out(monkeypatch, cap
 
 def test_samples_take_the_datas_classes_by_name_and_in_its_proportions():
     data = Pictures("demo", (8, 8), labels=True)
-    labels = generator.labels_like(data, ["triangle", "star", "circle", "square"], 4, 12)
+    labels = generator.labels_like(data, ["triangle", "star", "circle", "square"], 12)
     assert labels.tolist() == [2] * 4 + [3] * 4 + [0] * 4
     with pytest.raises(UserError, match="3 classes"):
-        generator.labels_like(data, ["cat", "dog"], 2, 12)
+        generator.labels_like(data, ["cat", "dog"], 12)
 
 
 def test_path_length_is_torch_fidelitys(monkeypatch):

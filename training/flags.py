@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import math
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -16,6 +15,7 @@ from runtime.console import notice
 __all__ = [
     "Parser",
     "TrainingParser",
+    "depth",
     "fraction",
     "list_of",
     "natural",
@@ -23,8 +23,11 @@ __all__ = [
     "ranges",
     "rate",
     "real",
+    "samples",
     "size",
+    "up_to",
     "weight",
+    "width",
 ]
 
 _T = TypeVar("_T")
@@ -65,12 +68,22 @@ def _seconds(text: str) -> float:
     return float(text[:-1]) * unit if unit else float(text)
 
 
-positive = _number(int, lambda x: x > 0, "a whole number from 1 up")
-natural = _number(int, lambda x: x >= 0, "a whole number from 0 up")
-rate = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
-real = _number(float, math.isfinite, "a number")
-weight = _number(float, lambda x: 0 <= x < math.inf, "a number from 0 up")
+def up_to(most: int, least: int = 1) -> Callable[[str], int]:
+    """The type of a flag that takes a whole number."""
+    parse = _number(int, lambda x: least <= x <= most, f"a whole number from {least} up to {most:,}")
+    parse.__name__ = "whole"
+    return parse
+
+
+_HUGE = 1e30  # float32 still holds it
+positive, natural = up_to(2**63 - 1), up_to(2**64 - 1, 0)
+samples, width, depth = up_to(10**7), up_to(2**16), up_to(1000)
+rate = _number(float, lambda x: 0 < x <= _HUGE, "a number above 0, up to 1e30")
+real = _number(float, lambda x: abs(x) <= _HUGE, "a number, up to 1e30")
+weight = _number(float, lambda x: 0 <= x <= _HUGE, "a number from 0 up to 1e30")
 fraction = _number(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
+fps = _number(float, lambda x: 0.01 <= x <= 1000, "frames a second, from 0.01 to 1000")
+_length = _number(float, lambda x: 0 < x <= 1e12, "a number above 0, up to 1e12")
 _SIZES = f"64, or 64x96 for height and width, up to {media.LONGEST_SIDE}"
 size = _number(_sides, lambda x: 0 < min(x) <= max(x) <= media.LONGEST_SIDE, _SIZES)
 _duration = _number(_seconds, lambda x: 0 < x <= 1e9, "seconds, or a time such as 90m, 4h or 3:50:00")
@@ -85,8 +98,15 @@ def ranges(text: str) -> list[int]:
     """The type of a flag such as `--seeds 0-7,85`."""
     spans = [re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part) for part in text.rstrip(", ").split(",")]
     bounds = [(int(span[1]), int(span[2] or span[1])) for span in spans if span]
-    if len(bounds) < len(spans) or not all(low <= high < min(2**32, low + 10**7) for low, high in bounds):
-        raise argparse.ArgumentTypeError(f"expected numbers below 2^32 and rising ranges, as in 0-7,85, got {text!r}")
+    total = sum(high + 1 - low for low, high in bounds)
+    if (
+        len(bounds) < len(spans)
+        or not all(low <= high < min(2**32, low + 10**7) for low, high in bounds)
+        or total > 10**7
+    ):
+        raise argparse.ArgumentTypeError(
+            f"expected up to 10^7 numbers below 2^32 and rising ranges, as in 0-7,85, got {text!r}"
+        )
     return [number for low, high in bounds for number in range(low, high + 1)]
 
 
@@ -104,9 +124,9 @@ class _Help(argparse.RawDescriptionHelpFormatter):
         super().add_usage(usage, needed, [], prefix)
 
     def _get_default_metavar_for_optional(self, action: argparse.Action) -> str:
-        if action.type in (positive, natural):
+        if getattr(action.type, "__name__", "") == "whole":
             return "N"
-        return "X" if action.type in (rate, real, weight, fraction) else action.dest.upper()
+        return "X" if action.type in (rate, real, weight, fraction, fps, _length) else action.dest.upper()
 
     def _get_help_string(self, action: argparse.Action) -> str:
         shown = action.default is not False and action.default not in (None, argparse.SUPPRESS)
@@ -142,11 +162,11 @@ class Parser(argparse.ArgumentParser):
         add = self.add_argument_group("processes and devices").add_argument
         if batch != 0:
             by_size = "" if batch else " (default: by their size)"
-            add("--batch", type=positive, default=batch, help=f"samples at a time on each rank{by_size}")
+            add("--batch", type=up_to(2**20), default=batch, help=f"samples at a time on each rank{by_size}")
         add("--device", help="cpu or cuda (default: a GPU if there is one)")
-        add("--workers", type=natural, help="loader processes for each rank (default: by the free cores)")
+        add("--workers", type=up_to(1024, 0), help="loader processes for each rank (default: by the free cores)")
         add("--timeout", type=_duration, default=DEFAULT_TIMEOUT, help="seconds without progress that end the job")
-        add("--n_gpu", type=positive, help="start this many ranks, in place of torchrun")
+        add("--n_gpu", type=up_to(1024), help="start this many ranks, in place of torchrun")
         add("--dist_url", default="auto", help="with --n_gpu, where the ranks meet: tcp://127.0.0.1:PORT")
         add("--kinds", dest="kinds_file", metavar="FILE", help="a Python file that adds your own rows to model.KINDS")
         add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # torch.distributed.launch passes it
@@ -190,7 +210,7 @@ class TrainingParser(Parser):
         self.recipe = self.add_argument_group("recipe (taken from a checkpoint unless typed)")
 
         add = self.recipe.add_argument
-        add("--batch", type=positive, help="samples in a step, over all ranks together")
+        add("--batch", type=up_to(2**20), help="samples in a step, over all ranks together")
         add("--micro_batch", type=natural, default=0, help="samples in one forward pass; 0 chooses")
         add("--lr", type=rate, help="learning rate")
         add("--seed", type=natural, default=0, help="for the weights, the order of samples and all noise")
@@ -199,8 +219,8 @@ class TrainingParser(Parser):
 
         add = self.add_argument_group("length of the whole run (one of)").add_argument
         add("--iter", type=positive, help="steps")
-        add("--epoch", type=rate, help="passes over the data")
-        add("--kimg", type=rate, help="thousands of samples")
+        add("--epoch", type=_length, help="passes over the data")
+        add("--kimg", type=_length, help="thousands of samples")
 
         add = self.add_argument_group("the run").add_argument
         add("--out", metavar="DIR", help=f"the run folder; repeating a command resumes it (default: runs/{kind}-DATA)")

@@ -32,6 +32,7 @@ _OWN_PARTIAL = re.compile(r"\.(\d{6,}\.(pt|png|gif)|best\.pt|log\.jsonl|data\.bi
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.best = path, path / "checkpoint" / "best.pt"
+        self.listing = path / "data.bin"  # of the samples' names, to tell which has changed
         self._lock: int | None = None
         self._damaged: list[Path] = []
 

@@ -18,7 +18,9 @@ from runtime.console import notice
 from runtime.work import check_readable
 
 from .changes import Changes, measures_differ
+from .classes import match_classes
 from .code import Code
+from .data import Data
 from .health import DivergedError, Health
 from .log import Log, Means, Row
 from .plan import Plan
@@ -26,15 +28,9 @@ from .start import check_architecture, start_of, storable
 from .state import State
 
 
-def _identity(data: Any) -> dict[str, Any]:
-    """A user's own dataset is known by its length, unless it has a `fingerprint` method."""
-    fingerprint = data.fingerprint() if hasattr(data, "fingerprint") else str(len(data))
-    identity = {
-        "fingerprint": fingerprint,
-        "length": len(data),
-        "classes": list(map(str, getattr(data, "classes", []))),
-    }
-    return identity | ({"tokenizer": data.tokenizer} if hasattr(data, "tokenizer") else {})
+def _classes(checkpoint: dict[str, Any]) -> list[str]:
+    numbers = map(str, range(checkpoint["architecture"].get("n_class", 0)))
+    return checkpoint.get("data", {}).get("classes") or list(numbers)
 
 
 class Keeper:
@@ -58,38 +54,43 @@ class Keeper:
         self._rival: dict[str, Any] | None = None  # best.pt as this launch found it
         self._told = self._unproven = False
 
-        self._data = {"path": str(args.path), **_identity(data)}
-        self._val_fingerprints = [None if val is None else _identity(val)["fingerprint"] + measure]
+        self.data, self._held_out = Data(data, args.path), None if val is None else Data(val, args.val)
+        self._measure = measure
         self._check_data(resumed)
         if dist.is_primary():
             for dataset in (data, val) if val is not None else (data,):
                 self.means.failures += check_readable(dataset)
-            notes = [*getattr(data, "notes", []), *getattr(val, "notes", [])]
+            notes = [*getattr(data, "notes", []), *getattr(val, "notes", []), *self.data.warnings()]
             for note in dict.fromkeys([*notes, *(self._start.checkpoint or {}).get("notes", [])]):
                 notice(note)
             if resumed:
-                check_architecture(args, resumed)
-                state.resume(resumed)
-                self.changes.tell()
-            elif self._start.checkpoint:
-                state.finetune(self._start.checkpoint)
+                # The same data may have other classes than an earlier release found in it.
+                regrouped = self._start.mode == "folder" and _classes(resumed) and self.data.record["classes"]
+                check_architecture(args, resumed, ["n_class"] if regrouped else [])
+            if checkpoint := self._start.checkpoint:
+                match_classes(state.objects, checkpoint["state"], _classes(checkpoint), self.data.record["classes"])
+                (state.resume if resumed else state.finetune)(checkpoint)
+            self.changes.tell()
         state.share()
         self.means.gather()
 
     def _check_data(self, resumed: dict[str, Any]) -> None:
-        args, ranks = self._args, dist.all_gather((self._data["fingerprint"], self._val_fingerprints[0]))
+        args, now = self._args, self.data.record
+        ranks = dist.all_gather((self.data.fingerprint, self._held_out and self._held_out.fingerprint))
         if others := [rank for rank, seen in enumerate(ranks) if seen != ranks[0]]:
             raise UserError(f"rank {others[0]} finds other data at {args.path} or --val than rank 0. Copy it again.")
-        before = resumed.get("data", self._data)
-        if self._start.mode == "folder" and before["fingerprint"] != self._data["fingerprint"]:
-            raise UserError(
-                f"{args.out} belongs to other data: {before['length']} samples at {before['path']}, which differ from "
-                f"the {self._data['length']} now at {args.path}. Give a new --out; to build on this run, add "
-                f"--ckpt or --finetune {resumed['path']}."
-            )
+        before = resumed.get("data", now)
+        with dist.extra_time():
+            if dist.is_primary() and self._start.mode == "folder" and not self.data.was(before["fingerprint"]):
+                example = self.data.difference(self.folder.listing)
+                raise UserError(
+                    f"{args.out} belongs to other data: {before['length']} samples at {before['path']}, which differ "
+                    f"from the {now['length']} now at {args.path}{f' ({example})' if example else ''}. Give a new "
+                    f"--out; to build on this run, add --ckpt or --finetune {resumed['path']}."
+                )
 
     def describe(self, plan: Plan, total_steps: int) -> None:
-        args, start, length = self._args, self._start, self._data["length"]
+        args, start, length = self._args, self._start, self.data.record["length"]
         device = args.device.type + (f", {args.amp}" if args.amp != "off" else "")
         device += ", deterministic" if args.deterministic else ""
         if args.device.type == "cuda" and plan.world_size > 1 and c10d.get_backend() == "gloo":
@@ -98,9 +99,7 @@ class Keeper:
         epochs = (self.images + max(0, total_steps - self.step) * args.batch) / length
         origin = f", resuming from {start.resumed['path']}" if start.resumed else ""
         notice(
-            f"data   {args.path}: {length:,} samples"
-            + (f", and {len(self._val):,} held out in {args.val}" if self._val else "")
-            + "\n"
+            f"data   {self.data}" + (f", and {len(self._val):,} held out in {args.val}" if self._val else "") + "\n"
             f"model  {', '.join(f'{size:,} parameters ({name})' for name, size in sizes.items() if size)}\n"
             f"batch  {plan} ({device})\n"
             f"steps  {self.step} to {total_steps} ({epochs:.4g} epochs){origin}\n"
@@ -113,6 +112,9 @@ class Keeper:
         assert job.watchdog is not None
         if dist.is_primary():
             self.folder.begin(step, self._code)
+            before = self._start.resumed.get("data", {}).get("fingerprint")
+            if before != self.data.fingerprint or not self.folder.listing.exists():
+                self.data.keep_listing(self.folder.listing)
             self.log = Log(self.folder.path, step, self._args, self._flags)
         read_best = dist.primary_only(self.folder.best_so_far)
         self._rival = None if self._val is None else dist.broadcast(read_best())
@@ -190,7 +192,10 @@ class Keeper:
         rival, self._rival = self._rival, None
         if rival is None:
             return
-        other = "--val has changed, or its measure has" if rival["run"]["val"] not in self._val_fingerprints else None
+        assert self._held_out is not None
+        other = (
+            None if self._held_out.was(rival["run"]["val"], self._measure) else "--val has changed, or its measure has"
+        )
         if why := other or measures_differ(rival["flags"], self._flags, dist.broadcast(self.scored_with)):
             self._best = math.inf
             if dist.is_primary():
@@ -217,7 +222,7 @@ class Keeper:
             "images": images,
             "architecture": self._args.architecture,
             "flags": self._flags,
-            "data": self._data,
+            "data": self.data.record,
             "state": state,
             "run": {
                 "origin": self._start.origin,
@@ -229,12 +234,12 @@ class Keeper:
                 "phases": self.phases,
                 "means": self.means.totals,
                 "skipped": self.skipped,
-                "val": self._val_fingerprints[0],
+                "val": self._held_out and self._held_out.fingerprint + self._measure,
                 "best": self._best,
             },
         }
         if self.log:
-            self.log.sync()
+            self.log.sync(step)
             for path in paths:
                 dist.save_checkpoint(checkpoint, path)
             if regular and self._snapshot:

@@ -6,6 +6,7 @@ import os
 import uuid
 from argparse import Namespace
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,15 @@ class Log:
         if args.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+            # It may have missed rows, so those from the last step that it is known to have are written again.
+            self._known = folder / "tensorboard" / "last_step.txt"
+            known = 0
+            with suppress(OSError, ValueError):
+                known = min(step, int(self._known.read_text()))
+            self._board = SummaryWriter(str(self._known.parent), purge_step=known + 1)
+            for line in lines:
+                if known < _step_of(line) <= step:
+                    self._to_board(json.loads(line))
         if args.wandb:
             self._wandb = _open_wandb(folder, flags)
 
@@ -109,11 +118,14 @@ class Log:
         with blame_writing(self._path), open(self._path, "a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **row}) + "\n")
         numbers = {name: value for name, value in row.items() if value is not None}
-        if self._board:
-            for name, value in numbers.items():
-                self._board.add_scalar(name, value, step)
+        self._to_board({"step": step, **row})
         if self._wandb:
             self._wandb.log({"step": step, **numbers})
+
+    def _to_board(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if self._board and name != "step" and isinstance(value, int | float):
+                self._board.add_scalar(name, value, row["step"])
 
     def show(self, step: int, name: str, picture: Path) -> None:
         if self._board:
@@ -123,12 +135,14 @@ class Log:
 
             self._wandb.log({"step": step, name: wandb.Image(str(picture))})
 
-    def sync(self) -> None:
+    def sync(self, step: int) -> None:
         """Before a checkpoint: its rows must survive a power cut if it does."""
         with blame_writing(self._path), open(self._path, "ab") as file:
             os.fsync(file.fileno())
         if self._board:
             self._board.flush()
+            with blame_writing(self._known):
+                self._known.write_text(str(step))
 
     def close(self) -> None:
         if self._board:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 import distributed as dist
 import media
+from model.decoding import usual_labels
 from runtime.console import notice, progress_bar
 from runtime.loader import Reader, in_workers, to_device
 from runtime.seeds import derive, seed_all
@@ -312,6 +313,11 @@ class Run:
         if resumed := self._step == self._keeper.step and self._start.resumed:
             return Path(resumed["path"])
         return self._keeper.folder.checkpoint(self._step)
+
+    @property
+    def usual_labels(self) -> Tensor | None:
+        """Some of the data's label vectors, or the classes that have samples in it. None if it does not say."""
+        return usual_labels(self._keeper.data.record)
 
     def preview(self, count: int) -> Any:
         """A fixed batch of up to `count` samples to show, from the validation data if there is any."""

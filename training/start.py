@@ -192,9 +192,9 @@ def show(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def check_architecture(args: Namespace, checkpoint: dict[str, Any]) -> None:
+def check_architecture(args: Namespace, checkpoint: dict[str, Any], free: Collection[str] = ()) -> None:
     for name, stored in checkpoint["architecture"].items():
-        if show(wanted := args.architecture.get(name, stored)) != show(stored):
+        if name not in free and show(wanted := args.architecture.get(name, stored)) != show(stored):
             if name == "size":
                 wanted, stored = media.format_size(wanted), media.format_size(stored)
             subject = f"--{name} {show(wanted)}" if name in args else f"{name} = {show(wanted)}, from the data,"

@@ -1,0 +1,68 @@
+"""What a run knows about its data: how to recognise it again, and what to say about it in the plan.
+
+A user's own dataset needs none of the methods that are asked for here. Without them it is known by its length.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import media
+from distributed.checkpoint import replacing
+from runtime.console import some
+
+_VECTORS = 256  # labels that a checkpoint keeps, to draw with
+
+
+def _ask(data: Any, method: str, default: Any, *arguments: Any) -> Any:
+    own: Callable[..., Any] | None = getattr(data, method, None)
+    return own(*arguments) if callable(own) else default
+
+
+class Data:
+    def __init__(self, dataset: Any, path: object) -> None:
+        self.dataset, classes = dataset, list(map(str, getattr(dataset, "classes", [])))
+        self.fingerprint: str = _ask(dataset, "fingerprint", str(len(dataset)))
+        self.record = {"path": str(path), "fingerprint": self.fingerprint, "length": len(dataset), "classes": classes}
+        self.record |= {"tokenizer": dataset.tokenizer} if hasattr(dataset, "tokenizer") else {}
+        if classes:
+            self.record["used"] = _ask(dataset, "used_classes", [])
+            self.record["vectors"] = _ask(dataset, "label_vectors", [], _VECTORS)
+
+    def was(self, fingerprint: str | None, suffix: str = "") -> bool:
+        """Whether it had this fingerprint, perhaps as an earlier release read it."""
+        if fingerprint == self.fingerprint + suffix:
+            return True
+        return any(fingerprint == earlier + suffix for earlier in _ask(self.dataset, "earlier_fingerprints", []))
+
+    def keep_listing(self, path: Path) -> None:
+        if listing := _ask(self.dataset, "listing", None):
+            with replacing(path) as file:
+                file.write(listing)
+
+    def difference(self, path: Path) -> str | None:
+        """One file in which it differs from the data whose listing is at `path`."""
+        with suppress(OSError):
+            return _ask(self.dataset, "difference", None, path.read_bytes())
+        return None
+
+    def __str__(self) -> str:
+        record, size = self.record, getattr(self.dataset, "size", None)
+        text = f"{record['path']}: {record['length']:,} samples"
+        if isinstance(size, tuple) and len(size) == 2:
+            text += f" at {media.format_size(size)} px"
+        if record.get("vectors"):
+            return f"{text}, with label vectors of {len(record['classes'])}"
+        return text + f" in {len(record['classes']):,} classes" * bool(record["classes"])
+
+    def warnings(self) -> list[str]:
+        used, classes = set(self.record.get("used", ())), self.record["classes"]
+        empty = [name for number, name in enumerate(classes) if used and number not in used]
+        lines = [_ask(self.dataset, "enlarged", None)]
+        if empty:
+            lines.append(
+                f"{len(empty):,} of the {len(classes):,} classes have no sample: {some(empty, 5)}. They are never "
+                "drawn, but each takes weights. Labels that run from 0 with no gap, or names, avoid that."
+            )
+        return [f"warning: {line.removeprefix('warning: ')}" for line in lines if line]
