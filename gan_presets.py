@@ -7,6 +7,7 @@ from typing import Any
 
 from errors import UserError, blame
 from model import GANConfig
+from runtime.console import notice
 from training.start import start_of
 
 __all__ = ["PRESETS", "defaults", "gan_config", "stddev_group"]
@@ -64,6 +65,9 @@ def gan_config(args: Namespace, n_class: int) -> GANConfig:
     stored = (start_of(args).checkpoint or {}).get("architecture", fields)
     if any(fields[name] != stored[name] for name in ("channel_multiplier", "channel_max")):
         fields |= {"g_widths": (), "d_widths": ()}  # a published file's own widths would hide the flags
+    if args.amp == "fp16" and fields.get("conv_clamp") is None:  # a file's architecture has undone the default
+        notice("The file has no clamp, and fp16 needs one: activations are now bounded by 256.")
+        fields["conv_clamp"] = stored["conv_clamp"] = 256.0
     with blame():
         config = GANConfig(**fields)
     args.architecture = asdict(config)

@@ -40,17 +40,18 @@ def draw_latents(run: Run, g: Generator, labels: Tensor, mixing: float) -> tuple
     count, n_style, stored = len(labels), g.config.n_style, g.synthesis.stored_noise()
     noise = run.randn(count, sum(layer.numel() for layer in stored)).split([layer.numel() for layer in stored], 1)
     if mixing:
-        w = g.mapping(run.randn(2 * count, g.config.latent), labels.repeat_interleave(2, 0)).unflatten(0, (count, 2))
+        both = g.mapping(run.randn(2 * count, g.config.latent), interleave(labels, labels, 1))
+        first, second = both.view(count, 2, 1, -1).unbind(1)
         chance, place = run.rand(count, 2, 1).split(1, 1)
         layers = torch.arange(n_style, device=labels.device)[:, None]
-        w = torch.where((chance < mixing) & (layers > place * (n_style - 1)), w[:, 1:], w[:, :1])
+        w = torch.where((chance < mixing) & (layers > place * (n_style - 1)), second, first)
     else:
         w = g.mapping(run.randn(count, g.config.latent), labels)[:, None].expand(-1, n_style, -1)
     return w, [x.unflatten(1, layer.shape[1:]) for x, layer in zip(noise, stored)]
 
 
 def interleave(first: Tensor, second: Tensor, group: int) -> Tensor:
-    """One batch for D, in which whole stddev groups of the two take turns."""
+    """One batch in which whole groups of the two take turns, so that it stays in the order of the samples."""
     return torch.stack([first.unflatten(0, (-1, group)), second.unflatten(0, (-1, group))], 1).flatten(0, 2)
 
 

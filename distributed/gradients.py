@@ -19,7 +19,8 @@ class FlatGradients:
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
         dtype = functools.reduce(torch.promote_types, (parameter.dtype for parameter in parameters), torch.float32)
-        self.buffer = torch.zeros(sum(sizes) + len(sizes) + len(flags), dtype=dtype, device=parameters[0].device)
+        allocate = torch.zeros if any(grad is None for grad in gradients) else torch.empty
+        self.buffer = allocate(sum(sizes) + len(sizes) + len(flags), dtype=dtype, device=parameters[0].device)
         self.values, self.flags = self.buffer[: sum(sizes)], self.buffer[sum(sizes) :]
         # Fused optimisers need a gradient with its parameter's strides, channels-last included.
         chunks = self.values.split(sizes)
@@ -27,7 +28,8 @@ class FlatGradients:
         if used := [(view, grad.to_dense()) for view, grad in zip(self.views, gradients) if grad is not None]:
             with torch.no_grad():
                 torch._foreach_copy_([view for view, _ in used], [grad for _, grad in used])
-        self.flags.copy_(torch.tensor([*(grad is not None for grad in gradients), *flags]), non_blocking=True)
+        marks = [*(grad is not None for grad in gradients), *flags]
+        self.flags.copy_(torch.tensor(marks, dtype=dtype), non_blocking=True)
 
     def assign(self, used: Sequence[float]) -> None:
         """Make the buffer the parameters' gradients. One that no rank used keeps none."""

@@ -84,7 +84,7 @@ def init(timeout: float = DEFAULT_TIMEOUT, device: str | None = None) -> torch.d
         # A client serves one call at a time, and torch's own calls block.
         job.watchdog = Watchdog(store.clone(), rank, world_size, timeout, host)
         if launched or not (hasattr(sys, "ps1") or sys.flags.inspect or "ipykernel" in sys.modules):
-            job.watchdog.start()  # but not where a person may leave a prompt idle
+            job.watchdog.start(_master()[0])  # but not where a person may leave a prompt idle
         if launched and not c10d.is_initialized():
             c10d.init_process_group(
                 backend,
@@ -100,13 +100,18 @@ def init(timeout: float = DEFAULT_TIMEOUT, device: str | None = None) -> torch.d
     return job.device
 
 
-def _connect(host: int | None, seconds: float) -> c10d.Store:
-    if c10d.is_initialized():
-        return c10d.distributed_c10d._get_default_store()
+def _master() -> tuple[str | None, str | None]:
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):
         address = address or re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).split(",")[0]  # gpu[07-09],cpu1 gives gpu07
         port = port or str(15000 + (int(os.environ["SLURM_JOB_ID"]) * 7 + int(os.environ["SLURM_STEP_ID"])) % 15000)
+    return address, port
+
+
+def _connect(host: int | None, seconds: float) -> c10d.Store:
+    if c10d.is_initialized():
+        return c10d.distributed_c10d._get_default_store()
+    address, port = _master()
     if not (address and port):
         sys.exit("error: RANK or WORLD_SIZE is set, but not MASTER_ADDR and MASTER_PORT. Start the job with torchrun.")
     try:

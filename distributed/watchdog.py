@@ -1,6 +1,7 @@
-"""Two threads on each rank that notice a job that cannot go on, and end it with one report.
+"""Threads on each rank that notice a job that cannot go on, and end it with one report.
 
-One posts this rank's state to the store. The other keeps time, and never calls the store, which may itself hang.
+One posts this rank's state to the store. One keeps time, and never calls the store, which may itself hang. One waits
+for the next rank to die.
 """
 
 import atexit
@@ -23,6 +24,7 @@ from typing import NoReturn
 
 import torch.distributed as c10d
 
+from .lifeline import Lifeline
 from .report import EXIT, State, compose, describe
 
 BEAT = 0.5  # seconds between heartbeats
@@ -44,8 +46,14 @@ class Watchdog:
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._closed, self._last_word = threading.Event(), threading.Lock()
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._beat, self._keep_time)]
+        self._lifeline: Lifeline | None = None
 
-    def start(self) -> None:
+    def start(self, master: str | None) -> None:
+        if master and self.world_size > 1:
+            with suppress(OSError):
+                self._lifeline = Lifeline(master)
+                self.store.set(f"lifeline/{self.rank}", json.dumps(self._lifeline.address))
+                self._threads.append(threading.Thread(target=self._watch_next, args=[self._lifeline], daemon=True))
         self._signals, self._wakeup = socket.socketpair()
         if self.world_size > 1 and threading.current_thread() is threading.main_thread():
             # When a rank dies torchrun ends the rest, and a Python handler would wait for the collective to return.
@@ -136,6 +144,22 @@ class Watchdog:
                 self._store_lost()
             if stalled - BEAT < self.timeout <= stalled and self.state.status != "finished":
                 threading.Thread(target=self.investigate, daemon=True).start()
+
+    def _watch_next(self, lifeline: Lifeline) -> None:
+        other = (self.rank + 1) % self.world_size
+        with suppress(RuntimeError):  # the heartbeat reports a lost store
+            while not self.store.check([f"lifeline/{other}"]):
+                if self._closed.wait(BEAT):
+                    return
+            if lifeline.connect(tuple(json.loads(self.store.get(f"lifeline/{other}")))) and not self._closed.is_set():
+                lifeline.wait()
+                if not self._closed.wait(BEAT) and self.state.status != "finished":
+                    # Its last word is enough if it had one, so an ordinary end reads one state and not all.
+                    status = State(**json.loads(self.store.get(f"state/{other}"))).status
+                    if status not in _GONE:
+                        status = self._survey(GRACE)[other].status
+                    if status == "silent" or (status == "terminated" and not self._signalled):
+                        self.investigate()
 
     def _read_states(self) -> list[State]:
         keys = [f"state/{rank}" for rank in range(self.world_size)]
@@ -240,6 +264,8 @@ class Watchdog:
                 self.investigate()
         self._closed.set()
         self._wakeup.send(b"\0")
+        if self._lifeline:
+            self._lifeline.let_go()
         for thread in self._threads:
             thread.join()  # a thread inside torch's code would abort the interpreter's shutdown
         faulthandler.dump_traceback_later(self.timeout + GRACE, file=2, exit=True)  # NCCL can hang in its teardown

@@ -60,7 +60,8 @@ class Augment(nn.Module):
     def _transform(self, images: Tensor, params: _Params) -> Tensor:
         groups = _PIPES[self.pipe]
         if "blit" in groups or "geom" in groups:
-            images = warp(images, *_source(params, *images.shape[2:]), self.lowpass)
+            source_x, source_y = _source(params, *images.shape[2:]).unbind(1)
+            images = warp(images, source_x, source_y, self.lowpass)
         if "color" in groups:
             images = _recolor(images, params)
         if "filter" in groups:
@@ -176,28 +177,27 @@ def _draw(groups: tuple[str, ...], images: Tensor, p: Tensor | float, draws: _Dr
     return params
 
 
-def _source(params: _Params, height: int, width: int) -> tuple[Tensor, Tensor]:
-    """Undo the geometric transforms, last first. `x` and `y` hold the coefficients of an output pixel's (x, y, 1)."""
-
-    def turn_clockwise(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = angle.cos(), angle.sin()
-        return cos * x - sin * y, sin * x + cos * y
-
+def _source(params: _Params, height: int, width: int) -> Tensor:
+    """Undo the geometric transforms, last first. The two rows hold the coefficients of an output pixel's (x, y, 1)."""
     like = next(iter(params.values()))
-    x, y, one = torch.eye(3, dtype=like.dtype, device=like.device)
-    if "xfrac" in params:
-        right, down = params["xfrac"].split(1, dim=1)
-        x, y = x - right * width * one, y - down * height * one
-        x, y = turn_clockwise(x, y, params["rotate_after"])
+    matrix, one = torch.eye(3, dtype=like.dtype, device=like.device).split([2, 1])
+    signs = matrix[:, 1:2] - matrix[:, :1]  # -1 for x, and 1 for y
+    sides = torch.add(height * matrix[:, 1:2], matrix[:, :1], alpha=width)
+
+    def turn_clockwise(matrix: Tensor, angle: Tensor) -> Tensor:
+        return torch.addcmul(angle.cos() * matrix, angle.sin() * signs, matrix.flip(-2))
+
+    own = {name: value[:, :, None] for name, value in params.items()}
+    if "xfrac" in own:
+        matrix = turn_clockwise(matrix.addcmul(own["xfrac"] * sides, one, value=-1), own["rotate_after"])
         # The isotropic scale comes before the first rotation, but commutes with it.
-        x, y = x / torch.exp2(params["scale"] + params["aniso"]), y / torch.exp2(params["scale"] - params["aniso"])
-        x, y = turn_clockwise(x, y, params["rotate_before"])
-    if "xint" in params:
-        right, down = params["xint"].split(1, dim=1)
-        x, y = x - (right * width).round() * one, y - (down * height).round() * one
-        x, y = turn_clockwise(x, y, params["rotate90"] * (math.pi / 2))
-        x = x * (1 - 2 * params["xflip"])
-    return x, y
+        matrix = matrix / own["scale"].addcmul(own["aniso"], signs, value=-1).exp2()
+        matrix = turn_clockwise(matrix, own["rotate_before"])
+    if "xint" in own:
+        matrix = matrix.addcmul((own["xint"] * sides).round(), one, value=-1)
+        matrix = turn_clockwise(matrix, own["rotate90"] * (math.pi / 2))
+        matrix[:, :1].sub_(matrix[:, :1] * own["xflip"], alpha=2)
+    return matrix
 
 
 def _recolor(images: Tensor, params: _Params) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .adversarial import AdaptiveWeight, LeCam
 from .magvit import MagViTConfig
+from .ops.convolution import convolve, manual_precision
 
 __all__ = ["AdaptiveWeight", "ClipDiscriminator", "LeCam"]
 
@@ -23,7 +24,10 @@ class _Conv(nn.Conv3d):
     def forward(self, x: Tensor) -> Tensor:
         # Left to pad two frames itself, the CPU's bf16 kernel puts stray memory into the gradient (torch 2.14).
         pad = self.kernel_size[0] // 2
-        return super().forward(F.pad(x, (0, 0, 0, 0, pad, pad)) if pad else x)
+        with manual_precision(x.device) as half:
+            assert self.bias is not None
+            x, weight, bias = (y.to(half or self.bias.dtype) for y in (x, self.weight, self.bias))
+            return convolve(F.pad(x, (0, 0, 0, 0, pad, pad)) if pad else x, weight, bias, self.stride, (0, pad, pad))
 
 
 class _Halve(nn.Module):

@@ -62,8 +62,7 @@ class Quantizer(nn.Module, ABC):
     def update(self, seen: Sequence[Quantized], totals: Totals | None = None) -> dict[str, Tensor]:
         """Take in a step's micro-batches. Returns the share of the codes that it used, and their perplexity."""
         counts = self._learn(seen, totals or _OneProcess())
-        share = counts / counts.sum().clamp(min=1)
-        return {"use": (counts > 0).float().mean(), "perplexity": torch.special.entr(share).sum().exp()}
+        return {"use": counts.sign().mean(), "perplexity": torch.special.entr(counts / counts.sum()).sum().exp()}
 
     def _learn(self, seen: Sequence[Quantized], totals: Totals) -> Tensor:
         return totals.sum([self._count(part.codes) for part in seen], (self.n_embed,))
@@ -104,7 +103,8 @@ class VQ(Quantizer):
         with torch.autocast(rows.device.type, enabled=False):  # squares overflow fp16, and bf16 picks other codes
             norms = self.codebook.square().sum(1)  # |x - e|² = |e|² - 2 x·e + a term that no code changes
             chunks = rows.split(max(1, (_CPU_CELLS if rows.is_cpu else _GPU_CELLS) // self.n_embed))
-            return torch.cat([torch.addmm(norms, chunk, self.codebook.T, alpha=-2).min(1).indices for chunk in chunks])
+            codes = [torch.addmm(norms, chunk, self.codebook.T, alpha=-2).min(1).indices for chunk in chunks]
+        return torch.cat(codes) if len(codes) > 1 else codes[0]
 
     def lookup(self, codes: Tensor) -> Tensor:
         return F.embedding(codes, self.codebook).movedim(-1, 1)
@@ -114,28 +114,24 @@ class VQ(Quantizer):
 
     def _learn(self, seen: Sequence[Quantized], totals: Totals) -> Tensor:
         n_embed, embed_dim = self.codebook.shape
-        parts = [
-            torch.cat(
-                [torch.zeros_like(self.sums).index_add_(0, codes.flatten(), rows), self._count(codes)[:, None]], 1
-            )
-            for _, codes, _, rows, *_ in seen
-        ]
-        total = totals.sum(parts, (n_embed, embed_dim + 1))
-        step_counts, untrained = total[:, -1], ~self.sums.any()
-        counts = self.counts.lerp(step_counts, 1 - self.decay)  # eq. 6
-        sums = self.sums.lerp(total[:, :-1], 1 - self.decay)  # eq. 7
+        shape = (n_embed, embed_dim + 1)  # for each code, the sum of its inputs and then their number
+        rows = ((part.codes.flatten(), F.pad(part.inputs, (0, 1), value=1)) for part in seen)
+        total = totals.sum([self.sums.new_zeros(shape).index_add_(0, *pair) for pair in rows], shape)
+        step_counts, trained = total[:, -1], self.sums.any()
+        self.counts.lerp_(step_counts, 1 - self.decay)  # eq. 6
+        self.sums.lerp_(total[:, :-1], 1 - self.decay)  # eq. 7
 
         # A redrawn code starts just over the threshold: unless it finds users, it is redrawn again in some steps.
-        mean = torch.where(untrained, step_counts.mean(), counts.mean())
-        dead = untrained | (counts < self.restart_below * mean)
+        mean = torch.where(trained, self.counts, step_counts).mean()
+        alive = trained & (self.counts >= self.restart_below * mean)
         start = mean * min(1, 1.1 * self.restart_below or 1)
         drawn = totals.draw([part.inputs for part in seen], (n_embed, embed_dim))
-        self.counts.copy_(torch.where(dead, start, counts))
-        self.sums.copy_(torch.where(dead[:, None], start * drawn, sums))
+        torch.where(alive, self.counts, start, out=self.counts)
+        torch.where(alive[:, None], self.sums, start * drawn, out=self.sums)
 
         everything = self.counts.sum()
         smoothed = (self.counts + 1e-5) / (everything + n_embed * 1e-5) * everything
-        self.codebook.copy_(self.sums / smoothed[:, None])  # eq. 8
+        torch.div(self.sums, smoothed[:, None], out=self.codebook)  # eq. 8
         return step_counts
 
 

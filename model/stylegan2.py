@@ -6,7 +6,7 @@ coarsest, so a tensor has the same name at every picture size.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from .decoding import labels_for
 from .ops import styled as ops
+from .ops.convolution import manual_precision
 from .stylegan2_config import GANConfig, level_size, level_widths
 
 __all__ = ["Discriminator", "GANConfig", "Generator", "mean_w"]
@@ -69,7 +70,8 @@ class Generator(nn.Module):
 
     def draw_noise(self, streams: Sequence[torch.Generator | int]) -> list[Tensor]:
         """Fresh noise for each layer. Each sample has its own stream or seed, so the batch does not matter."""
-        own = [x if isinstance(x, torch.Generator) else torch.Generator().manual_seed(int(x)) for x in streams]
+        device = self.w_avg.device
+        own = [x if isinstance(x, torch.Generator) else torch.Generator(device).manual_seed(int(x)) for x in streams]
         return [
             torch.stack([torch.randn(layer.shape[1:], generator=x, device=x.device) for x in own]).to(layer)
             for layer in self.synthesis.stored_noise()
@@ -113,7 +115,7 @@ class Discriminator(nn.Module):
         if image.shape[1:] != shape:
             raise ValueError(f"the discriminator takes a batch of {list(shape)} pictures, not {list(image.shape)}")
 
-        with ops.manual_precision(image.device) as half:
+        with manual_precision(image.device) as half:
             x = ops.cast(image, ops.level_dtype(n_level - 1, n_level, half, full))
             x = self.from_image[str(n_level - 1)](x)
             for level, block in self.blocks.items():
@@ -170,7 +172,7 @@ class _Mapping(nn.Module):
 
     def forward(self, z: Tensor | None, labels: Tensor | None = None) -> Tensor:
         like = next(self.parameters())
-        with ops.manual_precision(like.device):
+        with manual_precision(like.device):
             parts = [] if z is None else [z.to(like.dtype)]
             if self.embed is not None:
                 parts.append(self._embedded(self.embed, labels))
@@ -198,21 +200,26 @@ class _Synthesis(nn.Module):
         self.const = nn.Parameter(torch.randn(1, widths[0], *level_size(config, 0)))
         self.blocks = nn.ModuleList(_UpBlock(level, widths, config) for level in range(config.n_level))
         self.enlarge = ops.Blur(config.channels, stride=2, up=True)
+        # A block's first layer reads the w that made the picture of the level before.
+        slots = [slot for level in range(config.n_level) for slot in range(max(0, 2 * level - 1), 2 * level + 2)]
+        self.styles = ops.Styles(self._style_layers(), slots)
+
+    def _style_layers(self) -> list[ops.Dense]:
+        blocks: Any = self.blocks
+        return [x.style for block in blocks for x in (block.up, block.conv, block.to_image) if x is not None]
 
     def forward(self, w: Tensor, noise: str | Sequence[Tensor] = "random") -> Tensor:
         n_style, w_dim, full = self.config.n_style, self.config.w_dim, self.const.dtype
         if w.shape[1:] not in ((w_dim,), (n_style, w_dim)):
             raise ValueError(f"w must be [batch, {w_dim}] or [batch, {n_style}, {w_dim}], not {list(w.shape)}")
-        styles = w.to(full).unbind(1) if w.ndim == 3 else (w.to(full),) * n_style
-        noises = self._noises(noise, len(w))
+        noises = iter(self._noises(noise, len(w)))
 
-        with ops.manual_precision(w.device) as half:
+        with manual_precision(w.device) as half:
+            styles = iter(self.styles(self._style_layers(), w.to(full)))
             x, image = self.const.expand(len(w), -1, -1, -1), None
             for level, block in enumerate(self.blocks):
                 x = ops.cast(x, ops.level_dtype(level, len(self.blocks), half, full))
-                # A block's first style is the one that made the picture of the level before.
-                first = max(0, 2 * level - 1)
-                x, detail = block(x, styles[first : 2 * level + 2], noises[first : 2 * level + 1])
+                x, detail = block(x, styles, noises)
                 image = detail if image is None else self.enlarge(image) + detail
         assert image is not None
         return image.contiguous()
@@ -244,11 +251,11 @@ class _UpBlock(nn.Module):
         self.conv = ops.StyledConv(width, width, w_dim, size, clamp)
         self.to_image = ops.ToImage(width, config.channels, w_dim, clamp)
 
-    def forward(self, x: Tensor, styles: Sequence[Tensor], noises: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, styles: Iterator[Tensor], noises: Iterator[Tensor | None]) -> tuple[Tensor, Tensor]:
         if self.up is not None:
-            x = self.up(x, styles[0], noises[0])
-        x = self.conv(x, styles[-2], noises[-1])
-        return x, self.to_image(x, styles[-1])
+            x = self.up(x, next(styles), next(noises))
+        x = self.conv(x, next(styles), next(noises))
+        return x, self.to_image(x, next(styles))
 
 
 class _DownBlock(nn.Module):

@@ -142,6 +142,6 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if tensor.dtype != torch.uint8 or tensor.dim() not in (4, 5):
             return tensor
         layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-        return tensor.to(torch.float32, memory_format=layout).div_(127.5).sub_(1)
+        return torch.div(tensor, 127.5, out=torch.empty_like(tensor, dtype=torch.float32, memory_format=layout)).sub_(1)
 
     return tree_map_only(Tensor, move, batch)

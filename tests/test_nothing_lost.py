@@ -110,7 +110,7 @@ def test_a_stop_does_not_wait_for_validation_data_and_logs_no_partial_score(jobs
     os.kill(job.pid, signal.SIGTERM)
     step = int(re.search(r"saved at step (\d+)", job.wait(25).ok().text)[1])
     *_, earlier, last = log_rows(jobs.cwd / "run")
-    assert last["step"] == step and "val_loss" in earlier and not any("val_" in name for name in last)
+    assert last["step"] == step and "val_loss" in earlier and [name for name in last if "val_" in name] == []
 
 
 def test_a_second_ctrl_c_ends_a_rank_and_its_stuck_workers(jobs, pictures):

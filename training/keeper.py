@@ -2,7 +2,6 @@
 
 import math
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -127,18 +126,16 @@ class Keeper:
             if self.log:
                 self.log.close()
 
-    def note_loss(self, step: int, scaled: Tensor, scale: float) -> None:
-        self.means.keep((step, scale), scaled, 1, drop_non_finite=False)
+    def note_loss(self, step: int, loss: Tensor, micro_batches: int) -> None:
+        self.means.keep((step, micro_batches), loss, 1, drop_non_finite=False)
 
     def _gather(self, step: int) -> None:
         """Bring the ranks' logged values together, and judge the steps since the last time."""
-        means, losses = self.means, defaultdict(list)
+        means = self.means
         if means.gather():  # some rank left its share of the validation data unread
             means.totals = {name: total for name, total in means.totals.items() if not str(name).startswith("val_")}
-        for number, scale in sorted(name for name in means.totals if isinstance(name, tuple)):
-            losses[number].append(means.totals.pop((number, scale))[0] / scale)
-        for number, parts in losses.items():
-            self.health.judge(number, sum(parts), number in self.skipped_steps)
+        for number, count in sorted(name for name in means.totals if isinstance(name, tuple)):
+            self.health.judge(number, means.totals.pop((number, count))[0] / count, number in self.skipped_steps)
         self.skipped_steps.clear()
         if self.health.diverged and not self._told:
             notice(f"warning: the loss has exploded, or updates keep being skipped. {self.way_back(step)}")

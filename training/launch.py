@@ -38,10 +38,15 @@ def join(args: Namespace) -> torch.device:
         # By default each large tensor is mapped afresh, and the kernel zeroes its pages again at every step.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30)):
             ctypes.CDLL(None).mallopt(option, value)
+    if device.type == "cuda" and not getattr(args, "compile", False):
+        # Newer torch hands some plain ops to Triton, which needs a C compiler.
+        generated = getattr(torch.backends, "python_native", None)
+        for language in getattr(generated, "available_dsls", ()):
+            getattr(generated, language).disable()
     if args.workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         each = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        args.workers = min(8, max(1, each - 1) if device.type == "cuda" else each // 4)
+        args.workers = min(64, max(1, each - 1)) if device.type == "cuda" else min(8, each // 4)
     return device
 
 

@@ -251,7 +251,8 @@ class Run:
             raise misuse("run.backward belongs inside `for ... in run.micro_batches()`, or every rank would add it.")
         if loss.numel() != 1:
             raise misuse(f"run.backward takes the mean over the micro-batch, not a loss of shape {list(loss.shape)}.")
-        self._keeper.note_loss(self._step, *self._updater.backward(loss, **options))
+        self._updater.backward(loss, **options)
+        self._keeper.note_loss(self._step, loss.detach().float(), self.plan.count)
 
     def average_gradients(self, *modules: nn.Module | Tensor) -> None:
         """After this, every rank holds the same, unscaled gradient of the mean loss over the global batch."""
@@ -278,7 +279,7 @@ class Run:
     def sum(self, parts: Sequence[Tensor], shape: Sequence[int] = ()) -> Tensor:
         """The float32 sum over all ranks of `parts`, tensors of `shape` collected in a micro-batch loop."""
         self._outside_loop("run.sum")
-        return sum_parts(parts, torch.zeros(tuple(shape), device=self._device), self.plan, self.args.deterministic)
+        return sum_parts(parts, shape, self._device, self.plan, self.args.deterministic)
 
     def draw(self, parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         """`shape[0]` random rows out of all ranks' `parts`, the same ones however the batch is cut."""

@@ -1,5 +1,6 @@
 """From micro-batches' losses to one update that is the same on every rank."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,11 +47,9 @@ class Updater:
     def _scale(self) -> float:
         return self.phases[self._phase]["scale"] if self._fp16 and self._phase is not None else 1.0
 
-    def backward(self, loss: Tensor, **options: Any) -> tuple[Tensor, float]:
-        """Returns this micro-batch's share of the loss, and the scale that is on it."""
-        scaled = loss.float() * (self._scale() / self._plan.count)
-        scaled.backward(**options)
-        return scaled.detach(), self._scale()
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        loss = loss.float()
+        loss.backward(torch.full_like(loss, self._scale() / self._plan.count), **options)
 
     def end_micro_batch(self, index: int) -> None:
         if self._deterministic:
@@ -76,10 +75,10 @@ class Updater:
         if self._fp16:
             flat.values /= self._scale()  # after the sum, so that all ranks see the same overflow
 
-        finite = torch.stack(flat.values.aminmax()).isfinite().all()
-        *used, stops, is_finite = torch.cat([flat.flags, finite[None]]).tolist()  # the one wait for the device
+        bounds = [bound[None] for bound in flat.values.aminmax()]
+        *used, stops, low, high = torch.cat([flat.flags, *bounds]).tolist()  # the one wait for the device
         flat.assign(used)
-        self._finite.update(dict.fromkeys(parameters, bool(is_finite)))
+        self._finite.update(dict.fromkeys(parameters, math.isfinite(low) and math.isfinite(high)))
         return bool(stops)
 
     def step(self, optimizer: Optimizer) -> tuple[bool, bool]:
@@ -116,17 +115,22 @@ class Updater:
                 )
 
 
-def sum_parts(parts: Sequence[Tensor], zero: Tensor, plan: Plan, deterministic: bool) -> Tensor:
+def sum_parts(
+    parts: Sequence[Tensor], shape: Sequence[int], device: torch.device, plan: Plan, in_order: bool
+) -> Tensor:
     """The sum over all ranks of what each collected in a micro-batch loop."""
-    parts = [part.detach().to(zero.dtype) for part in parts]
-    if odd := [list(part.shape) for part in parts if part.shape != zero.shape]:
-        raise misuse(f"run.sum was told the shape {list(zero.shape)}, and given a part of shape {odd[0]}.")
-    if not deterministic:
-        return sum_in_place(sum(parts, zero), "run.sum")
-    own = by_micro_batch(parts, plan)
-    total = zero.clone()
+    parts = [part.detach().to(device, torch.float32) for part in parts]
+    if odd := [list(part.shape) for part in parts if list(part.shape) != list(shape)]:
+        raise misuse(f"run.sum was told the shape {list(shape)}, and given a part of shape {odd[0]}.")
+
+    def over_ranks(own: Sequence[Tensor]) -> Tensor:
+        return sum_in_place(sum(own[1:], own[0] + 0) if own else torch.zeros(tuple(shape), device=device), "run.sum")
+
+    if not in_order:
+        return over_ranks(parts)
+    own, total = by_micro_batch(parts, plan), torch.zeros(tuple(shape), device=device)
     for index in range(plan.count):
-        total += sum_in_place(sum(own.get(index, []), zero.clone()), "run.sum")
+        total += over_ranks(own.get(index, []))
     return total
 
 
@@ -138,8 +142,8 @@ def draw_rows(parts: Sequence[Tensor], zero: Tensor, plan: Plan, seed: int) -> T
         mine = np.flatnonzero(places.astype(int) == index)
         both = np.stack([mine, (places[mine] % 1 * len(rows)).astype(int)])
         slots, picks = torch.tensor(both).to(zero.device, non_blocking=True)
-        zero.index_copy_(0, slots, rows.detach().index_select(0, picks).to(zero.dtype))
-    return sum_in_place(zero + 0, "run.draw")  # + 0 turns -0 into 0 on one rank, as the sum does on several
+        zero.index_add_(0, slots, rows.detach().index_select(0, picks).to(zero.dtype))
+    return sum_in_place(zero, "run.draw")
 
 
 def by_micro_batch(parts: Sequence[Tensor], plan: Plan) -> dict[int, Sequence[Tensor]]:

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .convolution import manual_precision
+
 Memory = dict[nn.Module, Tensor] | None
 
 _HEAD_WIDTH = 64
@@ -47,8 +49,11 @@ class FrameNorm(nn.GroupNorm):
         super().__init__(groups, channel, affine=affine)
 
     def forward(self, x: Tensor) -> Tensor:
-        out = super().forward(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(x), -1)).transpose(1, 2)
-        return out.to(x.dtype, memory_format=torch.channels_last_3d)  # on CUDA it comes back in float32, channels first
+        # CUDA's autocast would keep a float32 copy for the backward. Its half kernel sums in float32 anyway.
+        weight, bias = (y if y is None or x.is_cpu else y.to(x.dtype) for y in (self.weight, self.bias))
+        with manual_precision(x.device):
+            out = F.group_norm(x.transpose(1, 2).flatten(0, 1), self.num_groups, weight, bias, self.eps)
+        return out.unflatten(0, (len(x), -1)).transpose(1, 2).contiguous(memory_format=torch.channels_last_3d)
 
 
 class AdaptiveNorm(nn.Module):

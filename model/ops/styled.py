@@ -6,29 +6,19 @@ of its input, with autocast off.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .convolution import convolve, manual_precision
+
 EPSILON = 1e-8
 _SLOPE = 0.2
 _GAIN = math.sqrt(2)
 _HALF_LEVELS = 4
-
-
-@contextmanager
-def manual_precision(device: torch.device) -> Iterator[torch.dtype | None]:
-    """Turns autocast off, and yields the dtype that it asked for, if any."""
-    if device.type == "meta" or not torch.is_autocast_enabled(device.type):
-        yield None
-    else:
-        half = torch.get_autocast_dtype(device.type)
-        with torch.autocast(device.type, enabled=False):
-            yield half
 
 
 def level_dtype(level: int, n_level: int, half: torch.dtype | None, full: torch.dtype) -> torch.dtype:
@@ -61,48 +51,11 @@ def blur_kernel() -> Tensor:
     return torch.tensor([[row * column / 64 for column in taps] for row in taps])
 
 
-class _Convolution(torch.autograd.Function):
-    """A convolution or its transpose, with the other as its backward.
-
-    R1 and path length differentiate that backward. For autograd's own, the weight gradient would be a convolution with
-    a kernel as large as the picture, which no library is tuned for.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, transposed: bool
-    ) -> Tensor:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, weight)
-        ctx.geometry = stride, padding, transposed
-        with manual_precision(x.device):  # this also runs in a backward, which autocast may surround
-            return (F.conv_transpose2d if transposed else F.conv2d)(x, weight, bias, stride, padding)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (stride, padding, transposed) = ctx.saved_tensors, ctx.geometry
-        grad_x = grad_weight = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_x = _Convolution.apply(grad, weight, None, stride, padding, not transposed)
-        wanted = [False, _is_wanted(ctx, 1), _is_wanted(ctx, 2)]
-        if any(wanted):
-            geometry = [stride] * 2, [padding] * 2, [1, 1], transposed, [0, 0], 1
-            grads = torch.ops.aten.convolution_backward(grad, x, weight, [grad.shape[1]], *geometry, wanted)
-            grad_weight, grad_bias = (grads[index] if wanted[index] else None for index in (1, 2))
-        return grad_x, grad_weight, grad_bias, None, None, None
-
-
-def _is_wanted(ctx: Any, index: int) -> bool:
-    """Whether this backward leads to an input. A regulariser's first one does not reach the weights."""
-    if ctx.needs_input_grad[index] and torch.is_grad_enabled():
-        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
-    return ctx.needs_input_grad[index]
-
-
 def _convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, padding: int = 0, transposed: bool = False
 ) -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
-    return _Convolution.apply(x, cast(weight, x.dtype), bias, stride, padding, transposed)
+    return convolve(x, cast(weight, x.dtype), bias, [stride] * 2, [padding] * 2, transposed)
 
 
 class _Filter(torch.autograd.Function):
@@ -153,8 +106,7 @@ class Dense(nn.Module):
         self.gain = lr_scale * (_GAIN if activate else 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        # The input is much smaller than the weight, so it takes the scale.
-        x = F.linear(x * (self.gain / math.sqrt(x.shape[1])), self.weight, self.bias * self.gain)
+        x = torch.addmm(self.bias, x, self.weight.T, beta=self.gain, alpha=self.gain / math.sqrt(x.shape[1]))
         return F.leaky_relu_(x, _SLOPE) if self.activate else x
 
 
@@ -192,7 +144,10 @@ class Shortcut(nn.Module):
 
 
 class StyledConv(nn.Module):
-    """A modulated 3x3 convolution, then noise, bias, leaky ReLU and clamp. `size` is that of the output."""
+    """A modulated 3x3 convolution, then noise, bias, leaky ReLU and clamp. `size` is that of the output.
+
+    It takes the output of its `style` layer, which `Styles` works out for all layers at once.
+    """
 
     noise: Tensor
 
@@ -206,29 +161,31 @@ class StyledConv(nn.Module):
         self.style = Dense(w_dim, n_in, bias=1)
         self.blur = Blur(n_out) if up else None
         self.register_buffer("noise", torch.randn(1, 1, *size))
-        self.scale = 1 / math.sqrt(n_in * 9)
         self.clamp = clamp
 
-    def forward(self, x: Tensor, w: Tensor, noise: Tensor | None) -> Tensor:
-        # Equations 1 to 3, applied to the feature maps: one weight then serves the whole batch.
-        style, weight = self.style(w), self.weight * self.scale
-        demodulation = (style.square() @ weight.square().sum((2, 3)).T + EPSILON).rsqrt() * _GAIN
-        if x.dtype == torch.float16:
-            # Only the product of the three matters, so move the magnitudes to where they cancel.
-            peak = style.detach().abs().amax(1, keepdim=True) + EPSILON
-            norm = weight.detach().flatten(1).norm(dim=1) + EPSILON
-            style, weight, demodulation = style / peak, weight / norm[:, None, None, None], demodulation * peak * norm
+    def forward(self, x: Tensor, style: Tensor, noise: Tensor | None) -> Tensor:
+        """Equations 1 to 3, applied to the feature maps: one weight then serves the whole batch.
+
+        Demodulation cancels any factor on the weight or on a sample's style, so neither needs its scale.
+        """
+        weight, floor = self.weight, EPSILON * self.weight[0].numel()
+        if x.dtype == torch.float16:  # but here they need one that keeps the convolution in range
+            style = style / (torch.linalg.vector_norm(style.detach(), math.inf, 1, keepdim=True) + EPSILON)
+            weight = weight / (torch.linalg.vector_norm(weight.detach(), dim=(1, 2, 3), keepdim=True) + EPSILON)
+            floor = EPSILON
+        gain = _GAIN if self.blur is None else 4 * _GAIN  # 4 makes up for the zeros between the pixels
+        energy = style.square() @ weight.square().sum((2, 3)).T
+        demodulation = torch.rsub(energy, floor / gain**2, alpha=-1 / gain**2).rsqrt()  # gain / sqrt(energy + floor)
 
         x = x * style.to(x.dtype)[:, :, None, None]
         if self.blur is None:
             x = _convolve(x, weight, padding=1)
         else:
             x = self.blur(_convolve(x, weight.transpose(0, 1), stride=2, transposed=True))
-            demodulation = demodulation * 4  # makes up for the zeros between the pixels
 
         x = x * demodulation.to(x.dtype)[:, :, None, None]
         if noise is not None:
-            x += (noise * (self.noise_gain * _GAIN)).to(x.dtype)
+            x += (noise * _GAIN * self.noise_gain).to(x.dtype)
         x += (self.bias * _GAIN).to(x.dtype)[:, None, None]
         return _clamp(F.leaky_relu_(x, _SLOPE), self.clamp)
 
@@ -244,13 +201,32 @@ class ToImage(nn.Module):
         self.scale = 1 / math.sqrt(n_in)
         self.clamp = clamp
 
-    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+    def forward(self, x: Tensor, style: Tensor) -> Tensor:
         # With so few outputs, a weight for each sample is cheaper than a pass over the feature maps.
-        weight = (self.weight.flatten(1) * self.scale * self.style(w)[:, None]).to(x.dtype)
+        weight = (self.weight.flatten(1) * self.scale * style[:, None]).to(x.dtype)
         # The order of the factors decides the layout of the gradient.
         pixels = x.flatten(2)
         image = (pixels.mT @ weight.mT).mT if _prefers_channels_last(x.device, x.dtype) else weight @ pixels
         return _clamp(image.unflatten(2, x.shape[2:]) + self.bias[:, None, None], self.clamp)
+
+
+class Styles(nn.Module):
+    """Runs many style layers as one product. `slots` says which of a sample's w's each one reads."""
+
+    slots: Tensor
+
+    def __init__(self, layers: Sequence[Dense], slots: Sequence[int]) -> None:
+        super().__init__()
+        self.widths = [len(layer.bias) for layer in layers]
+        columns = [slot for slot, width in zip(slots, self.widths) for _ in range(width)]
+        self.register_buffer("slots", torch.tensor(columns), persistent=False)
+
+    def forward(self, layers: Sequence[Dense], w: Tensor) -> Sequence[Tensor]:
+        weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
+        styles = F.linear(w / math.sqrt(w.shape[-1]), weight, bias)
+        if w.ndim == 3:  # every w has gone through every layer, which costs less than a launch for each
+            styles = styles.gather(1, self.slots.expand(len(w), 1, -1)).squeeze(1)
+        return styles.split(self.widths, 1)
 
 
 def append_stddev(x: Tensor, group: int, adjacent: bool) -> Tensor:

@@ -26,11 +26,12 @@ def warp(images: Tensor, source_x: Tensor, source_y: Tensor, lowpass: Tensor) ->
     period = upfirdn2d(period, 2 * lowpass, up=(2, 2), pad=(1, 0, 1, 0))  # pixel i lands at 2 i + 1
 
     def half_pixels(size: int) -> Tensor:
-        return (torch.arange(2 * (size + reach), dtype=images.dtype, device=images.device) - reach - (size - 1)) / 2
+        first = -(reach + size - 1) / 2
+        return torch.arange(first, first + size + reach, 0.5, dtype=images.dtype, device=images.device)
 
     def coordinate(source: Tensor, size: int) -> Tensor:
         a, b, c = 2 * source.T[:, :, None, None]
-        index = (a * x + (b * y + c + size)).remainder_(4 * (size - 1))
+        index = torch.addcmul(torch.addcmul(c + size, b, y), a, x).remainder_(4 * (size - 1))
         return index.mul_(2 / (4 * (size - 1) + 1)).sub_(1)
 
     x, y = half_pixels(width), half_pixels(height)[:, None]

@@ -1,0 +1,72 @@
+"""Convolutions in two or three dimensions whose second derivative is made of ordinary convolutions too."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@contextmanager
+def manual_precision(device: torch.device) -> Iterator[torch.dtype | None]:
+    """Turns autocast off, and yields the dtype that it asked for, if any."""
+    if device.type == "meta" or not torch.is_autocast_enabled(device.type):
+        yield None
+    else:
+        half = torch.get_autocast_dtype(device.type)
+        with torch.autocast(device.type, enabled=False):
+            yield half
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    transposed: bool = False,
+) -> Tensor:
+    """All three tensors have one dtype, which autocast does not change."""
+    return _Convolution.apply(x, weight, bias, stride, padding, [0] * len(stride) if transposed else None)
+
+
+class _Convolution(torch.autograd.Function):
+    """A convolution, or with an `extra` output padding its transpose. Each is the other's backward.
+
+    R1 and path length differentiate that backward. For autograd's own, the weight gradient would be a convolution with
+    a kernel as large as the picture, which no library is tuned for.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, extra: Any
+    ) -> Tensor:
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, weight)
+        ctx.geometry, flat = (stride, padding, extra, x.shape[2:]), x.dim() == 4
+        with manual_precision(x.device):  # this also runs in a backward, which autocast may surround
+            if extra is None:
+                return (F.conv2d if flat else F.conv3d)(x, weight, bias, stride, padding)
+            return (F.conv_transpose2d if flat else F.conv_transpose3d)(x, weight, bias, stride, padding, extra)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (stride, padding, extra, sides) = ctx.saved_tensors, ctx.geometry
+        grad_x = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            unread = [(n + 2 * p - k) % s for n, p, k, s in zip(sides, padding, weight.shape[2:], stride)]
+            grad_x = _Convolution.apply(grad, weight, None, stride, padding, unread if extra is None else None)
+        wanted = [False, _is_wanted(ctx, 1), _is_wanted(ctx, 2)]
+        if any(wanted):
+            geometry = stride, padding, [1] * len(sides), extra is not None, extra or [0] * len(sides), 1
+            grads = torch.ops.aten.convolution_backward(grad, x, weight, [grad.shape[1]], *geometry, wanted)
+            grad_weight, grad_bias = (grads[index] if wanted[index] else None for index in (1, 2))
+        return grad_x, grad_weight, grad_bias, None, None, None
+
+
+def _is_wanted(ctx: Any, index: int) -> bool:
+    """Whether this backward leads to an input. A regulariser's first one does not reach the weights."""
+    if ctx.needs_input_grad[index] and torch.is_grad_enabled():
+        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
+    return ctx.needs_input_grad[index]
