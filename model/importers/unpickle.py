@@ -20,7 +20,7 @@ _MAX_DEPTH = 64
 
 _LITERALS = {
     *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
-    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8", "SHORT_BINSTRING"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _NUMBER_TYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
@@ -79,6 +79,8 @@ class _Machine:
         match opcode:
             case _ if opcode in _LITERALS:
                 stack.append(argument)
+            case "BINSTRING":  # Python 2 has one type for text and bytes; what is long is taken for bytes
+                stack.append(argument.encode("latin-1"))
             case _ if opcode in _CONSTANTS:
                 stack.append(_CONSTANTS[opcode])
             case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
@@ -149,7 +151,11 @@ class _Machine:
 
 def _checked_key(key: Any) -> Any:
     # Other keys can be made to collide, or to take for ever to hash.
-    if key is None or (isinstance(key, str) and len(key) <= 1000) or (isinstance(key, int) and abs(key) < 2**32):
+    if (
+        key is None
+        or (isinstance(key, str | bytes) and len(key) <= 1000)
+        or (isinstance(key, int) and abs(key) < 2**32)
+    ):
         return key
     raise _Refused(f"the pickle has a dict key ({type(key).__name__}) that is not a short string or a small integer")
 
@@ -186,6 +192,7 @@ def _array(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: str) -> 
 
 def _array_from_state(state: tuple[Any, ...]) -> np.ndarray:
     _, shape, dtype, fortran, data = state
+    data = data.encode("latin-1") if isinstance(data, str) and len(data) < 256 else data  # from Python 2
     return _array(data, dtype, shape, "F" if fortran else "C")
 
 
