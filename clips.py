@@ -1,6 +1,7 @@
 """Video as users keep it: movie files, GIF and WebP, folders of frames, or the generated set named `demo`."""
 
 import bisect
+import functools
 import itertools
 import os
 import random
@@ -14,6 +15,8 @@ from torch.utils.data import Dataset
 
 import media
 from errors import UnreadableError, UserError
+from sources import survey
+from sources.earlier import earlier_fingerprints
 from sources.video import Frames, Video, back_off
 from sources.videos import Videos
 
@@ -30,6 +33,7 @@ class Clips(Dataset[Tensor]):
     begins anywhere in its share of the video. That, crops and flips draw from Python's `random`, which training seeds
     for each sample. With `labels` it looks for `classes`, as `Pictures` does, and `label` gives a sample's.
     With `together` every rank makes this call, and they share the reading of the movies' headers.
+    Files that the data at `held_out` has too are left out.
     """
 
     def __init__(
@@ -47,20 +51,21 @@ class Clips(Dataset[Tensor]):
         together: bool = False,
         labels: bool = False,
         hop: int | None = None,
+        held_out: str | os.PathLike[str] | None = None,
     ) -> None:
         if frames * size[0] * size[1] > _WINDOW_PIXELS:
             raise UserError(
                 f"--frames {frames} at --size {media.format_size(size)} is past the limit of {_WINDOW_PIXELS:,} "
                 "pixels in a clip. Lower one of them."
             )
-        self._path, self._size, self._channels = os.fspath(path), size, channels
+        self._path, self.size, self._channels = os.fspath(path), size, channels
         self._frames, self._stride, self._span = frames, stride, (frames - 1) * stride + 1
         self._shift, self._crop, self._mirror, self._resample = shift, crop, mirror, resample
-        found = Videos(self._path, size, stills=frames == 1, together=together, labels=labels)
+        self._found = found = Videos(self._path, size, frames == 1, together, labels, os.fspath(held_out or ""))
         self._videos = [video for video in found.videos if video.length >= self._span]
         counts = (1 + (x.length - self._span) // hop if hop else x.length // (frames * stride) for x in self._videos)
         self._ends = list(itertools.accumulate(max(1, count) for count in counts))
-        self._fingerprint, self.classes = found.fingerprint, found.classes
+        self.classes = found.classes
 
         short = [video for video in found.videos if video.length < self._span]
         unused = [f"cannot read {name} in {path}: {why}" for name, why in sorted(found.broken.items())]
@@ -70,6 +75,7 @@ class Clips(Dataset[Tensor]):
             if len(short) > len(found.broken):
                 fix = "Lower --frames or --frame_stride (pictures need --frames 1)"
             raise UserError(f"{path} has too few usable videos. {fix}:" + "".join(f"\n  {x}" for x in unused[:5]))
+        self._fingerprint = found.fingerprint()
         self.notes = [*found.notes, *(f"{line}; it is not used" for line in unused[:_NAMED])]
         if len(unused) > _NAMED:
             self.notes.append(f"{len(unused) - _NAMED} more videos in {path} are broken or short, and are not used")
@@ -81,8 +87,8 @@ class Clips(Dataset[Tensor]):
         video, starts = self._place(index)
         start = random.choice(starts) if self._shift else starts[len(starts) // 2]
         mirror = self._mirror and random.random() < 0.5
-        for first in back_off(start):  # where the rate varies, a late window can run past the end
-            images = _fitted(video, self._size, self._channels, self._crop, self._resample, first, self._stride)
+        for first in back_off(start):  # a damaged movie may decode to fewer frames than it lists
+            images = _fitted(video, self.size, self._channels, self._crop, self._resample, first, self._stride)
             try:
                 with closing(images):
                     window = list(itertools.islice(images, self._frames))
@@ -121,6 +127,33 @@ class Clips(Dataset[Tensor]):
     def fingerprint(self) -> str:
         """Tells this data from other data, wherever it is stored."""
         return self._fingerprint
+
+    def earlier_fingerprints(self) -> list[str]:
+        """What earlier releases stored for the data at this path, with nothing held out. It reads the data again."""
+        if self._found.source is not None:
+            return [self.fingerprint()]
+        return earlier_fingerprints(self._path, stills=self._frames == 1)
+
+    def listing(self) -> bytes:
+        """What the fingerprint covers, for `difference` to compare with later."""
+        return self._found.listing().pack()
+
+    def difference(self, listing: bytes) -> str | None:
+        """A phrase that names one file which has been added, removed, renamed or changed since `listing`."""
+        return self._found.listing().difference(listing)
+
+    def enlarged(self) -> str | None:
+        """A warning if most of the data is smaller than `size`."""
+        sides = functools.cache(lambda video: video.sides())
+        return survey.enlarged(self._path, self.size, self._crop, len(self), lambda n: sides(self._place(n)[0]))
+
+    def used_classes(self) -> list[int]:
+        """The numbers of the classes that have samples. Vector labels have none."""
+        return survey.used_classes(self.classes, len(self._videos), lambda index: self._videos[index].label)
+
+    def label_vectors(self, count: int) -> list[list[float]]:
+        """The labels of up to `count` evenly spaced samples, if they are vectors."""
+        return survey.label_vectors(count, len(self), self.label)
 
 
 def read_video(path: str | os.PathLike[str], size: tuple[int, int], channels: int = 3) -> Iterator[Tensor]:

@@ -15,22 +15,27 @@ from torch.utils.data import Dataset
 import media
 from checkpoints import check_codes
 from errors import UserError
+from sources import survey
 from sources.base import Source
 from sources.codes import Codes
-from sources.database import is_lmdb
 from sources.demo import Demo, DemoCodes
+from sources.earlier import earlier_fingerprints
 from sources.files import Files
-from sources.picture_lmdb import PictureLMDB
+from sources.labels import lookalikes
+from sources.packed import is_packed, open_packed
+from sources.tree import check_exists
 
 __all__ = ["Codes", "Pictures", "open_codes"]
 
 
-def open_source(path: str, size: tuple[int, int], need_labels: bool) -> Source:
+def open_source(
+    path: str, size: tuple[int, int] | None, need_labels: bool | None, held_out: str | None = None
+) -> Source:
+    """`size` chooses among an LMDB's, by default its largest. `need_labels` is as `labels` of `Pictures`."""
     if path == "demo":
-        return Demo(size)
-    if not os.path.exists(path):
-        raise UserError(f"{path or repr(path)} does not exist. Give a folder of pictures, a zip, an LMDB, or `demo`.")
-    return PictureLMDB(path, size) if is_lmdb(path) else Files(path, need_labels)
+        return Demo(size or (64, 64))
+    check_exists(path, "a folder of pictures, a zip, an LMDB")
+    return open_packed(path, size, need_labels) if is_packed(path) else Files(path, need_labels, held_out)
 
 
 class Pictures(Dataset[tuple[Tensor, Tensor]]):
@@ -38,6 +43,7 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
 
     With `labels` False every label is 0, True demands labels, and None takes them if there are any.
     Random crops and flips draw from Python's `random`, which training seeds for each sample.
+    Files that the data at `held_out` has too are left out.
     """
 
     def __init__(
@@ -50,13 +56,14 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         mirror: bool = False,
         resample: str = "bilinear",
         labels: bool | None = False,
+        held_out: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._source = source = open_source(os.fspath(path), size, labels is not False)
-        self._size, self._channels, self._crop, self._mirror, self._resample = size, channels, crop, mirror, resample
+        self._source = source = open_source(os.fspath(path), size, labels, os.fspath(held_out or ""))
+        self.size, self._channels, self._crop, self._mirror, self._resample = size, channels, crop, mirror, resample
         if labels and not source.classes:
             raise UserError(f"{path} has no labels. Put each class in its own folder, or add a dataset.json.")
-        self.classes = list(source.classes) if labels is not False else []
-        self.notes = list(source.notes)
+        self.classes = source.classes if labels is not False and source.classes else []
+        self.notes = [*source.notes, *lookalikes(source.path, self.classes)]
         if source.classes and labels is False:
             self.notes.append(f"{path} has labels ({len(source.classes)} classes), which are unused here")
 
@@ -65,7 +72,7 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         index = range(len(self))[index]
-        image = media.fit(self._source.picture(index, self._channels), self._size, self._crop, self._resample)
+        image = media.fit(self._source.picture(index, self._channels), self.size, self._crop, self._resample)
         if self._mirror and random.random() < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return media.to_tensor(image), torch.tensor(self.label(index))
@@ -85,9 +92,33 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         """Tells this data from other data, wherever it is stored."""
         return self._source.fingerprint()
 
+    def earlier_fingerprints(self) -> list[str]:
+        """What earlier releases stored for the data at this path, with nothing held out. It reads the data again."""
+        return earlier_fingerprints(str(self)) if isinstance(self._source, Files) else [self.fingerprint()]
+
+    def listing(self) -> bytes:
+        """What the fingerprint covers, for `difference` to compare with later."""
+        return self._source.listing().pack()
+
+    def difference(self, listing: bytes) -> str | None:
+        """A phrase that names one file which has been added, removed, renamed or changed since `listing`."""
+        return self._source.listing().difference(listing)
+
+    def enlarged(self) -> str | None:
+        """A warning if most of the data is smaller than `size`."""
+        return survey.enlarged(str(self), self.size, self._crop, len(self), self._source.measure)
+
+    def used_classes(self) -> list[int]:
+        """The numbers of the classes that have samples. Vector labels have none."""
+        return survey.used_classes(self.classes, len(self), self.label)
+
+    def label_vectors(self, count: int) -> list[list[float]]:
+        """The labels of up to `count` evenly spaced samples, if they are vectors."""
+        return survey.label_vectors(count, len(self), self.label)
+
     def digest(self, index: int) -> bytes:
         """Changes with any byte of this sample and with how it is fitted. It decodes nothing."""
-        digest = hashlib.sha256(repr((*self._size, self._channels, self._crop, self._mirror, self._resample)).encode())
+        digest = hashlib.sha256(repr((*self.size, self._channels, self._crop, self._mirror, self._resample)).encode())
         with suppress(ValueError):
             digest.update(self._source.read(index))
         return digest.digest()

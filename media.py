@@ -4,11 +4,13 @@ import io
 import math
 import random
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from distributed.checkpoint import staged
@@ -20,6 +22,7 @@ CROPS = ("center", "random", "pad")
 FILTERS = ("bilinear", "bicubic", "lanczos", "box", "nearest")
 
 LONGEST_SIDE = 8192  # of what a model is asked to draw
+_LONGEST_INPUT = 1_000_000  # as in libpng; Pillow spends memory on each row, and fails on a very long one
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # Not all that Pillow opens: it would hand an EPS file to Ghostscript, whatever the file's name.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "TGA")
@@ -38,27 +41,53 @@ def format_size(size: tuple[int, int]) -> str:
     return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
 
 
-def decode(data: bytes, channels: int = 3) -> Image.Image:
-    """The upright 8-bit picture in `data`, with alpha laid over white unless there are 4 channels."""
+def too_large() -> ValueError:
+    return ValueError(f"larger than Pillow's limit of {Image.MAX_IMAGE_PIXELS:,} pixels; scale it down")
+
+
+def check_pixels(width: int, height: int) -> None:
+    if Image.MAX_IMAGE_PIXELS and width * height > Image.MAX_IMAGE_PIXELS:
+        raise too_large()
+    if max(width, height) > _LONGEST_INPUT:
+        raise ValueError(f"it has {width:,} x {height:,} pixels, and the limit is {_LONGEST_INPUT:,} a side; crop it")
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """The picture, with only its header read. Whatever fails, now or in the block, is a ValueError with the reason."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # odd metadata does not change the pixels
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-            if image.format == "PNG" and "transparency" in image.info:
-                _rescale_colour_key(image)
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith(("I", "F")):
-                image = _to_8_bits(image)
-            return with_channels(image, channels)
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            check_pixels(*image.size)
+            yield image
     except UnidentifiedImageError as error:
         raise ValueError("not a picture in a known format" if data else "the file is empty") from error
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
-        raise ValueError(f"larger than Pillow's limit of {Image.MAX_IMAGE_PIXELS:,} pixels; scale it down") from error
+        raise too_large() from error
     except MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise many kinds on damaged bytes
         raise ValueError(str(error) or type(error).__name__) from error
+
+
+def measure(data: bytes) -> tuple[int, int, int]:
+    """The upright height and width of the picture in `data`, and 1 for grey or else 3, from its header."""
+    with _opened(data) as image:
+        # Asking a PNG for EXIF that its header lacks would decode it. A TIFF's size is upright already.
+        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        height, width = image.size if turned else image.size[::-1]
+        return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
+
+
+def decode(data: bytes, channels: int = 3) -> Image.Image:
+    """The upright 8-bit picture in `data`, with alpha laid over white unless there are 4 channels."""
+    with _opened(data) as image:
+        if image.format == "PNG" and "transparency" in image.info:
+            _rescale_colour_key(image)
+        ImageOps.exif_transpose(image, in_place=True)
+        return with_channels(_to_8_bits(image) if image.mode.startswith(("I", "F")) else image, channels)
 
 
 def with_channels(image: Image.Image, channels: int) -> Image.Image:

@@ -13,6 +13,8 @@ import media
 from errors import UnreadableError
 from runtime.work import spread
 
+from .listing import PROBES, Listing, probe
+
 Label = int | list[float]
 
 
@@ -47,6 +49,15 @@ class Source(ABC):
         except ValueError as error:
             raise UnreadableError(f"cannot read {self.name(index)} in {self.path}: {error}") from error
 
+    def measure(self, index: int) -> tuple[int, int, int]:
+        """Its own height, width and channels (1 or 3), without decoding it. Raises ValueError if it cannot."""
+        return media.measure(self.read(index))
+
+    def listing(self) -> Listing:
+        indices = range(len(self))
+        facts = {"label": [self.label(index) for index in indices]} if self.classes else {}
+        return Listing([self.name(index) for index in indices], facts, probe(len(self), self.read))
+
     def index_text(self) -> str:
         """As much of the list of samples as is known without reading them."""
         return str(len(self))
@@ -54,7 +65,7 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """The same for the same data at another path. It reads the index and a few samples, so it is quick."""
         digest = hashlib.sha256(self.index_text().encode(errors="surrogateescape"))
-        for index in spread(len(self), 16):
+        for index in spread(len(self), PROBES):
             with suppress(ValueError):
                 digest.update(self.read(index))
         return digest.hexdigest()[:16]

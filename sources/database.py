@@ -2,15 +2,17 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from distributed.checkpoint import staged
-from errors import UserError
+from errors import UserError, blame_writing
 
 FORMAT = 1
+_LSUN_KEY = re.compile(rb"[0-9a-f]{32,}(\.\w+)?")  # a hash of the picture
 
 # lmdb refuses a second open of one path in a process, also after a fork, so readers share one handle for each file.
 _handles: dict[tuple[int, int], Any] = {}
@@ -44,6 +46,11 @@ class Reader:
                 raise UserError(f"{path} is cut short. Copy it again. Or: {rebuild}")  # reading on would be a SIGBUS
             length = self.get("length")
             self.meta: dict[str, Any] = json.loads(self.get("meta") or b"{}")
+            if length is None and _LSUN_KEY.fullmatch(self.key_from(b"") or b""):
+                raise UserError(
+                    f"{path} is one of LSUN's LMDBs, which are not read. Export its pictures to a folder with "
+                    "LSUN's data.py, and give that folder."
+                )
             if length is None:
                 raise UserError(f"{path} is incomplete: it has no `length` key, which is written last. {rebuild}")
             self.length = int(length)
@@ -111,17 +118,28 @@ class Writer:
 
 
 @contextmanager
+def new_output(path: str, flag: str) -> Iterator[Path]:
+    """A hidden name for a dataset that is being written. It takes the place of nothing but an empty folder."""
+    target = Path(os.path.realpath(path))
+    with blame_writing(f"{flag} {path}"):
+        if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"{flag} {path} exists already. Remove it, or choose another name.")
+        with staged(target) as partial:
+            yield partial
+
+
+@contextmanager
 def writing(path: str, flag: str, meta: dict[str, Any]) -> Iterator[Writer]:
     """Build an LMDB under a hidden name, and give it the name `path` once it is whole."""
     import lmdb
 
-    target = Path(path).resolve()
     try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise UserError(f"{flag} {path} exists already. Remove it, or choose another name.")
-        with staged(target) as partial, lmdb.open(str(partial), map_size=2**20, lock=False, sync=False) as handle:
+        with (
+            new_output(path, flag) as partial,
+            lmdb.open(str(partial), map_size=2**20, lock=False, sync=False) as handle,
+        ):
             writer = Writer(handle)
             yield writer
             writer.finish(meta)
-    except (lmdb.Error, OSError) as error:
-        raise UserError(f"cannot write {flag} {path}: {getattr(error, 'strerror', None) or error}") from error
+    except lmdb.Error as error:
+        raise UserError(f"cannot write {flag} {path}: {error}") from error

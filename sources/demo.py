@@ -2,6 +2,7 @@
 
 import io
 import random
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,14 +11,15 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from .base import Source
+from .listing import Listing
 
 
 class Demo(Source):
     path = "demo"
-    classes = ("circle", "square", "triangle")
+    classes: Sequence[str] = ("circle", "square", "triangle")
 
     def __init__(self, size: tuple[int, int]) -> None:
-        self._size = size
+        self._size, self.classes = size, list(self.classes)
 
     def __len__(self) -> int:
         return 1024
@@ -40,6 +42,9 @@ class Demo(Source):
         file = io.BytesIO()
         image.reduce(2).save(file, "PPM")
         return file.getvalue()
+
+    def listing(self) -> Listing:
+        return Listing(["demo"], {}, [])  # the same at every size
 
     def fingerprint(self) -> str:
         return "demo"

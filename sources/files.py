@@ -7,17 +7,19 @@ import media
 from errors import UserError
 
 from .base import Label, Source
-from .labels import Labels, is_table
-from .tree import Names, Tree, path_order, portable
+from .held_out import leave_out
+from .labels import Labels
+from .tree import Names, Tree, is_table, path_order, portable
 
 
 class Files(Source):
-    def __init__(self, path: str, need_labels: bool) -> None:
+    def __init__(self, path: str, need_labels: bool | None, held_out: str | None = None) -> None:
         self.path, single = path, media.is_picture(path) and not os.path.isdir(path)
         self._tree = Tree(
             path, single, "is not a zip, or is cut short. Give a folder of pictures, a zip or an LMDB's folder."
         )
-        files = sorted(self._tree.files, key=path_order)
+        leave_out(self._tree, held_out, media.is_picture)
+        files = sorted(sorted(self._tree.files), key=path_order)  # two spellings of one name keep their order too
         self._files = Names(filter(media.is_picture, files))
         others = [file for file in files if not (media.is_picture(file) or is_table(file))]
         kinds = Counter(os.path.splitext(file)[1].lower() or "no extension" for file in others)
@@ -25,10 +27,10 @@ class Files(Source):
         if not self._files:
             found = f"only other files ({strays})" if strays else "it is empty"
             raise UserError(f"{path} holds no pictures: {found}. Give a folder or zip with PNG, JPEG or the like.")
-        self._labels = Labels(self._tree, path, [portable(file) for file in self._files], need_labels)
+        self._labels = Labels(self._tree, [portable(file) for file in self._files], need_labels)
         self.classes = self._labels.classes
         self.notes = [f"{path}: passing over files that are not pictures ({strays})"] if strays else []
-        self.notes += self._labels.notes
+        self.notes += [*self._tree.notes, *self._labels.notes]
 
     def __len__(self) -> int:
         return len(self._files)
@@ -43,5 +45,5 @@ class Files(Source):
         return self._tree.read(self._files[index])
 
     def index_text(self) -> str:
-        names = (self._labels.below_root(portable(file)) for file in self._files)
+        names = (portable(file)[len(self._labels.root) :] for file in self._files)
         return "\n".join(names) + repr(self._labels.values.tolist())

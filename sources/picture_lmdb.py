@@ -1,6 +1,7 @@
 """Pictures in an LMDB, under rosinality's keys such as `32-00000`."""
 
 import json
+import re
 from typing import Any
 
 import media
@@ -15,14 +16,21 @@ def row_entries(index: int, pictures: dict[tuple[int, int], bytes], name: str, l
     return {**entries, f"info-{index:05d}": json.dumps({"name": name, "label": label}).encode()}
 
 
+def _area(size: str) -> int:
+    sides = [int(side) for side in re.findall(r"[0-9]+", size)]
+    return sides[0] * sides[-1]
+
+
 class PictureLMDB(Source):
-    def __init__(self, path: str, size: tuple[int, int]) -> None:
-        self.path, self._size = path, media.format_size(size)
+    def __init__(self, path: str, size: tuple[int, int] | None) -> None:
+        """With no `size` it is read at its largest."""
+        self.path = path
         self._reader = Reader(path, "prepare_data.py")
         self.classes = self._reader.meta.get("classes", [])
         sizes = self._sizes()
         if not sizes:
             raise UserError(f"{path} holds no pictures. Is it an LMDB of codes? Give one that prepare_data.py wrote.")
+        self._size = media.format_size(size) if size else max(sizes, key=_area)
         if self._size not in sizes:
             raise UserError(
                 f"--size {self._size} is not stored in {path}, which has {', '.join(sizes)}. "

@@ -1,23 +1,27 @@
 """The files in a folder or a zip, at any depth, or one file alone."""
 
 import bisect
+import heapq
 import itertools
-import math
 import os
+import posixpath
 import struct
 import unicodedata
 import zipfile
-import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from operator import attrgetter
 from typing import IO, Any
 
 import numpy as np
 
+import media
 from errors import UserError
 
-_MAX_BYTES = 2**30  # more than any picture within Pillow's limit; a file is read whole before that is checked
+_PICTURE_BYTES = 2**30  # more than any picture within Pillow's limit; a file is read whole before that is checked
+_TABLE_BYTES = 2**27  # four million of NVlabs' rows, which take several times that to parse
+_UTF8 = 0x800  # among a member's flags
 _MEMBER_FIELDS = ("header_offset", "compress_type", "compress_size", "file_size", "CRC", "flag_bits")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of two fields that lie before the data
 
@@ -41,7 +45,14 @@ class Names(Sequence[str]):
         return (self._text[start:end] for start, end in itertools.pairwise(self._bounds.tolist()))
 
 
-def _hidden(name: str) -> bool:
+def check_exists(path: str, wanted: str) -> None:
+    if not os.path.exists(path):
+        is_link = os.path.islink(path.rstrip("/"))
+        problem = "is a link that leads nowhere, or back to itself" if is_link else "does not exist"
+        raise UserError(f"{path or repr(path)} {problem}. Give {wanted}, or `demo`.")
+
+
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
@@ -55,21 +66,47 @@ def path_order(name: str) -> str:
     return portable(name).replace("/", "\0")
 
 
-def _is_sample(member: str) -> bool:
+def common_folder(names: list[str]) -> str:
+    """The folder, with its slash, that holds them all. A zip of a folder has that folder's name before everything."""
+    folder, slash, _ = posixpath.commonprefix(names).rpartition("/")
+    return folder + slash
+
+
+def is_table(file: str) -> bool:
+    return file.endswith(".json") and posixpath.basename(portable(file)) == "dataset.json"
+
+
+def is_visible(member: str) -> bool:
     parts = portable(member).split("/")
-    return bool(parts[-1]) and not any(map(_hidden, parts))
+    return bool(parts[-1]) and not any(map(is_hidden, parts))
 
 
-def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real not in above:  # links are followed, but not round a loop
-        for entry in list(os.scandir(folder)):
-            if _hidden(entry.name):
-                continue
-            if entry.is_dir():
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each file and its name. A folder is read once, by the way with the fewest links; `repeats` gets the others."""
+    waiting, seen = [(0, "", top)], set()
+    while waiting:
+        links, prefix, folder = heapq.heappop(waiting)
+        if (real := os.path.realpath(folder)) in seen:
+            if repeats is not None:
+                repeats.append(prefix[:-1])
+            continue
+        seen.add(real)
+        for entry in [entry for entry in os.scandir(real) if not is_hidden(entry.name)]:
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # the latter fails on a loop
+                heapq.heappush(waiting, (links + entry.is_symlink(), f"{prefix}{entry.name}/", entry.path))
             else:
-                yield prefix + entry.name
+                yield prefix + entry.name, entry
+
+
+def _member_name(member: zipfile.ZipInfo) -> str:
+    if not member.flag_bits & _UTF8:
+        with suppress(UnicodeError):  # macOS writes UTF-8 without saying so
+            return member.filename.encode("cp437").decode()
+    return member.filename
+
+
+def _and_more(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
 class _Zip:
@@ -78,7 +115,9 @@ class _Zip:
     def __init__(self, path: str) -> None:
         self._path = path
         with zipfile.ZipFile(path) as archive:
-            members = {member.filename: member for member in archive.infolist() if _is_sample(member.filename)}
+            listed = [(_member_name(member), member) for member in archive.infolist() if is_visible(member.filename)]
+        members = dict(listed)
+        self.repeats = [name for name, count in Counter(name for name, _ in listed).items() if count > 1]
         self.files = Names(sorted(members))
         self._members = np.array([*map(attrgetter(*_MEMBER_FIELDS), map(members.get, self.files))], np.int64)
 
@@ -106,26 +145,41 @@ class Tree:
     files: Sequence[str]
 
     def __init__(self, path: str, single: bool, not_zip: str) -> None:
-        self._path = os.path.dirname(path) if single else path
+        self.path, self._folder = path, os.path.dirname(path) if single else path
+        self.notes: list[str] = []
+        links: list[str] = []
         try:
             self._zip = _Zip(path) if os.path.isfile(path) and not single else None
-            self.files = self._zip.files if self._zip else Names([os.path.basename(path)] if single else _walk(path))
-        except zipfile.BadZipFile as error:
+            names = [os.path.basename(path)] if single else (name for name, _ in walk(path, links))
+            self.files = self._zip.files if self._zip else Names(names)
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
             raise UserError(f"{path} {not_zip}") from error
         except OSError as error:
             raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
+        if links:
+            self.notes.append(f"{path}: passing over links to folders that are read already ({_and_more(links)})")
+        if self._zip and self._zip.repeats:
+            self.notes.append(
+                f"{path} has several files under one name ({_and_more(self._zip.repeats)}), of which only the last is "
+                "read. Pack it again with a name for each."
+            )
 
-    def open(self, file: str, most: float = math.inf) -> IO[bytes]:
-        """A file of more than `most` bytes, unpacked, is a ValueError."""
-        path, member = os.path.join(self._path, file), self._zip.member(file) if self._zip else None
-        if (size := member.file_size if member else os.path.getsize(path)) > most:
-            raise ValueError(f"it has {size / 2**30:.1f} GiB, and the limit is {most / 2**30:g}; scale it down")
+    def open(self, file: str) -> IO[bytes]:
+        """A picture or a dataset.json that is past its limit, unpacked, is a ValueError."""
+        path, member = os.path.join(self._folder, file), self._zip.member(file) if self._zip else None
+        size = member.file_size if member else os.path.getsize(path)
+        if size > _PICTURE_BYTES and media.is_picture(file):
+            raise ValueError(f"it has {size / 2**30:.1f} GiB, and the limit is {_PICTURE_BYTES >> 30}; scale it down")
+        if size > _TABLE_BYTES and is_table(file):
+            raise ValueError(f"it has {size / 2**20:,.0f} MiB, and the limit is {_TABLE_BYTES >> 20} MiB")
         return self._zip.open(member) if self._zip and member else open(path, "rb")
 
-    def read(self, file: str, limit: int | None = None) -> bytes:
+    def read(self, file: str, limit: int = -1) -> bytes:
         """A whole file, or its first bytes. Whatever prevents that is a ValueError with the reason."""
         try:
-            with self.open(file, math.inf if limit else _MAX_BYTES) as stream:
-                return stream.read(limit or -1)
-        except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(getattr(error, "strerror", None) or str(error)) from error
+            with self.open(file) as stream:
+                return stream.read(limit)
+        except MemoryError:
+            raise
+        except Exception as error:  # each of a zip's ways of packing has its own kind
+            raise ValueError(getattr(error, "strerror", None) or str(error) or "it is cut short") from error

@@ -1,13 +1,13 @@
 """Finds the videos at a path: one file, a folder or zip at any depth, or the generated set named `demo`."""
 
-import hashlib
 import os
 import posixpath
 import re
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from PIL import Image
@@ -16,45 +16,59 @@ import distributed as dist
 import media
 from errors import UserError
 from runtime.console import counted, progress_bar
-from runtime.work import shares, spread
+from runtime.work import shares
 
-from .database import is_lmdb
+from .base import Source
 from .demo import Demo
-from .labels import Labels, is_table
-from .picture_lmdb import PictureLMDB
-from .tree import Tree, path_order, portable
-from .video import MOVIES, Animation, DemoVideo, Movie, Stills, Video, check_pixels
+from .held_out import leave_out
+from .labels import Labels, lookalikes
+from .listing import Listing, probe
+from .movie import Movie
+from .packed import is_packed, open_packed
+from .tree import Tree, check_exists, is_table, path_order, portable
+from .video import MOVIES, Animation, DemoVideo, Opener, Stills, Video, reasons
 
 _DEMO_VIDEOS, _DEMO_FRAMES = 256, 33
+_SIGN = r"(?:(?<![^\0_= ])-)?"  # a dash is a minus only where it joins no words
+_WHOLE = re.compile(rf"({_SIGN}[0-9]+)")
+_DECIMAL = re.compile(rf"({_SIGN}(?<![vV.0-9])[0-9]+\.[0-9]+(?!\.?[0-9])|{_SIGN}[0-9]+)")  # but not v1.2 or 1.2.3
 
 
-def _natural(name: str) -> tuple[list[Any], str]:
-    """Sorts 2.png before 10.png."""
-    parts = re.split(r"([0-9]+)", path_order(name))
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+def _in_order(names: list[str]) -> list[int]:
+    """The indices that sort 2.png before 10.png, 0.25.png before 0.5.png, and v1.2.png before v1.10.png."""
+    keys = list(map(path_order, names))
+    after_points = {x.partition(".")[2] for key in keys for x in _DECIMAL.findall(key)} - {"", "0"}
+    # Nobody writes a fraction as 1.10 beside 1.9, nor counts with 1.05 beside 1.5.
+    counts = any(x.endswith("0") for x in after_points) and not any(x.startswith("0") for x in after_points)
+    split = (_WHOLE if counts and len(set(map(len, after_points))) > 1 else _DECIMAL).split
+    parts: list[Any] = [[Decimal(x) if n % 2 else x for n, x in enumerate(split(key))] for key in keys]
+    return sorted(range(len(names)), key=lambda index: (parts[index], names[index]))
 
 
-class _Tree(Tree):
-    def __init__(self, path: str) -> None:
-        single = os.path.isfile(path) and (media.is_picture(path) or path.lower().endswith(MOVIES))
-        super().__init__(path, single, f"is neither a whole zip nor a video ({', '.join(MOVIES)}, .gif, .webp).")
-        self.files = sorted(self.files, key=_natural)
+def _is_sample(file: str) -> bool:
+    return media.is_picture(file) or file.lower().endswith(MOVIES)
 
 
-def _probe(tree: _Tree, file: str) -> Movie | Animation | str | None:
-    """The video, or why it cannot be read, or None for a still WebP."""
+def probe_video(file: str, opener: Opener) -> Movie | Animation | None:
+    """None for a still WebP."""
+    if file.lower().endswith(".webp"):  # Pillow would read the whole file, and set its canvas aside
+        with reasons(), opener(file) as stream:
+            head = stream.read(30)
+        if not (len(head) == 30 and head[12:16] == b"VP8X" and head[20] & 0x02):
+            return None
+        media.check_pixels(1 + int.from_bytes(head[24:27], "little"), 1 + int.from_bytes(head[27:], "little"))
+    return (Movie if file.lower().endswith(MOVIES) else Animation)(file, opener)
+
+
+def _probe(tree: Tree, file: str) -> Movie | Animation | str | None:
+    """The video, or why it cannot be read."""
     try:
-        if file.lower().endswith(".webp"):  # Pillow would read the whole file, and set its canvas aside
-            head = tree.read(file, 30)
-            if not (len(head) == 30 and head[12:16] == b"VP8X" and head[20] & 0x02):
-                return None
-            check_pixels(1 + int.from_bytes(head[24:27], "little"), 1 + int.from_bytes(head[27:], "little"))
-        return (Movie if file.lower().endswith(MOVIES) else Animation)(file, tree.open)
+        return probe_video(file, tree.open)
     except ValueError as error:
         return str(error)
 
 
-def _scan(tree: _Tree, files: list[str], together: bool) -> dict[str, Movie | Animation | str | None]:
+def _scan(tree: Tree, files: list[str], together: bool) -> dict[str, Movie | Animation | str | None]:
     probed = {}
     if together:
         for part in dist.all_gather(_scan(tree, [files[n] for (n,) in shares(len(files))], False)):
@@ -76,35 +90,45 @@ class Videos:
     """
 
     def __init__(
-        self, path: str, size: tuple[int, int], stills: bool, together: bool = False, labels: bool = False
+        self,
+        path: str,
+        size: tuple[int, int],
+        stills: bool,
+        together: bool = False,
+        labels: bool = False,
+        held_out: str | None = None,
     ) -> None:
         self.videos: list[Video] = []
         self.broken: dict[str, str] = {}
         self.notes: list[str] = []
-        self.classes: list[str] = []  # found only with `labels`
+        self.classes: Sequence[str] = []  # found only with `labels`
+        self.source: Source | None = None  # what holds the videos, unless they are files
         if path == "demo":
             self.videos = [DemoVideo(index, 1 if stills else _DEMO_FRAMES) for index in range(_DEMO_VIDEOS)]
-            self.fingerprint, self.classes = "demo", list(Demo.classes) if labels else []
-        elif not os.path.exists(path):
-            raise UserError(f"{path or repr(path)} does not exist. Give a video, a folder or zip of them, or `demo`.")
-        elif is_lmdb(path):
+            self.source, self.classes = Demo(size), list(Demo.classes) if labels else []
+        elif is_packed(path):
             if not stills:
-                raise UserError(f"{path} is an LMDB, which holds single pictures. Use it with --frames 1.")
-            rows = PictureLMDB(path, size)
+                raise UserError(f"{path} is an LMDB or archive, which holds single pictures. Use it with --frames 1.")
+            self.source = rows = open_packed(path, size, None if labels else False)
             self.videos = [Stills(rows.name(index), [index], rows.read) for index in range(len(rows))]
-            self.fingerprint, self.classes = rows.fingerprint(), list(rows.classes) if labels else []
+            self.classes = rows.classes if labels else []
             for index, video in enumerate(self.videos if self.classes else ()):
                 video.label = rows.label(index)
         else:
-            self._search(path, stills, together, labels)
+            check_exists(path, "a video, a folder or zip of them")
+            not_zip = f"is neither a whole zip nor a video ({', '.join(MOVIES)}, .gif, .webp)."
+            self._tree = Tree(path, os.path.isfile(path) and _is_sample(path), not_zip)
+            leave_out(self._tree, held_out, _is_sample)
+            self._search(self._tree, stills, together, labels)
+        self.notes += lookalikes(path, self.classes)
 
-    def _search(self, path: str, stills: bool, together: bool, labels: bool) -> None:
-        tree, folders, strays = _Tree(path), defaultdict(list), Counter[str]()
-        moving = [file for file in tree.files if file.lower().endswith((*MOVIES, ".gif", ".webp"))]
+    def _search(self, tree: Tree, stills: bool, together: bool, labels: bool) -> None:
+        path, files, folders, strays = tree.path, sorted(tree.files), defaultdict(list), Counter[str]()
+        moving = [file for file in files if file.lower().endswith((*MOVIES, ".gif", ".webp"))]
         movies = {os.path.splitext(file)[0] for file in moving if file.lower().endswith(MOVIES)}
         probed = _scan(tree, moving, together)
 
-        for file in tree.files:
+        for file in files:
             video, (stem, suffix) = probed.get(file), os.path.splitext(file)
             if isinstance(video, str):
                 self.broken[file] = video
@@ -117,12 +141,17 @@ class Videos:
             elif stem in movies:
                 strays[f"{suffix.lower()} named after a movie"] += 1
             else:
-                folders[portable(file) if stills else posixpath.dirname(portable(file))].append(file)
-        for name, files in folders.items():
-            whole = portable(files[0]) if len(files) == 1 else name or os.path.basename(os.path.abspath(path))
-            self.videos.append(Stills(whole, files, tree.read))
-        # Stills are in the order of `Pictures`, so that their reconstructions pair up with them.
-        self.videos.sort(key=lambda video: path_order(video.name) if stills else _natural(video.name))
+                folders[file if stills else posixpath.dirname(portable(file))].append(file)
+        for name, frames in folders.items():
+            if len(frames) == 1:
+                self.videos.append(Stills(portable(frames[0]), frames, tree.read))
+            else:
+                name = name or os.path.basename(os.path.abspath(path))
+                self.videos.append(Stills(name, [frames[index] for index in _in_order(frames)], tree.read))
+        if stills:  # in the order of `Pictures`, so that their reconstructions pair up with them
+            self.videos.sort(key=lambda video: path_order(video.name))
+        else:
+            self.videos = [self.videos[index] for index in _in_order([video.name for video in self.videos])]
 
         others = ", ".join(f"{count} {kind}" for kind, count in strays.most_common(4))
         if not self.videos and not self.broken:
@@ -130,15 +159,23 @@ class Videos:
             raise UserError(f"{path} holds no videos: {found}. Give MP4s, GIFs or the like, or folders of frames.")
         if others:
             self.notes.append(f"{path}: passing over files that are neither videos nor frames ({others})")
+        self.notes += tree.notes
         if labels and self.videos:
-            table = Labels(tree, path, [portable(x.name) for x in self.videos], needed=False)
+            table = Labels(tree, [portable(x.name) for x in self.videos], needed=None, gaps=True)
             self.classes, self.notes = table.classes, self.notes + table.notes
             for index, labelled in enumerate(self.videos):
                 labelled.label = table[index]
 
-        used = [file for files in (moving, *folders.values()) for file in files if file not in self.broken]
-        digest = hashlib.sha256(repr(sorted(video.length for video in self.videos)).encode())
-        for index in spread(len(used), 16):
-            with suppress(ValueError):
-                digest.update(tree.read(used[index], 2**16))
-        self.fingerprint = digest.hexdigest()[:16]
+    def listing(self) -> Listing:
+        """Every movie and frame, with the first bytes of a few. The names decide the order."""
+        if self.source is not None:
+            return self.source.listing()
+        rows = [(x, 1, video.label) for video in self.videos if isinstance(video, Stills) for x in video.files]
+        rows += [(video.name, video.length, video.label) for video in self.videos if not isinstance(video, Stills)]
+        files, lengths, labels = map(list, zip(*sorted(rows, key=lambda row: (path_order(row[0]), row[0]))))
+        facts = {"number of frames": lengths} | ({"label": labels} if self.classes else {})
+        digests = probe(len(files), lambda index: self._tree.read(files[index], 2**16))
+        return Listing(list(map(portable, files)), facts, digests)
+
+    def fingerprint(self) -> str:
+        return (self.listing() if self.source is None else self.source).fingerprint()

@@ -4,16 +4,23 @@ import os
 import shutil
 import signal
 import sys
+import tracemalloc
 import zipfile
 
 import lmdb
+import numpy as np
 import pytest
 import torch
 from jobs import wait_for
+from PIL import Image
+from test_clips import counting, write
 
-from dataset import Pictures
+from clips import Clips
+from dataset import Codes, Pictures
 from errors import UnreadableError, UserError
 from runtime.loader import Reader, in_workers
+from sources.codes import code_row
+from sources.database import writing
 from training.plan import Plan, errands
 
 CLASSES = ["cat/1.png", "cat/deep/2.PNG", "dog/1.png"]
@@ -57,7 +64,7 @@ def test_a_folder_and_its_zips_are_the_same_data(pictures, tmp_path):
     assert Pictures(pictures("other", CLASSES, seed=1), (16, 16)).fingerprint() != plain.fingerprint()
 
 
-@pytest.mark.parametrize("packing", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+@pytest.mark.parametrize("packing", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
 def test_a_zips_damaged_and_locked_members_are_named(pictures, tmp_path, packing):
     names = ["a.png", "b é.png", "c.png", "d.png"]
     folder, path = pictures(names=names), tmp_path / "data.zip"
@@ -137,6 +144,123 @@ def test_labels_that_are_not_needed_only_get_a_notice(pictures):
     assert "dog/1.png" in Pictures(folder, (8, 8)).notes[0]
 
 
+def label(folder, rows, **more):
+    (folder / "dataset.json").write_text(json.dumps({"labels": list(dict(rows).items()), **more}))
+    return folder
+
+
+def names(data):
+    return [data.name(index) for index in range(len(data))]
+
+
+@pytest.mark.parametrize("by", ["folders", "table", "macOS zip"])
+@pytest.mark.parametrize("other", ["cafe\u0301", "Café", "café ", " café", "\uff43afé"])
+def test_class_names_that_look_alike(pictures, tmp_path, by, other):
+    path = pictures(names=["café/0.png", f"{other}/1.png", "tea/2.png"] if by != "table" else 3)
+    if by == "table":
+        label(path, {"0.png": "café", "1.png": other, "2.png": "tea"})
+    if by == "macOS zip":
+        with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
+            for file in path.glob("*/*"):
+                archive.write(file, file.relative_to(path))
+        whole = (path := tmp_path / "data.zip").read_bytes()
+        path.write_bytes(whole.replace(b"\x14\x00\x00\x08", b"\x14\x00\x00\x00"))  # no flag for UTF-8
+    for data in (Pictures(path, (8, 8), labels=True), Clips(path, (8, 8), frames=1, labels=True)):
+        if other == "cafe\u0301":
+            assert (data.classes, data.notes, data.label(1)) == (["café", "tea"], [], 0)
+        else:
+            assert len(data.classes) == 3 and repr(other) in data.notes[0] and "'café'" in data.notes[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(b"", b"[1, 2]", b'{"name": "x"}', b'{"labels": {"background": 0}}', b'{"labels": ["cat", "dog"]}'),
+        *(b'{"a": 1}\n{"a": 2}', b"\xff\xfe\x00", b"\x89\xab", pytest.param(b"[" * 10**5, id="deep")),
+    ],
+)
+def test_an_unrelated_dataset_json_stops_only_a_run_that_needs_labels(pictures, text):
+    before = Pictures(folder := pictures(names=CLASSES), (8, 8)).fingerprint()
+    (folder / "dataset.json").write_bytes(text)
+    data = Pictures(folder, (8, 8))
+    assert len(data) == 3 and "dataset.json" in data.notes[0] and data.fingerprint() == before
+    assert Pictures(folder, (8, 8), labels=None).classes == ["cat", "dog"]
+    assert Clips(folder, (8, 8), frames=1, labels=True).classes == ["cat", "dog"]
+    with pytest.raises(UserError, match=r"dataset\.json"):
+        Pictures(folder, (8, 8), labels=True)
+
+
+@pytest.mark.parametrize("rows", ['["0.png", 0],', '["0.png", -1]', f'["0.png", [{10**400}]]'], ids=range(3))
+def test_a_table_with_a_mistake_is_not_dropped_where_labels_are_kept(pictures, rows):
+    ((folder := pictures(names=1)) / "dataset.json").write_text(f'{{"labels": [{rows}]}}')
+    assert "Labels are unused" in Pictures(folder, (8, 8)).notes[0]
+    with pytest.raises(UserError, match=r"dataset\.json"):
+        Pictures(folder, (8, 8), labels=None)
+
+
+@pytest.mark.parametrize("kind", [Pictures, lambda *given, **more: Clips(*given, frames=1, **more)])
+def test_the_classes_and_vectors_that_the_data_has(pictures, kind):
+    folder = label(pictures(names=3), {"0.png": 999_999, "1.png": 0, "2.png": 0})
+    tracemalloc.start()
+    data = kind(folder, (8, 8), labels=True)
+    found = data.used_classes(), len(data.classes), data.classes[-1], data.label_vectors(2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == ([0, 999_999], 10**6, "999999", []) and peak < 2**22
+    assert kind(folder, (8, 8)).used_classes() == []
+
+    data = kind(label(folder, {f"{n}.png": [n, 0.5] for n in range(3)}), (8, 8), labels=True)
+    assert (data.used_classes(), data.label_vectors(2)) == ([], [[0, 0.5], [1, 0.5]])
+    data = kind(label(folder, {"0.png": 2, "1.png": 0, "2.png": 0}, class_names=list("zyxw")), (8, 8), labels=True)
+    assert (data.classes, data.used_classes()) == (list("zyxw"), [0, 2])
+
+
+def test_a_warning_when_most_pictures_are_enlarged(pictures):
+    folder = pictures(names=["a.png", "b.png"], size=(16, 32))
+    pictures(names=["c.png"], size=(64, 64))
+    (folder / "d.png").write_bytes(b"no")
+    assert Pictures(folder, (16, 32)).enlarged() is None and Pictures(folder, (32, 32), crop="pad").enlarged() is None
+    data = Pictures(folder, (32, 32))
+    assert data.size == (32, 32) and "--size 32," in data.enlarged() and data.enlarged().endswith("16x32")
+    assert Pictures("demo", (32, 32)).enlarged() is None
+
+    (exif := Image.Exif())[274] = 6
+    for name in ("turned.jpg", "turned.png", "turned.tif", "turned.webp"):
+        Image.new("RGB", (32, 16)).save(folder / name, exif=exif)
+        assert Pictures(folder / name, (32, 16)).enlarged() is None and Pictures(folder / name, (16, 32)).enlarged()
+
+
+def test_a_zip_with_one_name_twice(pictures, tmp_path):
+    folder = pictures(names=2)
+    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive, pytest.warns(UserWarning, match="Duplicate"):
+        for name in ("0.png", "1.png"):
+            archive.write(folder / name, "a.png")
+    for data in (Pictures(tmp_path / "data.zip", (8, 8)), Clips(tmp_path / "data.zip", (8, 8), frames=1)):
+        assert len(data) == 1 and "one name (a.png)" in data.notes[0]
+
+
+def test_each_folder_is_read_once_and_by_its_own_name(pictures, tmp_path):
+    files = [f"{n:02d}/a.png" for n in range(12)]
+    folder, outside = pictures(names=files), pictures("outside", ["b.png"])
+    for source in range(12):
+        for target in range(12):
+            (folder / f"{source:02d}/to{target}").symlink_to(folder / f"{target:02d}")
+    for name in ("x", "y"):
+        (folder / name).symlink_to(outside)
+    (folder / "knot").symlink_to("knot")
+    for data in (Pictures(folder, (8, 8)), Clips(folder, (8, 8), frames=1)):
+        assert names(data) == [*files, "x/b.png"] and "read already" in data.notes[1]
+    assert Pictures(folder, (8, 8)).earlier_fingerprints() == []
+
+
+@pytest.mark.parametrize("name", ["data", "data.zip", "data.png", "data.mp4"])
+def test_data_that_is_a_link_to_itself(tmp_path, name):
+    (tmp_path / name).symlink_to(name)
+    for kind in (Pictures, Clips):
+        with pytest.raises(UserError, match=f"{name} is a link"):
+            kind(tmp_path / name, (8, 8))
+
+
 def test_prepare_data_keeps_order_pixels_and_labels_under_a_limit_on_file_size(jobs, pictures):
     folder = pictures(names=[f"{'ab'[n % 2]}/{n}.png" for n in range(8)], size=(256, 256))
     (folder / "a/3broken.jpg").write_bytes(b"no")
@@ -187,7 +311,23 @@ def test_workers_give_the_same_batches_as_none(jobs, pictures, method):
     paths = [folder, shutil.make_archive(jobs.cwd / "data", "zip", folder), jobs.cwd / "db", "demo"]
     parts = [Pictures(path, (16, 16), crop="random", mirror=True, labels=True) for path in paths]
     data = torch.utils.data.ConcatDataset([torch.utils.data.Subset(part, range(3)) for part in parts])
+    assert any(failures for *_, failures in same_batches(data, method))
 
+
+def test_spawned_workers_give_the_same_clips_and_codes_as_none(tmp_path):
+    (tmp_path / "videos").mkdir()
+    for name in ("a.mp4", "b.gif", "c"):
+        write(tmp_path / "videos" / name, counting(8))
+    paths = [tmp_path / "videos", shutil.make_archive(tmp_path / "videos", "zip", tmp_path / "videos")]
+    clips = torch.utils.data.ConcatDataset(Clips(x, (8, 12), frames=3, shift=True, crop="random") for x in paths)
+    with writing(tmp_path / "codes", "", {"grids": {"top": [2, 2]}, "n_embed": 64, "classes": ["a", "b"]}) as writer:
+        for index in range(len(clips)):
+            writer.add_row(code_row(index, "", index % 2, top=index + np.arange(4).reshape(2, 2)))
+    batches = same_batches(torch.utils.data.StackDataset(clips, Codes(tmp_path / "codes", labels=True)), "spawn")
+    assert not any(failures for *_, failures in batches)
+
+
+def same_batches(data, method):
     def batches(workers):
         with in_workers(Reader(data, replace=True), errands(len(data), 0, 0, 6, Plan(8, 4, 1), 0), workers) as loader:
             return list(loader)
@@ -199,4 +339,5 @@ def test_workers_give_the_same_batches_as_none(jobs, pictures, method):
     finally:
         multiprocessing.set_start_method(before, force=True)
     torch.testing.assert_close([batch for batch, *_ in alone], [batch for batch, *_ in helped], rtol=0, atol=0)
-    assert len(alone) == 12 and any(failures for *_, failures in helped)
+    assert len(alone) == 12
+    return helped

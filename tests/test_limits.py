@@ -1,11 +1,13 @@
 """What is past a stated limit is refused by name, under a cap on memory and time."""
 
+import gzip
 import io
 import pickle
 import shutil
 import struct
 import sys
 import zipfile
+import zlib
 from fractions import Fraction
 
 import av
@@ -16,6 +18,9 @@ from jobs import ROOT
 from PIL import Image
 
 from checkpoints import build_magvit, open_checkpoint, tokenizer_id
+from clips import Clips
+from dataset import Pictures
+from errors import UnreadableError, UserError
 from sources.codes import code_row
 from sources.database import writing
 from video import save_video
@@ -49,6 +54,43 @@ def test_a_picture_with_too_many_pixels_or_bytes(jobs, script):
     sparse(jobs.cwd / "data/slide.tif", b"II*\0")
     text = capped(jobs, script, "data", "--size 16 --out out").refused("unreadable").text
     assert "wide.png in data: larger than Pillow's limit" in text and "slide.tif in data: it has 3.0 GiB" in text
+
+
+@pytest.mark.parametrize("sides", [(80_000_000, 1), (1, 80_000_000)])
+def test_a_picture_with_too_long_a_side(tmp_path, sides):
+    Image.new("RGBA", (1, 1)).save(path := tmp_path / "strip.png")
+    png = bytearray(path.read_bytes())
+    png[16:24] = struct.pack(">2I", *sides)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    path.write_bytes(png)
+    for data in (Pictures(path, (8, 8)), Clips(path, (8, 8), frames=1)):
+        with pytest.raises(UnreadableError, match=r"strip\.png.* 1,000,000 a side"):
+            data[0]
+
+
+@pytest.mark.parametrize("name", ["1.png", "1.gif", "1.webp"])
+def test_a_frame_with_too_many_bytes(pictures, name):
+    sparse((folder := pictures(names=["0.png", "2.png"])) / name)
+    try:
+        data = Clips(folder, (8, 8), frames=2)
+        said = data.notes[0] if data.notes else data[0]
+    except UnreadableError as error:
+        said = str(error)
+    assert name in said and "3.0 GiB, and the limit is 1" in said
+
+
+def test_a_huge_dataset_json(pictures):
+    with open((folder := pictures()) / "dataset.json", "wb") as file:
+        file.truncate(180 * 10**6)
+    assert "the limit is 128 MiB" in Pictures(folder, (8, 8)).notes[0]
+    with pytest.raises(UserError, match=r"dataset\.json: it has 172 MiB, and the limit is 128 MiB"):
+        Pictures(folder, (8, 8), labels=True)
+
+
+@pytest.mark.parametrize("name", ["train-images-idx3-ubyte.gz", "cifar-10-python.tar.gz"])
+def test_an_archive_that_unpacks_to_too_much(jobs, name):
+    (jobs.cwd / name).write_bytes(gzip.compress(bytes(2**24)) * 256)
+    capped(jobs, "prepare_data", name, "--out out.zip").refused(name, "256 MiB")
 
 
 def test_a_zips_member_is_measured_before_it_is_unpacked(jobs):

@@ -1,0 +1,45 @@
+"""What a plan says about a dataset, from its labels and a few headers."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import media
+from runtime.work import spread
+
+from .listing import PROBES
+
+
+def used_classes(classes: Sequence[str], count: int, label: Callable[[int], Any]) -> list[int]:
+    if not classes or isinstance(label(0), list):
+        return []
+    used = set()
+    for index in itertools.chain(spread(count, 8 * len(classes)), range(count)):  # the first pass mostly finds all
+        used.add(label(index))
+        if len(used) == len(classes):
+            break
+    return sorted(used)
+
+
+def label_vectors(wanted: int, count: int, label: Callable[[int], Any]) -> list[list[float]]:
+    return [label(index) for index in spread(count, wanted)] if isinstance(label(0), list) else []
+
+
+def enlarged(
+    path: str, size: tuple[int, int], crop: str, count: int, sides: Callable[[int], Sequence[int]]
+) -> str | None:
+    """A warning if most samples are scaled up to reach `size`. `sides` begins with a sample's height and width."""
+    found = []
+    for index in spread(count, PROBES):
+        with suppress(ValueError):
+            height, width, *_ = sides(index)
+            found.append((height, width))
+    short = all if crop == "pad" else any  # of the two sides
+    small = sorted(own for own in found if short(side < wanted for side, wanted in zip(own, size)))
+    if len(small) <= len(found) / 2:
+        return None
+    return (
+        f"warning: most of {path} is enlarged to reach --size {media.format_size(size)}, which adds no detail; "
+        f"a typical sample has the size {media.format_size(small[len(small) // 2])}"
+    )

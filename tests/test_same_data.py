@@ -1,0 +1,163 @@
+"""What counts as the same data: on a resume, for a run of the last release, and between DATA and --val."""
+
+import json
+import os
+import shutil
+import zipfile
+from functools import partial
+
+import pytest
+from jobs import ROOT
+from PIL import Image
+from test_clips import counting, write, write_frames
+from test_dataset import label, names
+from test_movies import NOISE, TIMES
+from test_release import release  # noqa: F401
+
+from clips import Clips
+from dataset import Pictures
+from errors import UserError
+
+FILES = ["cat/1", "cat/2", "dog/3"]
+
+
+@pytest.fixture(params=[".png", ".mp4"])
+def kind(request, tmp_path):
+    """The suffix, a function that writes files with it, and one that opens them."""
+
+    def make(folder, stems):
+        for stem in stems:
+            (path := tmp_path / folder / f"{stem}{request.param}").parent.mkdir(parents=True, exist_ok=True)
+            pixels = NOISE[int(stem[-1])]
+            write(path, [pixels] * 2) if request.param == ".mp4" else Image.fromarray(pixels).save(path)
+        return tmp_path / folder
+
+    opener = Pictures if request.param == ".png" else partial(Clips, frames=2)
+    return request.param, make, partial(opener, size=(8, 8), labels=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ("rename", "cat/1{0} is gone and cat/0{0} is new"),
+        ("remove", "dog/3{0} is gone"),
+        ("add", "dog/4{0} is new"),
+        ("swap", "cat/1{0} has changed"),
+        ("relabel", "the label of cat/2{0} has changed from 0 to 1"),
+    ],
+)
+def test_a_file_that_differs_is_named(kind, change, phrase):
+    suffix, make, load = kind
+    folder = make("data", FILES)
+    first, second, third = (folder / f"{stem}{suffix}" for stem in FILES)
+    fingerprint, listing = load(folder).fingerprint(), load(folder).listing()
+    if change == "rename":
+        first.rename(first.with_stem("0"))
+    elif change == "remove":
+        third.unlink()
+    elif change == "add":
+        make("data", ["dog/4"])
+    elif change == "swap":
+        for source, target in ((first, folder / "x"), (second, first), (folder / "x", second)):
+            source.rename(target)
+    else:
+        label(folder, {f"{stem}{suffix}": min(n, 1) for n, stem in enumerate(FILES)})
+    data = load(folder, labels=change != "remove" or suffix == ".mp4")
+    assert data.fingerprint() != fingerprint and data.difference(listing) == phrase.format(suffix)
+
+
+def test_data_may_move_or_become_a_zip(kind, tmp_path):
+    _, make, load = kind
+    data = load(make("data", FILES))
+    for path in (make("elsewhere", FILES), shutil.make_archive(tmp_path / "packed", "zip", tmp_path, "data")):
+        assert load(path).fingerprint() == data.fingerprint() and load(path).difference(data.listing()) is None
+    assert data.difference(b"damaged") is None
+
+
+def test_a_renamed_frame_is_other_data_but_a_renamed_dataset_is_not(tmp_path):
+    data = Clips(write_frames(tmp_path / "a", counting(3)), (8, 8), frames=2)
+    listing, folder = data.listing(), (tmp_path / "a").rename(tmp_path / "b")
+    assert Clips(folder, (8, 8), frames=2).fingerprint() == data.fingerprint()
+    (folder / "2.png").rename(folder / "3.png")
+    renamed = Clips(folder, (8, 8), frames=2)
+    assert renamed.fingerprint() != data.fingerprint() and "2.png is gone" in renamed.difference(listing)
+
+
+@pytest.mark.parametrize("how", ["folder", "file", "linked folder", "links in val", "links in data", "hard links"])
+def test_what_is_held_out_is_as_if_it_had_never_been_there(kind, tmp_path, how):
+    suffix, make, load = kind
+    clean, folder = load(make("clean", FILES)), make("data", [*FILES, "val/5"])
+    inside, outside = folder / f"val/5{suffix}", tmp_path / f"outside/other{suffix}"
+    outside.parent.mkdir()
+    if how == "folder":
+        (folder / "val/notes.txt").touch()
+    elif how == "linked folder":
+        (tmp_path / "link").symlink_to(folder / "val")
+    elif how == "links in data":
+        inside.symlink_to(inside.rename(outside))
+    elif "links" in how:
+        (os.link if how == "hard links" else os.symlink)(inside, outside)
+    val = {"folder": folder / "val", "file": inside, "linked folder": tmp_path / "link"}.get(how, outside.parent)
+    data = load(folder, held_out=val)
+    assert (names(data), data.classes, data.fingerprint()) == (names(clean), ["cat", "dog"], clean.fingerprint())
+    assert len(data.notes) == 1 and "1 file is left out" in data.notes[0] and str(val) in data.notes[0]
+    assert data.earlier_fingerprints() == load(folder).earlier_fingerprints() != clean.earlier_fingerprints()
+
+
+def test_the_same_or_unrelated_data_holds_nothing_out_and_something_must_be_left(kind, tmp_path):
+    _, make, load = kind
+    folder = make("data", FILES)
+    (tmp_path / "link").symlink_to(folder)
+    for val in (None, "demo", f"{folder}/", tmp_path / "link", make("copy", FILES), tmp_path / "missing"):
+        data = load(folder, held_out=val)
+        assert len(data) == 3 and not data.notes
+    with pytest.raises(UserError, match="nothing is left to train on"):
+        load(folder / "cat", held_out=folder)
+
+
+def test_classes_are_found_beside_a_held_out_folder(kind):
+    _, make, load = kind
+    folder = make("data", [*(f"train/{stem}" for stem in FILES), "val/cat/4", "val/dog/5"])
+    assert load(folder).classes == ["train", "val"] and load(folder, held_out=folder / "val").classes == ["cat", "dog"]
+
+
+def test_the_fingerprints_of_the_release_are_known(jobs, release, pictures):  # noqa: F811
+    root = jobs.cwd
+    label(pictures("forms", 4), {"0.png": "cafe\u0301", "1.png": "café", "2.png": "cafg", "3.png": "1"})
+    label(pictures("numbers", 2), {"0.png": "3", "1.png": "1"}, class_names=list("aabb"))
+    label(pictures("vectors", 2), {"0.png": [1, 0.5], "1.png": [0, 2]})
+    label(pictures("gaps", ["a/0.png", "b/1.png"]), {"a/0.png": 1})
+    pictures("spellings", ["café/1.png", "cafe\u0301/1.png", "b/2.png"])
+    pictures("frames", [f"{video}/{time}.png" for video in ("1.5", "1.25") for time in (0.25, 0.5, 1)])
+    pictures("links", [f"{n}/a.png" for n in range(3)])
+    for source, target in ("01", "10", "12", "20"):
+        (root / f"links/{source}/to{target}").symlink_to(root / "links" / target)
+    with zipfile.ZipFile(root / "mac.zip", "w") as archive:
+        for name in ("é/1.png", "z/2.png"):
+            archive.write(root / "forms" / name[2:], f"top/{name}")
+    (root / "mac.zip").write_bytes((root / "mac.zip").read_bytes().replace(b"\x14\x00\x00\x08", b"\x14\x00\x00\x00"))
+
+    movies = pictures("movies", ["new.jpg", "whole.jpg", "still.gif", "still.webp", "dataset.png"])
+    for name in ("pause.mp4", "pause.mkv", "pause.avi"):
+        write(movies / name, counting(30), TIMES["pause"])
+    for name in ("new.m2ts", "whole.mp4", "a.gif", "b.webp", "2.ts", "10.ts"):
+        write(movies / name, counting(6))
+    for name in ("cut.mkv", "cut.avi", "cut.ts", "cut.mp4"):
+        (movies / name).write_bytes(write(movies / name, NOISE).read_bytes()[:20_000])
+    shutil.make_archive(root / "movies", "zip", root, "movies")
+
+    stills = ["forms", "numbers", "vectors", "gaps", "spellings", "links", "mac.zip", "forms/0.png", "demo"]
+    cases = [(path, frames) for path in (*stills, str(ROOT / "tests/formats/pictures")) for frames in (0, 1)]
+    cases += [(path, frames) for path in ("frames", "movies", "movies.zip") for frames in (0, 1, 2)]
+    cases += [("movies/pause.mkv", 2)]
+    script = f"""
+        import json, sys
+        from clips import Clips
+        from dataset import Pictures
+
+        sets = [Clips(path, (8, 8), frames=frames) if frames else Pictures(path, (8, 8)) for path, frames in {cases}]
+        print(json.dumps([x.earlier_fingerprints() if sys.argv[1:] else [x.fingerprint()] for x in sets]))
+    """
+    then, now = jobs.run(jobs.script(script), path=[release]), jobs.run(root / "script.py", "today")
+    then, now = (json.loads(result.ok().text.splitlines()[-1]) for result in (then, now))
+    assert dict(zip(cases, now)) == dict(zip(cases, then))
