@@ -1,6 +1,7 @@
 """Opens any model file for a script: as a dict in our format (docs/formats.md), or as a network that is ready."""
 
 import os
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,6 +38,8 @@ def _read(path: str | os.PathLike[str], kind: str | Collection[str] | None) -> d
         raise UserError(f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else error) from error
     if kind is not None and file["kind"] not in (kinds := [kind] if isinstance(kind, str) else kind):
         raise UserError(f"{path} holds a {file['kind']} model, and a {' or '.join(kinds)} is needed here.")
+    if classes := file.get("data", {}).get("classes"):  # as datasets now spell them, however their files do
+        file["data"]["classes"] = [unicodedata.normalize("NFC", name) for name in classes]
     return file
 
 

@@ -122,7 +122,7 @@ def _main() -> None:
     parser.refuse([] if inputs.batched else ["batch", "workers"], "for whole videos", harmless=True)
 
     meta: dict[str, Any] = {"size": tokenizer.config.size, "grids": tokenizer.grids, "n_embed": tokenizer.n_embed}
-    meta |= {"time_compression": tokenizer.time_compression, "classes": inputs.classes, "tokenizer": made_by}
+    meta |= {"time_compression": tokenizer.time_compression, "classes": list(inputs.classes), "tokenizer": made_by}
     used = set[int]()
     with measuring(device), ExitStack() as arrays:
         if args.npy and dist.is_primary():  # now, so that a place that cannot be written costs no work

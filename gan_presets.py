@@ -1,4 +1,4 @@
-"""The GAN's values that follow from other flags: NVlabs' presets, the stddev group and the networks' shape."""
+"""The GAN's values that follow from other flags: the presets, the stddev group and the networks' shape."""
 
 import math
 from argparse import Namespace
@@ -19,7 +19,10 @@ _TABLE = {
     "paper512": (25000, 64, 8, 2, 0.0025, 0.5, 20, 0, 8),
     "paper1024": (25000, 32, 4, 2, 0.002, 2, 10, 0, 8),
     "cifar": (100000, 64, 32, 2, 0.0025, 0.01, 500, 0.05, 2),
+    "small": (48, 8, 4, 2, 0.008, 0.15, 10, 0.05, 2),
 }
+# Ours was chosen by measurement (docs/results.md). With minutes to spend, many small updates count for most.
+_SMALL = {"channel_max": 32, "latent": 64, "d_n_mlp": 0, "loss": "r3gan", "augment": False}
 PRESETS = ("auto", *_TABLE)
 
 
@@ -36,14 +39,14 @@ def _row(args: Namespace) -> dict[str, Any]:
 
 def defaults(args: Namespace) -> dict[str, Any]:
     values: dict[str, Any] = {"w_dim": args.latent}
-    if args.cfg or args.amp == "fp16":
+    if args.cfg not in (None, "small") or args.amp == "fp16":
         values["conv_clamp"] = 256.0
     if args.cfg:
         values |= _row(args) | {"mbstd": 0, "augment": True, "mirror": False}
     elif args.path == "demo":  # to show something within a minute
         values |= {"n_mlp": 2, "r1": 0.1, "ema_ramp": 0.05}
-    if args.cfg == "cifar":
-        values |= {"path_regularize": 0, "mixing": 0, "d_arch": "plain"}
+    if args.cfg in ("cifar", "small"):
+        values |= {"path_regularize": 0, "mixing": 0} | (_SMALL if args.cfg == "small" else {"d_arch": "plain"})
     if args.finetune:  # a trained D overfits new data soon, and a trained G needs no warm-up of its average
         values |= {"ada_length": 100_000, "ema_ramp": 0}
     return values

@@ -1,7 +1,7 @@
 """Train StyleGAN2, with ADA if asked. The same command again resumes the run.
 
 --batch is the batch of all ranks together, not of each GPU as in rosinality's script. With no --cfg the recipe is
-rosinality's; the presets are NVlabs'.
+rosinality's. `--cfg small` learns pictures of 32 px in minutes on a CPU, and the other presets are NVlabs'.
 
 Example: torchrun --nproc_per_node=2 train_gan.py photos.zip --size 128 --cfg auto --mirror --kimg 1000
 """
@@ -22,7 +22,7 @@ from dataset import Pictures
 from errors import blame
 from media import fixed_crop
 from model import AdaptiveP, Augment, Discriminator, Generator, update_average
-from model.adversarial import d_logistic_loss, g_nonsaturating_loss, r1_penalty
+from model.adversarial import d_logistic_loss, g_nonsaturating_loss, r1_penalty, relativistic_loss
 from scoring import Scorer
 from training import Run, flags
 
@@ -72,16 +72,21 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
     g, d, g_ema, ada = state.g, state.d, state.g_ema, state.ada
     d_trained = nn.ParameterList(p for p in d.parameters() if p.requires_grad)
     adaptive, warned = args.augment and not args.augment_p, False
+    r3gan = args.loss == "r3gan"  # Huang et al. 2024: D ranks pairs, and its penalty covers generated pictures too
+
+    @torch.no_grad()
+    def with_fakes(real: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        fake = g.synthesis(*draw_latents(run, g, labels, args.mixing))
+        return interleave(real, fake, d.mbstd), interleave(labels, labels, d.mbstd)
 
     for step in run.steps():
         signs = []
         for real, labels in run.micro_batches("d"):
             with run.autocast():
-                with torch.no_grad():
-                    fake = g.synthesis(*draw_latents(run, g, labels, args.mixing))
-                logits = d(augment(interleave(real, fake, d.mbstd)), interleave(labels, labels, d.mbstd))
+                images, labels = with_fakes(real, labels)
+                logits = d(augment(images), labels)
             real_logits, fake_logits = logits.view(-1, 2, d.mbstd).unbind(1)
-            loss = d_logistic_loss(real_logits, fake_logits)
+            loss = (relativistic_loss if r3gan else d_logistic_loss)(real_logits, fake_logits)
             run.backward(loss)
             run.log(d=loss, real_score=real_logits, fake_score=fake_logits, real_sign=real_logits.sign())
             signs.append(real_logits.detach().sign().sum())
@@ -92,10 +97,10 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
         # The regularisers call `forward`, which --compile leaves alone: compiled code has no second derivative.
         if args.r1 and (step - 1) % args.d_reg_every == 0:
             for real, labels in run.micro_batches("r1"):
-                real = real.detach().requires_grad_()
                 with run.autocast():
-                    real_logits = d.forward(augment(real), labels)
-                penalty = r1_penalty(real_logits, real)
+                    images, labels = with_fakes(real, labels) if r3gan else (real.detach(), labels)
+                    logits = d.forward(augment(images.requires_grad_()), labels)
+                penalty = r1_penalty(logits, images) * (2 if r3gan else 1)  # R1 + R2, from their mean
                 run.backward(args.r1 / 2 * args.d_reg_every * penalty)
                 run.log(r1=penalty)
             run.average_gradients(d)
@@ -103,11 +108,14 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
 
         d_trained.requires_grad_(False)
         ws = []
-        for _, labels in run.micro_batches("g"):
+        for real, labels in run.micro_batches("g"):
             with run.autocast():
                 w, noise = draw_latents(run, g, labels, args.mixing)
                 fake_logits = d(augment(g.synthesis(w, noise)), labels)
-            loss = g_nonsaturating_loss(fake_logits)
+                if r3gan:
+                    loss = relativistic_loss(fake_logits, d(augment(real), labels))
+                else:
+                    loss = g_nonsaturating_loss(fake_logits)
             run.backward(loss)
             run.log(g=loss)
             ws.append(w.detach()[:, 0].sum(0))
@@ -173,12 +181,18 @@ def make_parser() -> flags.TrainingParser:
     add("--channel_multiplier", type=flags.rate, default=2, help="feature maps are 16384 x this / resolution")
     add("--channel_max", type=flags.width, default=512, help="or this many at most")
     add("--d_arch", choices=("resnet", "plain"), default="resnet", help="whether D has skip connections")
-    add("--conv_clamp", type=flags.rate, help="bound on activations (default: 256 with a preset or fp16, else none)")
+    add("--d_n_mlp", type=flags.up_to(1000, 0), default=8, help="layers through which D reads a label")
+    add(
+        "--conv_clamp",
+        type=flags.rate,
+        help="bound on activations (default: 256 with NVlabs' presets or fp16, else none)",
+    )
 
     add = parser.recipe.add_argument
     add("--arch", default="stylegan2", help="the only one so far")
     add("--cond", action=BooleanOptionalAction, help="condition on the labels (default: as the checkpoint, else no)")
     add("--mbstd", type=flags.natural, default=0, help="samples in a minibatch-stddev group; 0 chooses, up to 4")
+    add("--loss", choices=("logistic", "r3gan"), default="logistic", help="r3gan: relativistic, with R1 and R2")
     add("--r1", "--gamma", type=flags.weight, default=10, help="weight of R1; 0 turns it off")
     add("--d_reg_every", type=flags.positive, default=16, help="steps between uses of R1")
     add("--path_regularize", type=flags.weight, default=2, help="weight of the path length penalty; 0 turns it off")
@@ -191,7 +205,7 @@ def make_parser() -> flags.TrainingParser:
     add("--n_sample", type=flags.samples, default=64, help="pictures in each sample sheet")
 
     add = parser.add_argument_group("augmentation").add_argument
-    add("--augment", action=BooleanOptionalAction, default=False, help="augment what D sees (presets turn it on)")
+    add("--augment", action=BooleanOptionalAction, default=False, help="augment what D sees (NVlabs' presets do)")
     add("--augpipe", default="bgc", help="blit, geom, color, filter, noise, cutout, bg, bgc, bgcf, bgcfn or bgcfnc")
     add("--augment_p", type=flags.fraction, default=0, help="a fixed probability; 0 adapts it")
     add("--ada_target", type=flags.fraction, default=0.6, help="the mean sign of D on real pictures to steer to")
@@ -207,9 +221,9 @@ def main() -> None:
         training.warn_unused(args, "without --augment", "augpipe", "augment_p", "ada_target", "ada_length", "ada_every")
     labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
     fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
-    data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, labels=labels)
-    val_crop, val_labels = fixed_crop(args.crop), None if data.classes else False
-    val = Pictures(args.val, **fit, crop=val_crop, labels=val_labels) if args.val else None
+    data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, labels=labels, held_out=args.val)
+    val_labels = None if data.classes else False
+    val = Pictures(args.val, **fit, crop=fixed_crop(args.crop), labels=val_labels) if args.val else None
     scorer = Scorer(args, val, generative=True, classes=data.classes)
 
     config = gan_presets.gan_config(args, len(data.classes))

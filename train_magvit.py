@@ -201,10 +201,10 @@ def main() -> None:
         config = MagViTConfig(**args.architecture)
         config.check_frames(args.frames)
 
-    window = {"frames": args.frames, "stride": args.frame_stride, "resample": args.resample, "together": True}
-    data = Clips(args.path, args.size, args.channels, **window, shift=True, crop=args.crop, mirror=args.mirror)
-    val_crop = fixed_crop(args.crop)
-    val = Clips(args.val, args.size, args.channels, **window, crop=val_crop) if args.val else None
+    window = {"size": args.size, "channels": args.channels, "frames": args.frames, "stride": args.frame_stride}
+    window.update(resample=args.resample, together=True)
+    data = Clips(args.path, **window, shift=True, crop=args.crop, mirror=args.mirror, held_out=args.val)
+    val = Clips(args.val, **window, crop=fixed_crop(args.crop)) if args.val else None
     perceptual = load_perceptual(args.perceptual, args.device)
     scorer = Scorer(args, val)
 

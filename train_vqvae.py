@@ -180,9 +180,9 @@ def main() -> None:
     with blame():
         config = VQVAEConfig(**args.architecture)
 
-    data = Pictures(args.path, args.size, args.channels, crop=args.crop, mirror=args.mirror, resample=args.resample)
-    val_crop = fixed_crop(args.crop)
-    val = Pictures(args.val, args.size, args.channels, crop=val_crop, resample=args.resample) if args.val else None
+    fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
+    data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, held_out=args.val)
+    val = Pictures(args.val, **fit, crop=fixed_crop(args.crop)) if args.val else None
     perceptual = load_perceptual(args.perceptual, args.device)
     scorer = Scorer(args, val)
 

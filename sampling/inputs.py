@@ -16,7 +16,7 @@ from runtime.console import counted, notice, progress_bar
 from runtime.loader import to_device
 from runtime.work import Work, check_readable, shares
 from sources.base import Label
-from sources.database import is_lmdb
+from sources.packed import is_packed
 from sources.video import MOVIES
 from sources.videos import Videos
 
@@ -119,5 +119,5 @@ class Reading:
             data = Pictures(path, **fit_for(tokenizer), labels=None if labels else False)
             data.notes = data.notes if labels else []
             return Batched(data, work)
-        stills = self.stills or tokenizer.file["flags"].get("frames") == 1 or is_lmdb(path)
+        stills = self.stills or tokenizer.file["flags"].get("frames") == 1 or is_packed(path)
         return WholeVideos(path, fit_for(tokenizer), stills, labels, work)

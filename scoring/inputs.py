@@ -11,12 +11,12 @@ from torch.utils.data import Subset
 
 import media
 from clips import Clips
-from dataset import Pictures
+from dataset import Pictures, open_source
 from errors import UnreadableError, UserError
 from runtime.console import notice
 from runtime.work import spread
 from sources.database import is_lmdb
-from sources.files import Files
+from sources.packed import is_packed
 from sources.tree import portable
 from sources.video import MOVIES, Stills, Video
 from sources.videos import Videos
@@ -62,7 +62,7 @@ def own_size(path: str, moving: bool = False) -> tuple[int, int]:
                     width, height = next(frames).size
                     return height, width
         else:
-            files = Files(path, need_labels=False)
+            files = open_source(path, None, need_labels=False)
             for index in range(len(files)):
                 with suppress(UnreadableError):
                     width, height = files.picture(index, 1).size
@@ -99,7 +99,9 @@ def paired(real: Pictures | Clips, fake: Pictures | Clips, windows: bool) -> tup
     if windows:
         places = [_places(own) for own in names]
         pairs = [x for a, b in _video_pairs(real, fake) for x in zip(places[0][a.name], places[1][b.name])]
-    elif any(map(_FRAME.search, names[1])) and names[0] != names[1] and str(real) != "demo" and not is_lmdb(str(real)):
+    elif (
+        any(map(_FRAME.search, names[1])) and names[0] != names[1] and str(real) != "demo" and not is_packed(str(real))
+    ):
         # sample.py numbered these frames as they played, with 2.png before 10.png, so their names say nothing.
         places, pairs = [_places(own) for own in names], []
         for a, b in _video_pairs(real, fake):

@@ -109,8 +109,10 @@ def test_a_stop_does_not_wait_for_validation_data_and_logs_no_partial_score(jobs
     job = stuck_job(jobs, "--val val --eval_every 1 --workers 1", data="val")
     os.kill(job.pid, signal.SIGTERM)
     step = int(re.search(r"saved at step (\d+)", job.wait(25).ok().text)[1])
-    *_, earlier, last = log_rows(jobs.cwd / "run")
-    assert last["step"] == step and "val_loss" in earlier and [name for name in last if "val_" in name] == []
+    rows = log_rows(jobs.cwd / "run")
+    scores = [{name for name in row if name.startswith("val_")} for row in rows]
+    assert rows[-1]["step"] == step and "val_loss" in scores[0] and not scores[-1]
+    assert all(names in (scores[0], set()) for names in scores)
 
 
 def test_a_second_ctrl_c_ends_a_rank_and_its_stuck_workers(jobs, pictures):

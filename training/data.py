@@ -12,6 +12,7 @@ import media
 from distributed.checkpoint import replacing
 from runtime.console import some
 
+_READING = 2  # counts the changes to which files are samples, their order and their labels
 _VECTORS = 256  # labels that a checkpoint keeps, to draw with
 
 
@@ -25,16 +26,18 @@ class Data:
         self.dataset, classes = dataset, list(map(str, getattr(dataset, "classes", [])))
         self.fingerprint: str = _ask(dataset, "fingerprint", str(len(dataset)))
         self.record = {"path": str(path), "fingerprint": self.fingerprint, "length": len(dataset), "classes": classes}
+        self.record["reading"] = _READING
         self.record |= {"tokenizer": dataset.tokenizer} if hasattr(dataset, "tokenizer") else {}
         if classes:
             self.record["used"] = _ask(dataset, "used_classes", [])
             self.record["vectors"] = _ask(dataset, "label_vectors", [], _VECTORS)
 
-    def was(self, fingerprint: str | None, suffix: str = "") -> bool:
-        """Whether it had this fingerprint, perhaps as an earlier release read it."""
+    def was(self, fingerprint: str | None, checkpoint: dict[str, Any], suffix: str = "") -> bool:
+        """Whether it had this fingerprint, which `checkpoint` holds, as the release that wrote the file read it."""
         if fingerprint == self.fingerprint + suffix:
             return True
-        return any(fingerprint == earlier + suffix for earlier in _ask(self.dataset, "earlier_fingerprints", []))
+        older = checkpoint.get("data", {}).get("reading", 1) < _READING
+        return older and any(fingerprint == x + suffix for x in _ask(self.dataset, "earlier_fingerprints", []))
 
     def keep_listing(self, path: Path) -> None:
         if listing := _ask(self.dataset, "listing", None):

@@ -80,13 +80,19 @@ class Keeper:
             raise UserError(f"rank {others[0]} finds other data at {args.path} or --val than rank 0. Copy it again.")
         before = resumed.get("data", now)
         with dist.extra_time():
-            if dist.is_primary() and self._start.mode == "folder" and not self.data.was(before["fingerprint"]):
+            if not dist.is_primary() or self._start.mode != "folder" or before["fingerprint"] == now["fingerprint"]:
+                return
+            if not self.data.was(before["fingerprint"], resumed):
                 example = self.data.difference(self.folder.listing)
                 raise UserError(
                     f"{args.out} belongs to other data: {before['length']} samples at {before['path']}, which differ "
                     f"from the {now['length']} now at {args.path}{f' ({example})' if example else ''}. Give a new "
                     f"--out; to build on this run, add --ckpt or --finetune {resumed['path']}."
                 )
+            notice(
+                f"{args.path} is unchanged, but the release that began this run read it in another way. The run goes "
+                f"on with {now['length']:,} samples, where it had {before['length']:,}."
+            )
 
     def describe(self, plan: Plan, total_steps: int) -> None:
         args, start, length = self._args, self._start, self.data.record["length"]
@@ -190,9 +196,8 @@ class Keeper:
         if rival is None:
             return
         assert self._held_out is not None
-        other = (
-            None if self._held_out.was(rival["run"]["val"], self._measure) else "--val has changed, or its measure has"
-        )
+        same = self._held_out.was(rival["run"]["val"], rival, self._measure)
+        other = None if same else "--val has changed, or its measure has"
         if why := other or measures_differ(rival["flags"], self._flags, dist.broadcast(self.scored_with)):
             self._best = math.inf
             if dist.is_primary():

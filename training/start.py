@@ -73,7 +73,7 @@ def setup(parser: TrainingParser, argv: list[str] | None = None) -> Namespace:
         notice("No data was given, so this is a short demo on generated pictures. For yours, give a folder or zip.")
         args.path = "demo"
     args.out = args.out or os.path.join("runs", f"{_model_name(parser, args, typed)}-{_data_name(args.path)}")
-    if args.path != "demo" and Path(args.out).resolve().is_relative_to(Path(args.path).resolve()):
+    if args.path != "demo" and Path(os.path.realpath(args.out)).is_relative_to(os.path.realpath(args.path)):
         raise UserError(f"--out {args.out} lies inside {args.path}, so its samples would become data. Choose another.")
 
     start = _find_start(args, parser.kind, began)
