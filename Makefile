@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/torchrun --nproc_per_node=2 train_vqvae.py
@@ -9,6 +9,9 @@ demo: .venv/.installed
 # More workers than cores, since the watchdog's tests mostly wait.
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+
+gpu-check: .venv/.installed-check
+	PYTHONPATH=. $(BIN)/python tests/gpu_check.py $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -19,6 +22,10 @@ lint: .venv/.installed-dev
 .venv/.installed: requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements.txt
+	touch $@
+
+.venv/.installed-check: .venv/.installed
+	$(BIN)/pip install pytest pytest-xdist psutil
 	touch $@
 
 .venv/.installed-dev: requirements-dev.txt .venv/.installed

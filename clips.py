@@ -17,6 +17,7 @@ import media
 from errors import UnreadableError, UserError
 from sources import survey
 from sources.earlier import earlier_fingerprints
+from sources.kept import Kept
 from sources.video import Frames, Video, back_off
 from sources.videos import Videos
 
@@ -65,7 +66,8 @@ class Clips(Dataset[Tensor]):
         self._videos = [video for video in found.videos if video.length >= self._span]
         counts = (1 + (x.length - self._span) // hop if hop else x.length // (frames * stride) for x in self._videos)
         self._ends = list(itertools.accumulate(max(1, count) for count in counts))
-        self.classes = found.classes
+        self.classes, self._kept = found.classes, Kept()
+        self._firsts: dict[Video, int] = {}  # each video's first place among the kept windows
 
         short = [video for video in found.videos if video.length < self._span]
         unused = [f"cannot read {name} in {path}: {why}" for name, why in sorted(found.broken.items())]
@@ -87,6 +89,19 @@ class Clips(Dataset[Tensor]):
         video, starts = self._place(index)
         start = random.choice(starts) if self._shift else starts[len(starts) // 2]
         mirror = self._mirror and random.random() < 0.5
+        place = self._firsts.get(video, 0) + start if self._shift else index
+        clip = self._kept.get(place, lambda: self._decode(video, start))
+        return clip.flip(3) if mirror else clip
+
+    def keep_decoded(self, budget: float) -> int:
+        """Decode each window only once from now on, if all that can be drawn fit in `budget` bytes."""
+        ends = list(itertools.accumulate((x.length - self._span + 1 for x in self._videos), initial=0))
+        count, shape = ends[-1] if self._shift else len(self), (self._channels, self._frames, *self.size)
+        self._kept = Kept(count, shape, 0 if self._crop == "random" else budget)
+        self._firsts = dict(zip(self._videos, ends)) if self._kept.size else {}
+        return self._kept.size
+
+    def _decode(self, video: Video, start: int) -> Tensor:
         for first in back_off(start):  # a damaged movie may decode to fewer frames than it lists
             images = _fitted(video, self.size, self._channels, self._crop, self._resample, first, self._stride)
             try:
@@ -95,8 +110,7 @@ class Clips(Dataset[Tensor]):
             except ValueError as error:
                 raise UnreadableError(f"cannot read {video.name} in {self._path}: {error}") from error
             if len(window) == self._frames:
-                clip = torch.stack([media.to_tensor(image) for image in window], 1)
-                return clip.flip(3) if mirror else clip
+                return torch.stack([media.to_tensor(image) for image in window], 1)
         raise UnreadableError(
             f"{video.name} in {self._path} has fewer than the {self._span} frames that a window spans"
         )

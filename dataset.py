@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -21,6 +20,7 @@ from sources.codes import Codes
 from sources.demo import Demo, DemoCodes
 from sources.earlier import earlier_fingerprints
 from sources.files import Files
+from sources.kept import Kept
 from sources.labels import lookalikes
 from sources.packed import is_packed, open_packed
 from sources.tree import check_exists
@@ -60,6 +60,7 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
     ) -> None:
         self._source = source = open_source(os.fspath(path), size, labels, os.fspath(held_out or ""))
         self.size, self._channels, self._crop, self._mirror, self._resample = size, channels, crop, mirror, resample
+        self._kept = Kept()
         if labels and not source.classes:
             raise UserError(f"{path} has no labels. Put each class in its own folder, or add a dataset.json.")
         self.classes = source.classes if labels is not False and source.classes else []
@@ -72,10 +73,17 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         index = range(len(self))[index]
-        image = media.fit(self._source.picture(index, self._channels), self.size, self._crop, self._resample)
-        if self._mirror and random.random() < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return media.to_tensor(image), torch.tensor(self.label(index))
+        image = self._kept.get(index, lambda: self._decode(index))
+        return image.flip(2) if self._mirror and random.random() < 0.5 else image, torch.tensor(self.label(index))
+
+    def _decode(self, index: int) -> Tensor:
+        image = self._source.picture(index, self._channels)
+        return media.to_tensor(media.fit(image, self.size, self._crop, self._resample))
+
+    def keep_decoded(self, budget: float) -> int:
+        """Decode each picture only once from now on, if all fit in `budget` bytes. Returns the bytes, or 0."""
+        self._kept = Kept(len(self), (self._channels, *self.size), 0 if self._crop == "random" else budget)
+        return self._kept.size
 
     def label(self, index: int) -> Any:
         """A class's number or a vector, without reading the picture."""

@@ -68,6 +68,8 @@ class Job:
 
     @property
     def rank_pids(self):
+        if self._process:
+            return [self.pid]
         wait_for((self.files / "pids").exists)
         return json.loads((self.files / "pids").read_text())
 
@@ -130,12 +132,12 @@ class Jobs:
     def run(self, script, *arguments, **options):
         return self.start(script, *arguments, **options).wait()
 
-    def python(self, *arguments, env=None):
-        """A fresh interpreter, for real launchers. It is slow."""
-        files, env = self._files(), os.environ | ENV | {"PYTHONPATH": str(ROOT)} | (env or {})
+    def python(self, *arguments, env=None, through=sys.executable):
+        """A fresh interpreter, for real launchers. It is slow. A program that it goes `through` finds it in PYTHON."""
+        files, env = self._files(), os.environ | ENV | {"PYTHONPATH": str(ROOT), "PYTHON": sys.executable} | (env or {})
         with open(files / "output", "ab") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = subprocess.Popen([sys.executable, *_words(arguments)], cwd=self.cwd, env=env, **streams)
+            process = subprocess.Popen([through, *_words(arguments)], cwd=self.cwd, env=env, **streams)
         self._jobs.append(Job(files, process.pid, process))
         return self._jobs[-1]
 

@@ -4,7 +4,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -294,19 +293,6 @@ def test_no_value_reaches_the_host(in_order):
         grad, _ = r1_gradients(Augment("bgcfnc").to("meta"), images, ada.p)
     ada.update(grad.sign().sum(), 2)
     assert grad.is_meta and grad.shape == images.shape
-
-
-@pytest.mark.usefixtures("fake_gpus")
-def test_everything_stays_on_the_second_gpu():
-    augment, ada = Augment("bgcfnc"), AdaptiveP()
-    with FakeTensorMode():
-        for module in augment, ada:
-            for name, buffer in list(module.named_buffers()):
-                setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device="cuda:1"))
-        for p in 0.5, ada.p:
-            result = augment(torch.empty(2, 3, 8, 12, device="cuda:1"), p)
-            assert result.device == torch.device("cuda:1")
-        ada.update(result.sign().sum(), 2)
 
 
 def test_compiles_without_a_graph_break():

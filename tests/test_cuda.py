@@ -1,45 +1,73 @@
-"""The CUDA path: on fake tensors and mocks anywhere, and for real where there is a GPU."""
+"""The CUDA path with no GPU: on the stand-in where it is at hand, and on mocks anywhere."""
 
-import os
+import json
+import re
+import shutil
 
 import pytest
-import test_ranks
-import test_train_gan
-import test_train_magvit
-import test_train_pixelsnail
 import torch
-from jobs import ROOT, assert_same_bits
-from torch._subclasses.fake_tensor import FakeTensorMode
-
-import distributed as dist
-from distributed.gradients import FlatGradients
-from model import VQVAE, VQVAEConfig
-from runtime.loader import to_device
-from training.plan import Plan
-from training.update import draw_rows
-
-GPUS = torch.cuda.device_count()
+from devices import MODELS, VQVAE, StandIn, sampling, trainings, write_codes
+from jobs import log_rows
 
 
-@pytest.mark.parametrize("quantizer", ["vq", "fsq"])
-@pytest.mark.usefixtures("fake_gpus")
-def test_a_step_keeps_to_its_device_and_never_reads_from_it(quantizer):
-    """A fake tensor has no values, so any wait for the device would raise."""
-    device = torch.device("cuda:1")
-    model, norm = VQVAE(VQVAEConfig(channel=8, quantizer=quantizer)), dist.SyncBatchNorm(3)
-    with FakeTensorMode(), torch.no_grad():
-        for layer in [*model.modules(), norm]:
-            for table in (layer._parameters, layer._buffers):
-                table.update({name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in table.items()})
-        image, label = to_device([torch.zeros(2, 3, 16, 16, dtype=torch.uint8), torch.zeros(2)], device)
-        out, loss, levels = model(image)
-        report = model.update_codebooks([levels])
-        parameters = list(model.parameters())
-        flat = FlatGradients(parameters, [None, *map(torch.ones_like, parameters[1:])], [False])
-        drawn = draw_rows(
-            [levels[0].inputs], torch.zeros(4, levels[0].inputs.shape[1], device=device), Plan(2, 2, 1), 0
-        )
-        assert {x.device for x in (norm(out), loss, label, flat.buffer, drawn, *report.values())} == {device}
+@pytest.fixture
+def stand_in(shared):
+    if not (shared / "cuda-stand-in").is_dir() or not shutil.which("g++") or (torch.version.cuda or "")[:2] != "13":
+        pytest.skip("the stand-in for CUDA needs its folder, g++ and a build of torch for CUDA 13")
+    return StandIn(shared)
+
+
+def reports(result):
+    return {report["rank"]: report for report in map(json.loads, re.findall(r"stand-in (\{.*?\})", result.text))}
+
+
+@pytest.mark.parametrize(
+    ("models", "amp"), [(["vqvae", "gan", "magvit"], "fp16"), (["transformer", "pixelsnail"], "bf16")]
+)
+def test_each_script_runs_on_two_gpus_and_a_rank_keeps_to_its_own(jobs, pictures, stand_in, models, amp):
+    pictures(names=[f"{('circle', 'square')[n % 2]}/{n}.png" for n in range(4)])
+    write_codes(jobs.cwd / "codes")
+    tour, runs = [["extract_code.py", "--ckpt", VQVAE, "data", "--name lmdb --workers 0", "then"]], {}
+    for model in models:
+        for steps in (1, 2):
+            commands, runs[model] = trainings(model, "run", f"--deterministic --amp {amp} --iter {steps}")
+            tour += commands
+        tour.append(sampling(model, runs[model], 2, f"{model}.gif" if model == "magvit" else f"{model}.png"))
+        if model in ("vqvae", "gan", "transformer"):
+            scoring = ["--ckpt", f"{runs[model][0]}/checkpoint/000002.pt", "--workers 0 data"]
+            own = {"gan": "--n_sample 4", "transformer": ["--n_sample 4 --tokenizer", VQVAE]}.get(model, [])
+            tour.append(["evaluate.py", scoring, "--features none", own, "then"])
+            tour += [["projector.py", scoring, "--perceptual none --step 2 --out projected", "then"]] * (model == "gan")
+    result = stand_in.tour(jobs, tour, ranks=2)
+    assert [reports(result)[rank]["gpus_touched"] for rank in (0, 1)] == [[0], [1]] and reports(result)[1]["nccl"]
+    assert result.text.count("resuming") == sum(len(MODELS[model][0]) for model in models)
+    assert all(log_rows(jobs.cwd / run)[-1]["step"] == 2 for folders in runs.values() for run in folders)
+
+
+def test_a_step_waits_for_the_device_once_for_each_update(jobs, stand_in):
+    """The stand-in counts them in the fourth of its counters."""
+    write_codes(jobs.cwd / "codes")
+    script = jobs.script("""
+        import ctypes, runpy, sys, training
+        counts, steps = (ctypes.c_long * 16).in_dll(ctypes.CDLL(None), "mock_counts"), training.Run.steps
+
+        def counted(run):
+            for step in steps(run):
+                if step in (3, 4):  # no regulariser falls in step 3, and cuDNN has made its trials
+                    waits = counts[3] - waits if step == 4 else counts[3]
+                yield step
+            print("waits", waits)
+
+        training.Run.steps = counted
+        runpy.run_path(f"{training.__path__[0]}/../tests/tour.py")
+    """)
+    tour = [trainings(model, "run", "--iter 4 --log_every 9 --sample_every 0")[0] for model in MODELS]
+    text = stand_in.start(jobs, script, tour).wait().ok().text
+    assert list(map(int, re.findall(r"waits (\d+)", text))) == [2, 2, 2, 1, 1, 1, 1]
+
+
+def test_a_rank_that_is_killed_under_nccl_is_named(jobs, stand_in):
+    assert stand_in.seconds_to_name_a_killed_rank(jobs) < 30
 
 
 @pytest.mark.parametrize(("gpus", "backend"), [(2, "cpu:gloo,cuda:nccl"), (1, "gloo")])
@@ -60,35 +88,3 @@ def test_init_takes_the_local_ranks_gpu_and_the_backend_that_can_work(jobs, gpus
         assert dist.all_gather(dist.init(timeout=5000).index) == [0, 1 % {gpus}]
     """)
     jobs.run(script, ranks=2).ok()
-
-
-RECIPES = {
-    "vqvae": test_ranks.TINY,
-    "pixelsnail": test_train_pixelsnail.TINY,
-    "gan": f"{test_train_gan.TINY} --mbstd 2 --augment --augment_p 0.5",
-    "magvit": f"{test_train_magvit.TINY} --gan_start 2 --d_reg_every 2 --space_attention --time_attention 2",
-}
-
-
-def on_gpus(jobs, script, *flags, ranks):
-    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))}
-    return jobs.torchrun(script, "demo", *flags, "--device cuda", ranks=ranks, env=env).wait().ok()
-
-
-@pytest.mark.skipif(GPUS < 1, reason="needs a GPU")
-@pytest.mark.parametrize("amp", ["off", "bf16", "fp16"])
-@pytest.mark.parametrize("model", RECIPES)
-def test_gpus_give_the_same_bits_on_any_ranks(jobs, model, amp):
-    script, flags = ROOT / f"train_{model}.py", [RECIPES[model], f"--deterministic --amp {amp}"]
-    on_gpus(jobs, script, flags, "--iter 8 --out one", ranks=1)
-    on_gpus(jobs, script, flags, "--iter 4 --out more", ranks=2)
-    on_gpus(jobs, script, flags, "--iter 8 --out more", ranks=3)
-    assert_same_bits(*(jobs.cwd / out / "checkpoint/000008.pt" for out in ("one", "more")))
-
-
-@pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
-def test_a_resume_leaves_nothing_extra_on_gpu_0(jobs):
-    check = "    assert dist.is_primary() or not torch._C._cuda_hasPrimaryContext(0)\n    sample = training"
-    script = jobs.edited("train_vqvae.py", ("    sample = training", check))
-    on_gpus(jobs, script, RECIPES["vqvae"], "--iter 2 --out run", ranks=2)
-    assert "resuming" in on_gpus(jobs, script, RECIPES["vqvae"], "--iter 4 --out run", ranks=2).text

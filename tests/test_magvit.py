@@ -188,12 +188,3 @@ def test_the_papers_preset_passes_a_step_on_fake_tensors():
         torch.optim.SGD(parameters, foreach=True).step()
     assert quantized.codes.shape == (1, 5, 16, 16) and model.quantizer.n_embed == 2**18 and out.shape == clip.shape
     assert all(parameter.grad is not None for parameter in parameters)
-
-
-@pytest.mark.usefixtures("fake_gpus")
-def test_everything_stays_on_the_inputs_device():
-    with faked(MagViTConfig(**TINY | ATTENTION), "cuda:1") as (model, discriminator), torch.no_grad():
-        clip = torch.empty(1, 3, 5, 16, 16, device="cuda:1")
-        out, quantized = model(clip)
-        results = [out, *quantized, discriminator(out), model.decode(model.encode(clip))]
-    assert {result.device for result in results} == {torch.device("cuda:1")}

@@ -3,7 +3,6 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -86,16 +85,6 @@ def test_compiles_to_one_graph(hier):
         torch.manual_seed(1)
         results.append(network(*batch))
     assert torch.equal(*results)
-
-
-@both_levels
-@pytest.mark.usefixtures("fake_gpus")
-def test_forward_stays_on_its_device_and_reads_no_value(hier):
-    with FakeTensorMode(), torch.device("cuda:1"):
-        prior = PixelSNAIL(PriorConfig(hier=hier, grid=(3, 5), n_class=2, **{**TINY, "n_block": 1}))
-        codes, *given = inputs(prior.config)
-        with torch.device("cpu"), torch.no_grad():
-            assert code_loss(prior(codes, *given), codes).device == torch.device("cuda:1")
 
 
 @both_levels

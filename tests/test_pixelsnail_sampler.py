@@ -2,11 +2,9 @@ import pytest
 import torch
 from test_pixelsnail import both_levels, inputs, tiny
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from model import pixelsnail_sampler
-from model.pixelsnail import PixelSNAIL, code_loss
+from model.pixelsnail import code_loss
 from model.pixelsnail_sampler import _scan, sample_codes
 
 
@@ -106,19 +104,6 @@ def test_each_position_is_computed_once(hier):
         with FlopCounterMode(display=False) as cached:
             list(_scan(prior, *batch))
     assert cached.get_total_flops() == pytest.approx(full.get_total_flops(), rel=0.05)
-
-
-@both_levels
-@pytest.mark.usefixtures("fake_gpus")
-def test_the_loop_stays_on_its_device_and_reads_no_value(hier, monkeypatch):
-    monkeypatch.setattr(pixelsnail_sampler, "_check_range", lambda *_: None)
-    monkeypatch.setattr(pixelsnail_sampler, "_check_against_forward", lambda *_: None)
-    config = tiny(hier, (2, 2), n_class=2, n_block=1).config
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        with torch.device("cuda:1"):
-            prior = PixelSNAIL(config)
-        codes = sample_codes(prior, [0, 1], *inputs(config)[1:], top_k=3, top_p=0.9)
-    assert codes.device == torch.device("cuda:1")
 
 
 class RunningMean(nn.Module):

@@ -65,10 +65,9 @@ def test_a_resume_at_step_one_million_reads_only_the_samples_that_follow(jobs):
     torch.save(late, first.with_name("1000000.pt"))
     count = """    reads, read = [], Pictures.__getitem__
     Pictures.__getitem__ = lambda *sample: reads.append(1) or read(*sample)
-    train(args, run, model, optimizer, perceptual, scorer)
-    print(len(reads), "reads")
+    import atexit; atexit.register(lambda: print(len(reads), "reads"))
 """
-    script = jobs.edited("train_vqvae.py", ("    train(args, run, model, optimizer, perceptual, scorer)\n", count))
+    script = jobs.edited("train_vqvae.py", ("    cap = 2**21", count + "    cap = 2**21"))
     text = jobs.run(script, "demo", "--out run --iter 1000002 --workers 0").ok().text
     assert f"{2 * 12 + 2} reads" in text  # two steps and the preview
     assert log_rows(jobs.cwd / "run")[-1]["step"] == 1000002 and first.with_name("1000002.pt").exists()

@@ -4,7 +4,6 @@ from dataclasses import asdict, replace
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -248,15 +247,6 @@ def test_compiles_as_one_graph(half):
             value = run()
         grads.append(torch.autograd.grad(value, [*g.parameters(), *d.parameters()]))
     torch.testing.assert_close(*grads, **({"rtol": 0.05, "atol": 0.05} if half else {}))
-
-
-@pytest.mark.usefixtures("fake_gpus")
-def test_forward_on_a_second_gpu():
-    with FakeTensorMode(), torch.no_grad():
-        with torch.device("cuda:1"):
-            config = replace(TINY, n_class=2, conv_clamp=256)
-            g, d, z, labels = Generator(config), Discriminator(config), torch.randn(4, 6), torch.zeros(4).long()
-        assert d(g(z, labels, truncation=0.5), labels).device == torch.device("cuda:1")
 
 
 def test_training_never_reads_a_value_and_has_deterministic_kernels():

@@ -26,7 +26,7 @@ class Data:
         self.dataset, classes = dataset, list(map(str, getattr(dataset, "classes", [])))
         self.fingerprint: str = _ask(dataset, "fingerprint", str(len(dataset)))
         self.record = {"path": str(path), "fingerprint": self.fingerprint, "length": len(dataset), "classes": classes}
-        self.record["reading"] = _READING
+        self.record["reading"], self._kept = _READING, 0
         self.record |= {"tokenizer": dataset.tokenizer} if hasattr(dataset, "tokenizer") else {}
         if classes:
             self.record["used"] = _ask(dataset, "used_classes", [])
@@ -38,6 +38,9 @@ class Data:
             return True
         older = checkpoint.get("data", {}).get("reading", 1) < _READING
         return older and any(fingerprint == x + suffix for x in _ask(self.dataset, "earlier_fingerprints", []))
+
+    def keep_decoded(self, gibibytes: float) -> None:
+        self._kept = _ask(self.dataset, "keep_decoded", 0, gibibytes * 2**30)
 
     def keep_listing(self, path: Path) -> None:
         if listing := _ask(self.dataset, "listing", None):
@@ -56,8 +59,10 @@ class Data:
         if isinstance(size, tuple) and len(size) == 2:
             text += f" at {media.format_size(size)} px"
         if record.get("vectors"):
-            return f"{text}, with label vectors of {len(record['classes'])}"
-        return text + f" in {len(record['classes']):,} classes" * bool(record["classes"])
+            text += f", with label vectors of {len(record['classes'])}"
+        elif record["classes"]:
+            text += f" in {len(record['classes']):,} classes"
+        return text + f" ({self._kept / 2**20:,.0f} MB, kept in memory)" * (self._kept >= 2**20)
 
     def warnings(self) -> list[str]:
         used, classes = set(self.record.get("used", ())), self.record["classes"]

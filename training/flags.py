@@ -36,7 +36,7 @@ _T = TypeVar("_T")
 UNSTORED = frozenset(
     [
         *("path", "out", "ckpt", "finetune", "device", "workers", "compile", "timeout", "time_limit"),
-        *("tensorboard", "wandb", "dry_run", "n_gpu", "dist_url", "local_rank", "kinds_file"),
+        *("tensorboard", "wandb", "dry_run", "n_gpu", "dist_url", "local_rank", "kinds_file", "decoded_gb"),
     ]
 )
 _FEATURES = "for --val: none, inception, a timm name, or for clips i3d; =FILE gives weights. A GAN tries inception"
@@ -235,6 +235,7 @@ class TrainingParser(Parser):
         add("--log_every", type=positive, default=10, help="steps")
         add("--eval_every", type=natural, default=1000, help="steps, with --val; the last is always scored")
         add("--time_limit", type=_duration, help="save and stop after this long: seconds, 90m, 4h or 3:50:00")
+        add("--decoded_gb", type=weight, default=2, help="a rank keeps its decoded data in memory if it fits in this")
         add("--compile", action="store_true", help="use torch.compile")
         add("--tensorboard", action="store_true", help="also log to TensorBoard")
         add("--wandb", action="store_true", help="also log to Weights & Biases")

@@ -1,6 +1,7 @@
 """A run's records: what it starts from, the rows that it logs and the checkpoints that it saves."""
 
 import math
+import multiprocessing
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,6 +57,8 @@ class Keeper:
         self.data, self._held_out = Data(data, args.path), None if val is None else Data(val, args.val)
         self._measure = measure
         self._check_data(resumed)
+        if not args.workers or multiprocessing.get_start_method() == "fork":
+            self.data.keep_decoded(args.decoded_gb)
         if dist.is_primary():
             for dataset in (data, val) if val is not None else (data,):
                 self.means.failures += check_readable(dataset)

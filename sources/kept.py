@@ -1,0 +1,32 @@
+"""Decoded samples, kept in memory that a rank shares with its loader workers."""
+
+import math
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Kept:
+    """Room for `count` uint8 samples of `shape` [C, ...], if that fits in `budget` bytes. Pages count once written."""
+
+    def __init__(self, count: int = 0, shape: tuple[int, ...] = (1,), budget: float = 0) -> None:
+        size = count * (1 + math.prod(shape))
+        self.size = size if size <= budget else 0
+        if self.size:  # anonymous, since a container's /dev/shm is tiny
+            memory = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+            self._known, self._samples = memory[:count], memory[count:].reshape(count, *shape[1:], shape[0])
+
+    def get(self, index: int, decode: Callable[[], Tensor]) -> Tensor:
+        if not self.size:
+            return decode()
+        if not self._known[index]:
+            self._samples[index] = decode().movedim(0, -1).numpy()
+            self._known[index] = True
+        return torch.from_numpy(self._samples[index].copy()).movedim(-1, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, ()  # only a fork can share the memory, so a spawned worker decodes every time
