@@ -1,13 +1,15 @@
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from jobs import Jobs, Zygote
+from jobs import ROOT, Jobs, Zygote
 from PIL import Image
 
 torch.set_num_threads(1)
+RELEASE = "15fae97"
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +19,17 @@ def shared():
     if not folder or not Path(folder, "upstream").is_dir():
         pytest.skip("LOCKSTEP_TEST_DATA does not name the folder of golden files and real pictures")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def release(tmp_path_factory):
+    """A folder with the last release's code."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"the git history does not reach {RELEASE}")
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    return folder
 
 
 @pytest.fixture

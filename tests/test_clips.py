@@ -226,3 +226,15 @@ def test_ranks_share_a_scan_of_headers_that_outlasts_the_timeout(jobs):
         write(jobs.cwd / f"data/{n}.gif", counting(2))
     (jobs.cwd / "data/empty.gif").touch()
     assert jobs.run(jobs.script(script), ranks=2).ok().culprits == []
+
+
+@pytest.mark.parametrize("shift", [False, True])
+def test_kept_windows_are_those_that_would_be_decoded(tmp_path, shift):
+    for name, length in (("a.gif", 8), ("b.mp4", 5), ("c", 7)):
+        write(tmp_path / name, counting(length))
+    kept, plain = (Clips(tmp_path, (8, 12), frames=3, shift=shift, mirror=True) for _ in range(2))
+    assert kept.keep_decoded(1e6) and not plain.keep_decoded(1e3)
+    for seed in range(60):
+        clips = [(random.seed(seed), data[seed % len(data)])[1] for data in (kept, plain)]
+        assert torch.equal(*clips)
+        clips[0].zero_()  # a user's edit in place must not reach what is kept

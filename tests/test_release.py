@@ -2,13 +2,20 @@
 
 import json
 import shutil
-import subprocess
 
 import pytest
+import test_ranks
+import test_train_gan
+import test_train_magvit
+import test_train_pixelsnail
 from jobs import ROOT, log_rows
-from test_cuda import RECIPES
 
-RELEASE = "15fae97"
+RECIPES = {
+    "vqvae": test_ranks.TINY,
+    "pixelsnail": test_train_pixelsnail.TINY,
+    "gan": f"{test_train_gan.TINY} --mbstd 2 --augment --augment_p 0.5",
+    "magvit": f"{test_train_magvit.TINY} --gan_start 2 --d_reg_every 2 --space_attention --time_attention 2",
+}
 SURFACE = """
     import argparse, contextlib, importlib, inspect, json, pathlib, runpy, sys
 
@@ -41,16 +48,6 @@ SURFACE = """
             runpy.run_path(str(script), run_name="__main__")
     print(json.dumps(surface))
 """
-
-
-@pytest.fixture
-def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"the git history does not reach {RELEASE}")
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    return folder
 
 
 def test_every_name_argument_and_flag_is_still_there(jobs, release):

@@ -12,7 +12,6 @@ from PIL import Image
 from test_clips import counting, write, write_frames
 from test_dataset import label, names
 from test_movies import NOISE, TIMES
-from test_release import release  # noqa: F401
 
 from clips import Clips
 from dataset import Pictures
@@ -121,7 +120,7 @@ def test_classes_are_found_beside_a_held_out_folder(kind):
     assert load(folder).classes == ["train", "val"] and load(folder, held_out=folder / "val").classes == ["cat", "dog"]
 
 
-def test_the_fingerprints_of_the_release_are_known(jobs, release, pictures):  # noqa: F811
+def test_the_fingerprints_of_the_release_are_known(jobs, release, pictures):
     root = jobs.cwd
     label(pictures("forms", 4), {"0.png": "cafe\u0301", "1.png": "café", "2.png": "cafg", "3.png": "1"})
     label(pictures("numbers", 2), {"0.png": "3", "1.png": "1"}, class_names=list("aabb"))

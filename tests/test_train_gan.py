@@ -254,3 +254,21 @@ def test_a_pickle_that_names_another_global_is_refused_without_running(jobs):
     (jobs.cwd / "trap.pkl").write_bytes(pickle.dumps({"G_ema": Trap()}))
     jobs.run("sample.py", "--ckpt trap.pkl out.png").refused("trap.pkl", "mkdir")
     assert os.listdir(jobs.cwd) == ["trap.pkl"]
+
+
+def test_the_small_preset_with_r3gans_loss_keeps_the_promises(jobs):
+    flags = "--cfg small --cond --d_reg_every 2 --mbstd 2"
+    one = train(jobs, "one", flags, "--deterministic --iter 3")
+    train(jobs, "resumed", flags, "--deterministic --iter 1", ranks=2)
+    assert_same_bits(one, train(jobs, "resumed", "--iter 3", ranks=3))
+    assert_one_step_agrees(
+        [train(jobs, f"on{n}", flags, "--augment --augment_p 0.5 --iter 1", ranks=n) for n in (1, 3)]
+    )
+    stored = open_checkpoint(one)
+    assert (stored["flags"]["loss"], stored["flags"]["augment"], stored["architecture"]["d_n_mlp"]) == (
+        "r3gan",
+        False,
+        0,
+    )
+    logistic = train(jobs, "logistic", flags, "--loss logistic --deterministic --iter 1")
+    assert losses(logistic.parents[1])[0]["r1"] < 0.75 * losses(jobs.cwd / "one")[0]["r1"]  # R2 is about as large

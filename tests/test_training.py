@@ -6,6 +6,7 @@ import shlex
 import shutil
 
 import pytest
+import test_train_gan
 import torch
 from jobs import ROOT, assert_close, assert_same_bits, free_port, log_rows
 from PIL import Image
@@ -219,27 +220,32 @@ def test_an_edit_cannot_spoil_a_run_in_silence(jobs, old, new, message):
     assert not list(jobs.cwd.glob("run/checkpoint/*"))
 
 
-def test_memory_is_flat_after_step_50(jobs):
+@pytest.mark.parametrize(
+    ("script", "flags"), [("train_vqvae.py", TINY), ("train_gan.py", f"{test_train_gan.TINY} --size 4 --augment")]
+)
+def test_memory_is_flat_after_step_50(jobs, script, flags):
+    loop = "    for step in run.steps():\n"
     probe = "        if step in (50, 300): print('RSS', __import__('psutil').Process().memory_info().rss)\n"
-    script = jobs.edited("train_vqvae.py", ("        seen = []\n", probe + "        seen = []\n"))
-    text = (
-        jobs.run(script, "demo", TINY, "--iter 300 --batch 4 --log_every 1 --sample_every 5 --save_every 20").ok().text
-    )
+    often = "--iter 300 --batch 4 --log_every 1 --sample_every 5 --save_every 20"
+    text = jobs.run(jobs.edited(script, (loop, loop + probe)), "demo", flags, often).ok().text
     early, late = map(int, re.findall(r"RSS (\d+)", text))
     assert late - early < 4e6
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="--compile needs a C++ compiler")
 def test_compile_leaves_a_plain_checkpoint(jobs):
-    """The tracing is real. Generating C++ would take a minute, so that back end is left out."""
-    script = jobs.edited("train_vqvae.py", ("model.compile()", "model.compile(backend='aot_eager', fullgraph=True)"))
-    train(jobs, "run", "--compile --iter 2", script=script)
-    assert_close(train(jobs, "run", "--iter 3"), train(jobs, "plain", "--iter 3"))
+    script = jobs.edited("train_vqvae.py", ("model.compile()", "model.compile(fullgraph=True)"))
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(jobs.cwd / "compiled"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    jobs.run(script, "demo", TINY, "--n_res_block 0 --out run --compile --iter 2", env=env).ok()
+    assert any(jobs.cwd.glob("compiled/**/*.so"))
+    assert_close(train(jobs, "run", "--iter 3"), train(jobs, "plain", "--n_res_block 0 --iter 3"))
     jobs.run("sample.py", "--ckpt run/checkpoint/000002.pt --input demo out.jpg").ok()
 
 
 def test_tensorboard_and_wandb(jobs):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     pytest.importorskip("wandb")
+    train(jobs, "run", "--iter 2")  # TensorBoard gets these rows too
     train(jobs, "run", "--iter 4 --tensorboard --wandb")
     board = events.EventAccumulator(str(jobs.cwd / "run/tensorboard")).Reload()
     assert [x.value for x in board.Scalars("mse")] == pytest.approx([row["mse"] for row in losses(jobs.cwd / "run")])
@@ -307,3 +313,35 @@ def test_bulk_sampling_waits_for_a_slow_rank(jobs, pictures):
     flags = ["--ckpt", checkpoint, "--batch 1 --timeout 4 --input", pictures(names=14), "out"]
     jobs.run(jobs.edited("sample.py", ("    _main()", slow)), flags, ranks=2).ok()
     assert len(os.listdir(jobs.cwd / "out")) == 14
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train_vqvae.py --epoch 1e308",
+        "train_vqvae.py --kimg inf",
+        "train_vqvae.py --batch 1000000000000",
+        "train_vqvae.py --lr nan",
+        "train_gan.py --n_mlp 1000000000",
+        "train_magvit.py --channel 1000000000000",
+        "train_transformer.py --depth 1000000000",
+        "train_pixelsnail.py --time_limit 1e300",
+        "sample.py --fps 1e-9",
+        "sample.py --seeds 0-99999999999",
+    ],
+)
+def test_flags_have_bounds(jobs, command):
+    script, flag, value = command.split()
+    jobs.run(script, flag, value).refused(flag, "expected", value)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_data_that_fits_is_decoded_once_and_gives_the_same_bits(jobs, pictures, workers):
+    pictures(names=4, size=(20, 30))
+    note = "    decode = media.decode\n    media.decode = lambda *x: print('decoded\\n', end='') or decode(*x)\n"
+    script = jobs.edited("train_vqvae.py", ("    cap = 2**21", f"    import media\n{note}    cap = 2**21"))
+    flags = [TINY, "--mirror --iter 10 --workers", workers]
+    runs = {"kept": "", "plain": "--decoded_gb 1e-6", "random": "--crop random"}
+    texts = {out: jobs.run(script, "data", flags, own.split(), "--out", out).ok().text for out, own in runs.items()}
+    assert texts["kept"].count("decoded\n") < 20 < 120 <= min(texts[x].count("decoded\n") for x in ("plain", "random"))
+    assert_same_bits(*(jobs.cwd / out / "checkpoint/000010.pt" for out in ("kept", "plain")))
