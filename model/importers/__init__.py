@@ -29,7 +29,7 @@ _GAN_FLAGS = (
 # How to tell each file that torch saved, and how to convert it.
 _IMPORTERS: list[tuple[Callable[[Any], bool], Callable[[Any, Path], dict[str, Any]]]] = [
     (lambda file: isinstance(file, dict) and isinstance(file.get("format"), int) and "kind" in file, lambda x, _: x),
-    (is_upstream_vqvae, lambda file, _: _imported("vqvae", *import_vqvae(file))),
+    (is_upstream_vqvae, lambda file, path: _from_vqvae(file, path)),
     (is_upstream_prior, lambda file, _: _imported("pixelsnail", *import_upstream_prior(file))),
     (is_rosinality, lambda file, path: _from_gan(from_rosinality(file), path)),
 ]
@@ -70,10 +70,19 @@ def _imported(kind: str, config: Any, weights: dict[str, Any]) -> dict[str, Any]
     return header | {"architecture": asdict(config), "state": {"model": weights}}
 
 
+def _from_vqvae(content: Any, path: Path) -> dict[str, Any]:
+    note = (
+        f"{path} is in torch's format from before July 2020, and upstream changed its residual block in January 2021. "
+        "So it most likely needs --old_relu."
+    )
+    return _imported("vqvae", *import_vqvae(content)) | {"notes": [] if zipfile.is_zipfile(path) else [note]}
+
+
 def _from_gan(gan: ImportedGAN, path: Path) -> dict[str, Any]:
     parts = ("g", "d", "g_ema", "g_optim", "d_optim")
     state = {name: getattr(gan, name) for name in parts if getattr(gan, name) is not None}
     file = _imported("gan", gan.config, {}) | {"state": state, "notes": [f"{path}: {note}" for note in gan.notes]}
+    file |= {"data": {"path": gan.data_path}} if gan.data_path else {}
     if len(state) == len(parts):
         flags = {name: gan.args[name] for name in _GAN_FLAGS if isinstance(gan.args.get(name), int | float)}
         step = int(path.stem) if path.stem.isdecimal() else 0  # upstream keeps it in the name alone

@@ -18,6 +18,8 @@ from . import stylegan2_keys as keys
 from .stylegan2 import Foreign, ImportedGAN, assemble, is_our_blur, probability
 from .unpickle import unpickle
 
+UNTRAINED = "D_untrained"  # the name of a discriminator that our export holds only because their loader demands one
+
 _MAX_FILE_BYTES = 2 << 30  # a snapshot at 1024 pixels has 0.4 GB
 _MAX_ENTRIES = 2000  # modules or tensors of one network; it has about 200 of each
 _MAX_NAME = 200
@@ -73,7 +75,7 @@ def _import(content: Any, file_size: int) -> ImportedGAN:
     networks: dict[str, Foreign] = {}
     notes, mbstd, multiplier = [], None, None
     for name in ("G_ema", "G", "D"):
-        if (source := content.get(name)) is None:
+        if (source := content.get(name)) is None or source.get("name") == UNTRAINED:
             continue
         try:
             read = _tensorflow_network if "variables" in source else _pytorch_network
@@ -93,6 +95,8 @@ def _import(content: Any, file_size: int) -> ImportedGAN:
     gan = assemble(networks, multiplier)
     gan.mbstd = mbstd
     gan.notes += notes
+    if isinstance(data := content.get("training_set_kwargs"), dict) and isinstance(data.get("path"), str):
+        gan.data_path = data["path"]
     if content.get("augment_pipe") is not None:
         gan.ada_p = probability(_Copier(file_size)(_unpack(content["augment_pipe"]["state"]["_buffers"]["p"])))
     return gan
@@ -167,11 +171,13 @@ def _tensorflow_network(root: dict[str, Any], is_d: bool, file_size: int) -> tup
     base = 2 * _number(options.get("fmap_base", 16384))  # theirs is counted at two pixels
     if not is_d:
         settings["lr_mlp"] = _number(options.get("mapping_lrmul", 0.01))
-        return Foreign(tensors, keys.tensorflow_generator(tensors), settings), None, base
+        depths = keys.count_levels(tensors, r"synthesis/(\d+)x"), keys.count(tensors, r"mapping/Dense(\d+)")
+        return Foreign(tensors, keys.tensorflow_generator(*depths), settings), None, base
     if "Mapping0/weight" in tensors:
         settings["d_lr_mlp"] = _number(options.get("mapping_lrmul", 0.1))
     group = options.get("mbstd_group_size", 4 if root.get("build_func_name") == "D_stylegan2" else None)
-    return Foreign(tensors, keys.tensorflow_discriminator(tensors), settings), group, base
+    depths = keys.count_levels(tensors, r"(\d+)x"), keys.count(tensors, r"Mapping(\d+)")
+    return Foreign(tensors, keys.tensorflow_discriminator(*depths), settings), group, base
 
 
 def _from_tensorflow(name: str, tensor: Tensor) -> Tensor:

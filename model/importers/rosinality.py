@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ops.styled import blur_kernel
-from ..stylegan2 import Generator
+from ..stylegan2 import Discriminator, Generator
 from ..stylegan2_config import GANConfig, level_widths
 from . import stylegan2_keys as keys
 from .stylegan2 import Foreign, ImportedGAN, assemble, fitted, is_our_blur, probability, skeleton
@@ -92,6 +92,18 @@ def to_rosinality(generator: Generator) -> dict[str, Any]:
         state[f"convs.{2 * index}.conv.blur.kernel"] = blur_kernel() * 4
         state[f"to_rgbs.{index}.upsample.kernel"] = blur_kernel() * 4
     return {"g_ema": state, "latent_avg": ours["w_avg"]}
+
+
+def discriminator_to_rosinality(d: Discriminator) -> dict[str, Tensor]:
+    """The checkpoint's `d`, for a GAN whose generator fits."""
+    config, ours = d.config, d.state_dict()
+    if config.d_arch != "resnet":
+        raise ValueError("this discriminator does not fit rosinality's layout: it has no skip connections")
+    if config.conv_clamp is not None:
+        warnings.warn(f"rosinality's Discriminator lacks this one's clamp of {config.conv_clamp:g}", stacklevel=2)
+    state = {theirs: ours[key].contiguous() for key, theirs in keys.rosinality_discriminator(config.n_level).items()}
+    blurs = (f"convs.{block}.{branch}.0.kernel" for block in range(1, config.n_level) for branch in ("conv2", "skip"))
+    return state | {key: blur_kernel() for key in blurs}
 
 
 def _network(part: str, state: Any) -> Foreign:

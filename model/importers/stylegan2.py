@@ -33,6 +33,7 @@ class ImportedGAN:
     ada_p: float | None = None
     mbstd: int | None = None  # also None where the whole batch was one group
     args: dict[str, Any] = field(default_factory=dict)  # the flags of the run that wrote it
+    data_path: str | None = None  # where that run found its data
     notes: list[str] = field(default_factory=list)  # what was made up or left out, to tell the user
 
 

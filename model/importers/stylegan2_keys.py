@@ -38,7 +38,7 @@ def rosinality_discriminator(n_level: int) -> dict[str, str]:
 def nvlabs_generator(keys: Collection[str]) -> dict[str, str]:
     n_level = count_levels(keys, r"synthesis\.b(\d+)\.")
     table = {"w_avg": "mapping.w_avg", "synthesis.const": "synthesis.b4.const"}
-    table |= _mapping(keys, "mapping.embed", "mapping.fc", ".")
+    table |= _mapping(count(keys, r"mapping\.fc(\d+)"), "mapping.embed", "mapping.fc", ".")
     for ours, level in _styled_convs(n_level):
         theirs = f"synthesis.b{4 << level}.{'conv0' if ours.endswith('up') else 'conv1'}."
         table |= _styled(ours, theirs, "weight", "bias", "affine.")
@@ -57,13 +57,12 @@ def nvlabs_discriminator(keys: Collection[str]) -> dict[str, str]:
         table |= _affine(ours + "conv", theirs + "conv0.") | _affine(ours + "down", theirs + "conv1.")
         table[ours + "skip.weight"] = theirs + "skip.weight"
     table |= _affine("conv", "b4.conv.") | _affine("dense", "b4.fc.") | _affine("out", "b4.out.")
-    return table | _mapping(keys, "mapping.embed", "mapping.fc", ".")
+    return table | _mapping(count(keys, r"mapping\.fc(\d+)"), "mapping.embed", "mapping.fc", ".")
 
 
-def tensorflow_generator(keys: Collection[str]) -> dict[str, str]:
-    n_level = count_levels(keys, r"synthesis/(\d+)x")
+def tensorflow_generator(n_level: int, n_mlp: int) -> dict[str, str]:
     table = {"w_avg": "dlatent_avg", "synthesis.const": "synthesis/4x4/Const/const"}
-    table |= _mapping(keys, "mapping/LabelEmbed", "mapping/Dense", "/")
+    table |= _mapping(n_mlp, "mapping/LabelEmbed", "mapping/Dense", "/")
     for index, (ours, level) in enumerate(_styled_convs(n_level)):
         layer = "Conv" if level == 0 else "Conv0_up" if ours.endswith("up") else "Conv1"
         theirs = f"synthesis/{_scope(level)}{layer}/"
@@ -75,15 +74,14 @@ def tensorflow_generator(keys: Collection[str]) -> dict[str, str]:
     return table
 
 
-def tensorflow_discriminator(keys: Collection[str]) -> dict[str, str]:
-    n_level = count_levels(keys, r"(\d+)x")
+def tensorflow_discriminator(n_level: int, n_mlp: int) -> dict[str, str]:
     table = _affine(f"from_image.{n_level - 1}", _scope(n_level - 1) + "FromRGB/")
     for level in range(1, n_level):
         ours, theirs = f"blocks.{level}.", _scope(level)
         table |= _affine(ours + "conv", theirs + "Conv0/") | _affine(ours + "down", theirs + "Conv1_down/")
         table[ours + "skip.weight"] = theirs + "Skip/weight"
     table |= _affine("conv", "4x4/Conv/") | _affine("dense", "4x4/Dense0/") | _affine("out", "Output/")
-    return table | _mapping(keys, "LabelEmbed", "Mapping", "/")
+    return table | _mapping(n_mlp, "LabelEmbed", "Mapping", "/")
 
 
 def count(keys: Collection[str], pattern: str) -> int:
@@ -109,9 +107,9 @@ def _styled(ours: str, prefix: str, weight: str, bias: str, style: str) -> dict[
     return _affine(ours, prefix, weight, bias) | _affine(f"{ours}.style", prefix + style)
 
 
-def _mapping(keys: Collection[str], embed: str, layer: str, separator: str) -> dict[str, str]:
+def _mapping(depth: int, embed: str, layer: str, separator: str) -> dict[str, str]:
     table = _affine("mapping.embed", embed + separator)
-    for index in range(count(keys, re.escape(layer) + r"(\d+)")):
+    for index in range(depth):
         table |= _affine(f"mapping.layers.{index}", f"{layer}{index}{separator}")
     return table
 

@@ -1,4 +1,4 @@
-"""Reads the bare state dicts that rosinality/vq-vae-2-pytorch saves."""
+"""To and from the bare state dicts that rosinality/vq-vae-2-pytorch saves."""
 
 import re
 from typing import Any
@@ -58,3 +58,13 @@ def import_vqvae(file: dict[str, Tensor]) -> tuple[VQVAEConfig, dict[str, Tensor
         if tensor.shape != state[key].shape:
             raise ValueError(f"{names[key]} has the shape {list(file[names[key]].shape)}, which does not fit the rest")
     return config, state
+
+
+def export_vqvae(network: VQVAE) -> dict[str, Tensor]:
+    """The state dict of upstream's class, or a ValueError if that would compute other pictures."""
+    config, names = network.config, _names(network.config.n_res_block)
+    if config.quantizer != "vq" or config.old_relu:
+        has = "the older residual block" if config.quantizer == "vq" else f"the quantizer {config.quantizer}"
+        raise ValueError(f"this VQ-VAE does not fit rosinality's layout: it has {has}, which upstream's class lacks")
+    state = {names[key]: tensor.detach().cpu() for key, tensor in network.state_dict().items()}
+    return {key: (tensor.t() if "embed" in key else tensor).contiguous() for key, tensor in state.items()}
