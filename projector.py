@@ -7,11 +7,13 @@ Example: python projector.py --ckpt GAN.pt --w_plus --progress gif face.png more
 """
 
 import math
+import os
 from argparse import Namespace
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset
@@ -27,14 +29,14 @@ from distributed.checkpoint import on_cpu, replacing
 from errors import UserError, import_extra
 from model import Generator, psnr
 from model.tokenizer import digest, tokenizer_id
-from runtime.console import counted
+from runtime.console import counted, some
 from runtime.seeds import derive
 from runtime.work import check_readable, measuring
 from sampling.draw import choose_label
 from sampling.output import claim_folder, keep_apart
 from scoring.features import Distance
 from scoring.networks import load_distance
-from scoring.projection import Search, centre_and_spread, project
+from scoring.projection import Latents, Search, centre_and_spread, project
 from scoring.statistics import describe
 from sources.base import numbered
 from training import flags
@@ -50,24 +52,36 @@ class _Task(NamedTuple):
     record: dict[str, Any]  # all that the result depends on, which is saved with it
 
 
+def _own_label(data: Pictures, index: int, model: Trained) -> int | list[float]:
+    """A picture's label in its data, or else the class that one of its folders names."""
+    names, record, own = model.classes, model.file.get("data", {}), data.label(index)
+    subject = f"{data.name(index)} in {data}"
+    if isinstance(own, list) and len(own) == len(names):
+        return own
+    if isinstance(own, list) or record.get("vectors"):
+        raise UserError(
+            f"{model} takes a vector of {len(names)} numbers, and {subject} has no such label. Give --label, or a "
+            "dataset.json with such vectors."
+        )
+    # To a dataset, a folder that holds all of its pictures is no class.
+    folders = Path(Path(str(data)).resolve().name, data.name(index)).parent.parts[::-1]
+    seen = [names[number] for number in record.get("used") or range(len(names))]
+    found = [name for name in ([data.classes[own]] if data.classes else folders) if name in names]
+    if not found or found[0] not in seen:
+        fault = f"is {found[0]}, which had no data in training" if found else "is not known"
+        raise UserError(
+            f"{model} is conditional, and the class of {subject} {fault}. Give --label, or give folders that are "
+            f"named after the classes: {some(seen)}."
+        )
+    return names.index(found[0])
+
+
 def _labels(label: str | None, sets: list[Pictures], model: Trained) -> list[Any]:
-    """Each picture's class: `--label`, or else the name of its folder."""
-    if label is not None or not (names := model.classes):
-        return [choose_label(label, model)] * sum(map(len, sets))
-    labels: list[int | None] = []
-    for data in sets:
-        for n in range(len(data)):
-            # To a dataset, a folder that holds all of its pictures is no class.
-            folders = Path(Path(str(data)).resolve().name, data.name(n)).parent.parts[::-1]
-            own = data.label(n)
-            found = [] if isinstance(own, list) else [data.classes[own]] if data.classes else list(folders)
-            if (name := next((name for name in found if name in names), None)) is None:
-                raise UserError(
-                    f"{model} is conditional, and the class of {data.name(n)} in {data} is not known. Give "
-                    f"--label, or give folders that are named after the classes: {', '.join(names[:20])}."
-                )
-            labels.append(names.index(name))
-    return labels
+    if label is not None or not model.classes:
+        labels = [choose_label(label, model)] * sum(map(len, sets))
+    else:
+        labels = [_own_label(data, n, model) for data in sets for n in range(len(data))]
+    return [tuple(x) if isinstance(x, list) else x for x in labels]  # they serve as keys
 
 
 def _earlier_score(args: Namespace, task: _Task) -> float | None:
@@ -94,13 +108,17 @@ def _project(
     # Seeded by the picture itself, so that neither its place nor its company matters.
     streams = [torch.Generator(args.device).manual_seed(derive(args.seed, task.record["target"])) for task in tasks]
     search, frames = Search(**tasks[0].record["search"]), []
+
+    def draw(found: Latents) -> Tensor:
+        return g.synthesis(found.w, "stored" if args.layout else found.noise)  # NVlabs' file keeps no noise
+
     steps = project(g, targets, [starts[task.record["label"]] for task in tasks], streams, distance, search)
     for step, found in enumerate(counted(steps, bar)):
         if args.progress and step % math.ceil(args.step / _FRAMES) == 0:
-            frames.append(media.to_uint8(g.synthesis(*found)).cpu())
+            frames.append(media.to_uint8(draw(found)).cpu())
 
     with measuring(args.device):  # as sample.py will draw them
-        images = g.synthesis(*found)
+        images = draw(found)
     if not images.isfinite().all():
         raise UserError(f"the projection of {tasks[0].name} or its batch is not finite. Try a smaller --lr.")
     scores = psnr(images, targets).tolist()
@@ -111,6 +129,11 @@ def _project(
             beside = (torch.cat([targets[n].cpu(), picture], 2) for picture in pictures)
             with dist.extra_time():
                 video.save_video(beside, file.with_suffix(f".{args.progress}"), fps=15)
+        if args.layout:
+            media.save_image(targets[n], file.with_name("target.png"))
+            with replacing(file.with_name("projected_w.npz")) as stream:
+                np.savez(stream, w=found.w[n].expand(1, g.config.n_style, -1).cpu().numpy())
+            continue
         latents = {"latent": found.w[n].clone(), "noise": [layer[n : n + 1].clone() for layer in found.noise]}
         with replacing(file) as stream:  # last, since it says that the picture is done
             torch.save(on_cpu({name: latents | record | {"psnr": scores[n]}}), stream)
@@ -124,13 +147,14 @@ def _make_parser() -> flags.Parser:
     add("--ckpt", required=True, metavar="FILE", help="the GAN, ours or upstream's")
     add("--state", metavar="NAME", help="which saved weights to use (default: the averaged ones)")
     add("--out", metavar="DIR", default="projected", help="the folder to write")
-    add("--label", "--class", help="for a conditional GAN, a name or number (default: each picture's folder)")
+    add("--label", "--class", help="a class by name or number, or a vector as in 4,20 (default: each picture's own)")
     add("--progress", choices=("gif", "webp", "mp4"), help="also write each search as an animation")
+    add("--layout", choices=["nvlabs"], help="for one picture: write target.png, proj.png and projected_w.npz")
     add("--size", type=flags.size, help="pixels; only checked, since it is read from the file")
 
     add = parser.add_argument_group("the search").add_argument
     add("--w_plus", action="store_true", help="a w for each layer: closer, but less fit for editing")
-    add("--step", type=flags.positive, default=1000, help="steps of Adam")
+    add("--step", type=flags.samples, default=1000, help="steps of Adam")
     add("--lr", type=flags.rate, default=0.1, help="learning rate")
     add("--lr_rampup", type=flags.fraction, default=0.05, help="share of the steps over which it rises")
     add("--lr_rampdown", type=flags.fraction, default=0.25, help="share of the steps over which it falls")
@@ -168,8 +192,12 @@ def _main() -> None:
     for data in sets:
         check_readable(data)
     names, labels = [data.name(n) for data in sets for n in range(len(data))], _labels(args.label, sets, model)
-    files = [Path(args.out, f"{numbered(n, len(names), name)}.pt") for n, name in enumerate(names)]
-    claim_folder(args.out, [file.stem for file in files])
+    stems = ["proj"] if args.layout else [numbered(n, len(names), name) for n, name in enumerate(names)]
+    files = [Path(args.out, f"{stem}.pt") for stem in stems]
+    if len(names) > len(stems):
+        raise UserError(f"--layout nvlabs has room for one picture, and these are {len(names)}. Give one, or drop it.")
+    if not args.layout or os.path.isfile(args.out):  # NVlabs' script shares its folder, and replaces its own files
+        claim_folder(args.out, stems)
 
     distance = load_distance(args.perceptual, args.device)
     if args.noise_regularize is None:  # upstream's weight would freeze a small picture's noise (docs/projection.md)
@@ -184,7 +212,7 @@ def _main() -> None:
         for indices, (targets, _) in training.read_in_order(ConcatDataset(sets), batch, args.device, args.workers):
             own = [{"label": labels[n], "target": digest([media.to_uint8(x)])} for n, x in zip(indices, targets)]
             tasks = [_Task(names[n], files[n], shared | x | {"seed": args.seed}) for n, x in zip(indices, own)]
-            earlier = [score for task in tasks if (score := _earlier_score(args, task)) is not None]
+            earlier = [x for task in tasks if not args.layout and (x := _earlier_score(args, task)) is not None]
             if len(earlier) == len(tasks):
                 scores, skipped = scores + earlier, skipped + len(tasks)
                 bar.update(args.step)
@@ -193,7 +221,8 @@ def _main() -> None:
 
     ranks = dist.all_gather((scores, skipped))
     scores, skipped = [score for own, _ in ranks for score in own], sum(count for _, count in ranks)
-    again = training.command_line("sample", "--ckpt", args.ckpt, "--latents", args.out, "again.png")
+    saved = Path(args.out, "projected_w.npz") if args.layout else args.out
+    again = training.command_line("sample", "--ckpt", args.ckpt, "--latents", saved, "again.png")
     training.notice(
         f"Projected {len(scores)} pictures into {args.out}" + (f", {skipped} of them earlier" if skipped else "") + ". "
         f"Mean PSNR {sum(scores) / len(scores):.2f} dB, the lowest {min(scores):.2f}.\nTo draw them again:\n  {again}"

@@ -12,12 +12,15 @@ Examples:
   python sample.py --ckpt TRANSFORMER.pt --input clip.mp4 --keep_frames 5 --frames 33 out.mp4
 """
 
+import os
+
 import training
 from errors import UserError
 from runtime.work import Work, measuring
 from sampling.complete import Complete
 from sampling.draw import Draw
 from sampling.gan import Edit, Grid, Mixing, Walk
+from sampling.layouts import NVlabsMixing, NVlabsPictures, RosinalityEdit, RosinalityPictures
 from sampling.models import Models
 from sampling.reconstruct import Reconstruct
 from sampling.way import Way, add_flags, from_flags
@@ -25,7 +28,9 @@ from training import flags
 
 __all__: list[str] = []
 
-WAYS: list[type[Way]] = [Reconstruct, Mixing, Walk, Edit, Grid, Complete, Draw]  # the first that suits is taken
+_UPSTREAMS = [NVlabsMixing, NVlabsPictures, RosinalityEdit, RosinalityPictures]
+# The first that suits is taken.
+WAYS: list[type[Way]] = [Reconstruct, *_UPSTREAMS, Mixing, Walk, Edit, Grid, Complete, Draw]
 
 
 @training.command
@@ -36,6 +41,8 @@ def _main() -> None:
     headings = add_flags(parser, reversed(WAYS))
     parser.add_launch_flags(batch=16)
     args = parser.parse_args()
+    if args.out.endswith(".pt") and not os.path.isdir(args.out):  # from the parser, as it may be upstream's command
+        parser.error(f"OUT is {args.out}, and must be a picture, an animation or a folder. Give a model with --ckpt")
     if not (files := from_flags(Models, args)).given:
         raise UserError("give --ckpt FILE, or --top and --bottom with their --vqvae (see sample.py --help)")
     device = training.join(args)

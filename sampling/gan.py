@@ -1,6 +1,7 @@
 """Pictures from a GAN: by seed, from saved latents, as a style-mixing grid, or as a walk through w."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,10 @@ from .way import flag
 _STOPS = (-1, -0.5, 0, 0.5, 1)  # along a direction, in units of --degree
 
 
+def _seeds_or_paths(text: str) -> list[int] | tuple[str, ...]:
+    return flags.ranges(text) if re.fullmatch(r"[\d\s,-]*", text) else flags.list_of(str)(text)
+
+
 @dataclass(kw_only=True)
 class Painted(Seeded):
     """A GAN."""
@@ -38,12 +43,18 @@ class Painted(Seeded):
     )
     channel_multiplier: float | None = flag("only checked: it is read from the file", type=flags.rate)
 
+    @property
+    def seeded(self) -> bool:
+        """Whether any point comes from a seed."""
+        return not self.latents
+
     def suits(self, model: Trained) -> bool:
         return isinstance(model.network, Generator)
 
     def idle(self, model: Trained) -> Iterable[tuple[str, object, str]]:
         yield from super().idle(model)
-        yield "seeds n_sample label truncation truncation_mean", self.latents, "to --latents"
+        yield "seeds n_sample", self.latents, "to --latents"
+        yield "label truncation truncation_mean", not self.seeded, "to --latents"
         yield "format", True, "to a GAN's pictures"
         yield "fps", not isinstance(self, Walk), "without --interpolate"
 
@@ -96,12 +107,16 @@ class Grid(Painted):
 
     def idle(self, model: Trained) -> Iterable[tuple[str, object, str]]:
         yield from super().idle(model)
-        yield "pics", self.seeds or self.n_sample, "beside --seeds or --n_sample"
+        yield "pics", self.seeds or self.n_sample or self.latents, "beside --seeds, --n_sample or --latents"
+
+    def whole_pictures(self) -> Sequence[int]:
+        seeds = self.chosen_seeds(self.pics * self.sample if self.pics else 16)
+        if len(seeds) % self.sample:
+            raise UserError(f"--sample {self.sample} must divide the number of seeds, {len(seeds)}.")
+        return seeds
 
     def write(self, model: Trained, work: Work) -> None:
-        each, seeds = self.sample, self.chosen_seeds(self.pics * self.sample if self.pics else 16)
-        if len(seeds) % each:
-            raise UserError(f"--sample {each} must divide the number of seeds, {len(seeds)}.")
+        each, seeds = self.sample, self.whole_pictures()
         labels, output = self.labels(model, seeds), Output(self.out, seed_stems(seeds[::each]))
         options = self.options(model) | {"noise": "stored" if self.noise == "const" else self.noise}
         for part in work.deal(len(seeds) // each, "samples", max(1, work.batch // each)):
@@ -117,10 +132,16 @@ class Mixing(Painted):
 
     title = "style mixing"
 
-    mix: list[int] | None = flag("a grid with these seeds as its columns", type=flags.ranges, metavar="SEEDS")
+    mix: list[int] | tuple[str, ...] | None = flag(
+        "a grid with these seeds, or saved latents, as its columns", type=_seeds_or_paths, metavar="SEEDS"
+    )
     mix_layers: list[int] | None = flag(
         "the layers that they give, as in 0-3 (default: the first half)", type=flags.ranges
     )
+
+    @property
+    def seeded(self) -> bool:
+        return super().seeded or isinstance(self.mix, list)
 
     def suits(self, model: Trained) -> bool:
         return super().suits(model) and bool(self.mix)
@@ -129,25 +150,30 @@ class Mixing(Painted):
         yield from super().idle(model)
         yield "columns", True, "with --mix"
 
-    def write(self, model: Trained, work: Work) -> None:
-        """A cell is its row's picture with its column's layers."""
+    def cells(self, model: Trained, layers: Sequence[int]) -> tuple[list[Point], list[Point], list[Point]]:
+        """The rows, the columns, and the grid with its margins. A cell is its row's point with its column's layers."""
         g, n_style = model.network, model.network.config.n_style
-        layers = self.mix_layers or list(range(n_style // 2))
         if max(layers) >= n_style:
             raise UserError(f"--mix_layers {max(layers)}: this generator has layers 0 to {n_style - 1}.")
-        rows, columns = self.points(model), self.points(model, self.mix)
+        rows = self.points(model)
+        columns = saved_points(self.mix, g, "--mix") if isinstance(self.mix, tuple) else self.points(model, self.mix)
 
         def load(row: Point, column: Point) -> list[Tensor]:
             w, *noise = row.load()
             w = w.clone()
-            w[:, layers] = column.load()[0][:, layers]
+            w[:, list(layers)] = column.load()[0][:, list(layers)]
             return [w, *noise]
 
-        pairs = list(itertools.product([None, *rows], [None, *columns]))
-        names = ["-".join("only" if x is None else x.short_name for x in pair) for pair in pairs]
-        output = Output(self.out, [numbered(n, len(pairs), f"{name}.png") for n, name in enumerate(names)], blank=0)
+        pairs = itertools.product([None, *rows], [None, *columns])
         cells = [(row or column or rows[0], column or row or rows[0]) for row, column in pairs]
-        self.fill(output, g, [row._replace(load=partial(load, row, column)) for row, column in cells], work)
+        return rows, columns, [row._replace(load=partial(load, row, column)) for row, column in cells]
+
+    def write(self, model: Trained, work: Work) -> None:
+        rows, columns, cells = self.cells(model, self.mix_layers or range(model.network.config.n_style // 2))
+        pairs = itertools.product([None, *rows], [None, *columns])
+        names = ["-".join("only" if x is None else x.short_name for x in pair) for pair in pairs]
+        output = Output(self.out, [numbered(n, len(cells), f"{name}.png") for n, name in enumerate(names)], blank=0)
+        self.fill(output, model.network, cells, work)
         output.finish(len(columns) + 1)
 
 
@@ -158,22 +184,24 @@ class Edit(Painted):
     title = "--latents and --direction"
 
     direction: list[int] | None = flag("move along these, as in 0-2; 0 is the strongest", type=flags.ranges)
-    degree: float = flag("how far, either way, in w's own units", 5.0, type=flags.rate)
+    degree: float = flag("how far, either way, in w's own units", 5.0, type=flags.real)
     direction_layers: list[int] | None = flag(
         "the layers to find them in and to move (default: all)", type=flags.ranges
     )
+    factors: str | None = flag("take the directions from rosinality's factor.pt", metavar="FILE")
 
     def suits(self, model: Trained) -> bool:
         return super().suits(model) and bool(self.latents or self.direction)
 
     def idle(self, model: Trained) -> Iterable[tuple[str, object, str]]:
         yield from super().idle(model)
-        yield "degree direction_layers", not self.direction, "without a direction, such as --direction 0"
+        yield "degree direction_layers factors", not self.direction, "without a direction, such as --direction 0"
 
     def edited(self, model: Trained, stops: Sequence[float]) -> list[Point]:
         if not self.direction:
             return self.points(model)
-        return moved(self.points(model), model.network, self.direction, self.direction_layers, self.degree, stops)
+        points, g = self.points(model), model.network
+        return moved(points, g, self.direction, self.direction_layers, self.degree, stops, self.factors)
 
     def write(self, model: Trained, work: Work) -> None:
         points = self.edited(model, _STOPS)

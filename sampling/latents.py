@@ -30,7 +30,7 @@ class Point(NamedTuple):
         return str(self.seed) if self.name.removeprefix("seed").isdecimal() else self.name
 
 
-def saved_points(paths: Sequence[str], g: Generator) -> list[Point]:
+def saved_points(paths: Sequence[str], g: Generator, flag: str = "--latents") -> list[Point]:
     """Every file is checked now and read again when it is drawn, so any number fit in memory."""
     read, own, points = functools.lru_cache(1)(_read), tokenizer_id(g.synthesis), list[Point]()
     config, stored = g.config, g.synthesis.stored_noise()
@@ -44,7 +44,7 @@ def saved_points(paths: Sequence[str], g: Generator) -> list[Point]:
     for path in map(Path, paths):
         files = sorted(x for x in path.iterdir() if x.suffix in (".pt", ".npz")) if path.is_dir() else [path]
         if not files:
-            raise UserError(f"--latents {path} holds no .pt or .npz file. Give the --out of projector.py.")
+            raise UserError(f"{flag} {path} holds no .pt or .npz file. Give the --out of projector.py.")
         for file in files:
             for name, entry in read(file).items():
                 fits = entry["latent"].shape in ((config.w_dim,), (config.n_style, config.w_dim))
@@ -90,17 +90,33 @@ def directions(generator: Generator, styles: Sequence[int]) -> Tensor:
     return (vectors * signs).to(generator.w_avg)
 
 
+def _saved_directions(path: str, g: Generator) -> Tensor:
+    """Those that rosinality's closed_form_factorization.py writes, one in each column."""
+    vectors = file.get("eigvec") if isinstance(file := dist.load_checkpoint(path), dict) else None
+    if not isinstance(vectors, Tensor) or vectors.dim() != 2:
+        raise UserError(f"{path} holds no `eigvec`. Give a file that closed_form_factorization.py wrote.")
+    if len(vectors) != g.config.w_dim:
+        raise UserError(f"{path} belongs to a generator of another shape. Give the --ckpt that made it.")
+    return vectors.detach().T.to(g.w_avg)
+
+
 def moved(
-    points: list[Point], g: Generator, numbers: list[int], layers: list[int] | None, far: float, stops: Sequence[float]
+    points: list[Point],
+    g: Generator,
+    numbers: list[int],
+    layers: list[int] | None,
+    far: float,
+    stops: Sequence[float],
+    factors: str | None = None,
 ) -> list[Point]:
     """Each point along each of the directions `numbers`, at each of `stops` times `far`."""
-    n_style, w_dim = g.config.n_style, g.config.w_dim
+    n_style = g.config.n_style
     layers = layers or list(range(n_style))
     if max(layers) >= n_style or min(layers) == n_style - 1:
         raise UserError(f"--direction_layers: give some of 0 to {n_style - 1}, and not the last alone.")
-    if max(numbers) >= w_dim:
-        raise UserError(f"--direction {max(numbers)}: this generator has directions 0 to {w_dim - 1}.")
-    vectors = directions(g, layers) * far
+    vectors = (_saved_directions(factors, g) if factors else directions(g, layers)) * far
+    if max(numbers) >= len(vectors):
+        raise UserError(f"--direction {max(numbers)}: this generator has directions 0 to {len(vectors) - 1}.")
 
     def load(start: Point, number: int, stop: float) -> list[Tensor]:
         w, *noise = start.load()

@@ -41,10 +41,12 @@ def _randn(shape: Sequence[int], streams: Sequence[torch.Generator]) -> Tensor:
 
 
 @torch.no_grad()
-def centre_and_spread(generator: Generator, label: int | None) -> tuple[Tensor, Tensor]:
-    """The mean w of a class, and the root of the mean squared distance from it."""
+def centre_and_spread(generator: Generator, label: int | Sequence[float] | None) -> tuple[Tensor, Tensor]:
+    """The mean w of a class or a label vector, and the root of the mean squared distance from it."""
     z = torch.randn(10_000, generator.config.latent, generator=torch.Generator().manual_seed(0)).to(generator.w_avg)
-    w = generator.mapping(z, None if label is None else torch.full((len(z),), label, device=z.device))
+    w = generator.mapping(
+        z, None if label is None else torch.tensor([label], device=z.device).repeat_interleave(len(z), 0)
+    )
     return w.mean(0), w.var(0, correction=0).sum().sqrt()
 
 
