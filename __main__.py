@@ -21,6 +21,7 @@ _SCRIPTS = (
     "prepare_data",
     "extract_code",
     "convert_weight",
+    "plot",
     "benchmark",
 )
 

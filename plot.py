@@ -1,0 +1,147 @@
+"""Draw the curves of runs side by side: a panel for each logged name, and a line for each run.
+
+A star marks the step of a run's best.pt. A long log is drawn as the means of equal stretches, within their range.
+
+Example: python plot.py runs/vqvae-photos runs/vqvae-photos-fsq curves.png
+"""
+
+import json
+import math
+import warnings
+from array import array
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import distributed as dist
+import training
+from distributed.checkpoint import replacing
+from errors import UserError, import_extra
+from runtime.console import some
+from training import flags
+
+__all__: list[str] = []
+
+_POINTS, _PANELS = 500, 100  # the most on a line, and in a picture
+_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
+_STYLE = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "axes.grid": True, "grid.alpha": 0.3}
+
+
+class _Log(NamedTuple):
+    name: str
+    curves: dict[str, np.ndarray]  # each [N, 2]: steps and values
+    best: int | None
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e100  # NaN is not, and sums must not overflow
+
+
+def _read(run: str) -> _Log:
+    path = Path(run) if Path(run).is_file() else Path(run, "log.jsonl")
+    pairs: dict[str, array] = defaultdict(lambda: array("d"))
+    try:
+        with open(path, "rb") as file:
+            for line in file:
+                with suppress(ValueError, RecursionError):  # a user's own line, or one that a kill cut short
+                    if isinstance(row := json.loads(line), dict) and _is_number(step := row.pop("step", None)):
+                        for name, value in row.items():
+                            if _is_number(value):
+                                pairs[name].extend((step, value))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Give the --out folder of a training run.") from error
+    if not pairs:
+        training.notice(f"warning: {path} has no logged step")
+    curves = {name: np.frombuffer(values).reshape(-1, 2) for name, values in pairs.items()}
+    return _Log(run, {name: x[x[:, 0].argsort(kind="stable")] for name, x in curves.items()}, _best_step(path.parent))
+
+
+def _best_step(run: Path) -> int | None:
+    try:
+        return dist.load_checkpoint(path)["step"] if (path := run / "checkpoint" / "best.pt").exists() else None
+    except (dist.CheckpointError, LookupError, TypeError):
+        training.notice(f"warning: the step of {path} cannot be read, so it is not marked")
+        return None
+
+
+def _plain(text: str) -> str:
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= 80 else f"...{text[-77:]}"
+
+
+def _panel(axes: Any, name: str, logs: list[_Log], styles: list[dict[str, Any]]) -> None:
+    drawn = []
+    for log, style in zip(logs, styles):
+        if (curve := log.curves.get(name)) is None:
+            continue
+        parts = np.array_split(curve, min(len(curve), _POINTS))
+        steps, values = np.stack([part.mean(0) for part in parts]).T
+        axes.plot(steps, values, marker="." if len(steps) < 30 else "", linewidth=1.2, **style)
+        if len(curve) > _POINTS:
+            low, high = zip(*((part[:, 1].min(), part[:, 1].max()) for part in parts))
+            axes.fill_between(steps, low, high, color=style["color"], alpha=0.2, linewidth=0)
+        if log.best is not None:
+            axes.plot(log.best, np.interp(log.best, steps, values), "*", color=style["color"], ms=12, mec="k", zorder=3)
+        drawn.append(values)
+    every = np.concatenate(drawn)
+    axes.set(title=_plain(name), xlabel="step")
+    if name != "images" and 0 < 50 * every.min() < every.max():  # or the first steps would flatten the rest
+        axes.set_yscale("log")
+
+
+def _figure(logs: list[_Log], names: list[str]) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    columns = math.ceil(math.sqrt(len(names)))
+    rows, labels = math.ceil(len(names) / columns), [_plain(log.name) for log in logs]
+    across = max(1, min(len(logs) + 1, int(50 * columns / (max(map(len, labels)) + 10))))
+    height = 2.8 * rows + 0.25 * math.ceil((len(logs) + 1) / across)
+    figure = Figure(figsize=(max(6, 4 * columns), height), layout="constrained")
+    styles: list[Any] = [
+        {"color": f"C{n % 10}", "linestyle": ("-", "--", ":", "-.")[n // 10 % 4]} for n in range(len(logs))
+    ]
+    for number, name in enumerate(names, 1):
+        _panel(figure.add_subplot(rows, columns, number), name, logs, styles)
+
+    keys = [Line2D([], [], **style) for style in styles]
+    if any(log.best is not None for log in logs):
+        keys, labels = [*keys, Line2D([], [], marker="*", color="w", ms=12, mec="k")], [*labels, "best.pt"]
+    legend = figure.legend(keys, ["run"] * len(keys), loc="outside upper center", ncols=across, frameon=False)
+    for text, label in zip(legend.get_texts(), labels):  # given at once, one with a leading underscore would be dropped
+        text.set_text(label)
+    return figure
+
+
+@training.command
+def _main() -> None:
+    parser = flags.Parser(__doc__)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="each run's folder, or its log.jsonl")
+    parser.add_argument("out", metavar="OUT", help="the picture to write: a .png, or an .svg or .pdf")
+    add = parser.add_argument_group("the panels").add_argument
+    add("--only", type=flags.list_of(str), metavar="NAMES", help="these names, as in mse,val_loss (default: all)")
+    args = parser.parse_intermixed_args()
+    if (suffix := Path(args.out).suffix.lower()) not in _FORMATS:
+        raise UserError(f"{args.out} is the last argument, so it is OUT, and must end in one of {', '.join(_FORMATS)}.")
+    if not dist.is_primary():
+        return
+    matplotlib = import_extra("matplotlib", "matplotlib", "plot.py")
+
+    logs = [_read(run) for run in args.runs]
+    if not (logged := list(dict.fromkeys(name for log in logs for name in log.curves))):
+        raise UserError(f"{some(args.runs)}: there is nothing to draw. Wait until a step has been logged.")
+    if unknown := [name for name in args.only or () if name not in logged]:
+        raise UserError(f"--only {unknown[0]}: no run has logged it. They have {some(logged, 50)}.")
+    if len(names := list(args.only or logged)) > _PANELS:
+        raise UserError(f"{len(names):,} names are too many for one picture. Choose up to {_PANELS} with --only.")
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), replacing(Path(args.out)) as file:
+        warnings.filterwarnings("ignore", "Glyph")  # a name's letter that the font lacks shows as a box
+        _figure(logs, names).savefig(file, format=suffix[1:], dpi=110)
+    training.notice(f"Wrote {args.out}")
+
+
+if __name__ == "__main__":
+    _main()
