@@ -1,5 +1,6 @@
 """projector.py, and what sample.py does with latents."""
 
+import json
 import re
 import shutil
 from dataclasses import asdict
@@ -146,6 +147,7 @@ def test_sample_moves_seeds_and_upstreams_latents_along_a_direction(jobs):
         ("projector.py", "in --size 32", ["--size", "16"]),
         ("projector.py", "gone.png", ["gone.png"]),
         ("projector.py", "in --label 0", ["without labels"]),
+        ("projector.py", "in --step 99999999999", ["--step"]),
         ("sample.py", "--latents gan.pt out.png", ["holds no latents"]),
         ("sample.py", "--latents wide.npz out.png", ["another shape"]),
         ("sample.py", "--latents in out.png", ["no .pt"]),
@@ -194,3 +196,35 @@ def test_upstreams_gan_gets_the_filter_that_scores_it_and_no_word_about_its_size
     torch.save(torch.load(jobs.cwd / "gan.pt") | {"upstream": True}, jobs.cwd / "gan.pt")
     assert open_model(jobs.cwd / "gan.pt", "cpu").fitting["resample"] == "lanczos"
     assert "size" not in capsys.readouterr().out.replace(str(jobs.cwd), "")
+
+
+def note_data(jobs, **record):
+    file = torch.load(jobs.cwd / "gan.pt")
+    torch.save(file | {"data": file["data"] | record}, jobs.cwd / "gan.pt")
+
+
+def test_vector_labels_come_from_the_flag_or_the_data(jobs):
+    save_gan(jobs, ("0", "1"))
+    note_data(jobs, vectors=[[1.0, 2.0]])
+    flags = ["--ckpt gan.pt --step 1 in", PIXELS]
+    jobs.run("projector.py", flags).refused("vector of 2", "--label")
+    (jobs.cwd / "in/dataset.json").write_text(json.dumps({"labels": [["0/a.png", [1, 2]], ["1/b.png", [3, -4]]]}))
+    for extra, wanted in (([], (3, -4)), ("--label 4,20", (4, 20))):
+        jobs.run("projector.py", flags, extra).ok()
+        assert torch.load(jobs.cwd / "projected/000001_b.pt")["1/b.png"]["label"] == wanted
+
+
+def test_a_class_that_had_no_data_is_refused(jobs):
+    save_gan(jobs, ("blue", "red"))
+    note_data(jobs, used=[0])
+    assert jobs.run("projector.py", "--ckpt gan.pt in").refused("red/b.png", "no data")
+
+
+def test_saved_latents_mix_as_their_seeds_do(jobs):
+    g = save_gan(jobs)
+    np.savez(jobs.cwd / "rows.npz", w=g.seeded_w([1, 2]).numpy())
+    np.savez(jobs.cwd / "columns.npz", w=g.seeded_w([3]).numpy())
+    ways = ["--seeds 1,2 --mix 3", "--seeds 1,2 --mix columns.npz", "--latents rows.npz --mix 3 --truncation 1"]
+    for n, way in enumerate(ways):
+        jobs.run("sample.py", "--ckpt gan.pt", way, f"grids/{n}.png").ok()
+    assert np.ptp(pictures(jobs.cwd / "grids"), axis=0).max() <= 1

@@ -6,6 +6,7 @@ import inspect
 import io
 import shlex
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
@@ -19,6 +20,8 @@ from distributed.report import PLUMBING, without_plumbing
 from errors import UserError
 from runtime.loader import WorkerDiedError
 
+from .flags import Parser
+
 ROOT = Path(__file__).resolve().parent.parent
 PLUMBING.update(str(ROOT / name) for name in ("training", "runtime", "sampling", "scoring", "sources"))
 
@@ -27,14 +30,17 @@ unfinished: list[Callable[[], None]] = []  # each saves the step at which a loop
 
 
 def command(main: Callable[[], None]) -> Callable[[], None]:
-    """Wraps a script's `main`: a user's mistake on any rank ends all ranks, with one message and no traceback."""
+    """Wraps a script's `main`: a user's mistake on any rank ends all ranks, with one message and no traceback.
+
+    If its parser refuses a command that is one of upstream's, `main` starts again with the translation.
+    """
 
     @functools.wraps(main)
     def wrapper() -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # any file name can be printed
         try:
-            return _to_the_end(main)
+            return _in_any_dialect(main)
         except WorkerDiedError as error:
             if job.watchdog is None or not job.watchdog.running:
                 raise
@@ -52,6 +58,20 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
         dist.abort(f"error: {message}")
 
     return wrapper
+
+
+def _in_any_dialect(main: Callable[[], None]) -> None:
+    try:
+        return _to_the_end(main)
+    except UserError as error:
+        *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+        if raiser.f_code is not Parser.error.__code__:
+            raise
+        from .upstream import translate  # it imports this module
+
+        if not translate(Path(sys.argv[0]).resolve(), raiser.f_locals["self"]):
+            raise
+    _to_the_end(main)
 
 
 def _to_the_end(main: Callable[[], None]) -> None:
@@ -102,8 +122,9 @@ def misuse(text: str) -> UserError:
 
 
 def command_line(script: str, *arguments: object) -> str:
-    """The command that runs another of our scripts from here, in a checkout or installed."""
+    """The command that runs one of our scripts from here, in a checkout or installed. A user's own has a full path."""
     installed = ROOT.parent.name.endswith("-packages")
     path = ROOT / f"{script}.py"
-    program = ["-m", "lockstep", script] if installed else [path.name if Path.cwd() == ROOT else str(path)]
+    name = path.name if Path.cwd() == path.parent else str(path)
+    program = ["-m", "lockstep", path.stem if path.parent == ROOT else name] if installed else [name]
     return shlex.join(["python", *program, *map(str, arguments)])
