@@ -2,7 +2,6 @@
 
 import math
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -81,13 +80,19 @@ class Keeper:
             raise UserError(f"rank {others[0]} finds other data at {args.path} or --val than rank 0. Copy it again.")
         before = resumed.get("data", now)
         with dist.extra_time():
-            if dist.is_primary() and self._start.mode == "folder" and not self.data.was(before["fingerprint"]):
+            if not dist.is_primary() or self._start.mode != "folder" or before["fingerprint"] == now["fingerprint"]:
+                return
+            if not self.data.was(before["fingerprint"], resumed):
                 example = self.data.difference(self.folder.listing)
                 raise UserError(
                     f"{args.out} belongs to other data: {before['length']} samples at {before['path']}, which differ "
                     f"from the {now['length']} now at {args.path}{f' ({example})' if example else ''}. Give a new "
                     f"--out; to build on this run, add --ckpt or --finetune {resumed['path']}."
                 )
+            notice(
+                f"{args.path} is unchanged, but the release that began this run read it in another way. The run goes "
+                f"on with {now['length']:,} samples, where it had {before['length']:,}."
+            )
 
     def describe(self, plan: Plan, total_steps: int) -> None:
         args, start, length = self._args, self._start, self.data.record["length"]
@@ -127,18 +132,16 @@ class Keeper:
             if self.log:
                 self.log.close()
 
-    def note_loss(self, step: int, scaled: Tensor, scale: float) -> None:
-        self.means.keep((step, scale), scaled, 1, drop_non_finite=False)
+    def note_loss(self, step: int, loss: Tensor, micro_batches: int) -> None:
+        self.means.keep((step, micro_batches), loss, 1, drop_non_finite=False)
 
     def _gather(self, step: int) -> None:
         """Bring the ranks' logged values together, and judge the steps since the last time."""
-        means, losses = self.means, defaultdict(list)
+        means = self.means
         if means.gather():  # some rank left its share of the validation data unread
             means.totals = {name: total for name, total in means.totals.items() if not str(name).startswith("val_")}
-        for number, scale in sorted(name for name in means.totals if isinstance(name, tuple)):
-            losses[number].append(means.totals.pop((number, scale))[0] / scale)
-        for number, parts in losses.items():
-            self.health.judge(number, sum(parts), number in self.skipped_steps)
+        for number, count in sorted(name for name in means.totals if isinstance(name, tuple)):
+            self.health.judge(number, means.totals.pop((number, count))[0] / count, number in self.skipped_steps)
         self.skipped_steps.clear()
         if self.health.diverged and not self._told:
             notice(f"warning: the loss has exploded, or updates keep being skipped. {self.way_back(step)}")
@@ -193,9 +196,8 @@ class Keeper:
         if rival is None:
             return
         assert self._held_out is not None
-        other = (
-            None if self._held_out.was(rival["run"]["val"], self._measure) else "--val has changed, or its measure has"
-        )
+        same = self._held_out.was(rival["run"]["val"], rival, self._measure)
+        other = None if same else "--val has changed, or its measure has"
         if why := other or measures_differ(rival["flags"], self._flags, dist.broadcast(self.scored_with)):
             self._best = math.inf
             if dist.is_primary():
