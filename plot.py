@@ -27,7 +27,7 @@ __all__: list[str] = []
 
 _POINTS, _PANELS = 500, 100  # the most on a line, and in a picture
 _FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
-_STYLE = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "axes.grid": True, "grid.alpha": 0.3}
+_STYLE = {"text.usetex": False, "font.size": 9, "axes.grid": True, "grid.alpha": 0.3}
 
 
 class _Log(NamedTuple):
@@ -87,8 +87,9 @@ def _panel(axes: Any, name: str, logs: list[_Log], styles: list[dict[str, Any]])
             axes.plot(log.best, np.interp(log.best, steps, values), "*", color=style["color"], ms=12, mec="k", zorder=3)
         drawn.append(values)
     every = np.concatenate(drawn)
-    axes.set(title=_plain(name), xlabel="step")
-    if name != "images" and 0 < 50 * every.min() < every.max():  # or the first steps would flatten the rest
+    axes.set_title(_plain(name), parse_math=False)
+    axes.set_xlabel("step")
+    if every.min() > 0 and every.max() > 10 * np.median(every):  # the first steps would flatten the rest
         axes.set_yscale("log")
 
 
@@ -105,14 +106,19 @@ def _figure(logs: list[_Log], names: list[str]) -> Any:
         {"color": f"C{n % 10}", "linestyle": ("-", "--", ":", "-.")[n // 10 % 4]} for n in range(len(logs))
     ]
     for number, name in enumerate(names, 1):
-        _panel(figure.add_subplot(rows, columns, number), name, logs, styles)
+        _panel(
+            figure.add_subplot(rows, columns, number, sharex=figure.axes[0] if figure.axes else None),
+            name,
+            logs,
+            styles,
+        )
 
     keys = [Line2D([], [], **style) for style in styles]
     if any(log.best is not None for log in logs):
         keys, labels = [*keys, Line2D([], [], marker="*", color="w", ms=12, mec="k")], [*labels, "best.pt"]
     legend = figure.legend(keys, ["run"] * len(keys), loc="outside upper center", ncols=across, frameon=False)
     for text, label in zip(legend.get_texts(), labels):  # given at once, one with a leading underscore would be dropped
-        text.set_text(label)
+        text.set(text=label, parse_math=False)
     return figure
 
 
