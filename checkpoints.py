@@ -171,7 +171,7 @@ def open_model(
             raise UserError(f"--old_relu does not apply to the {file['kind']} in {path}. Drop it.")
         if not (file.get("upstream") or architecture["old_relu"]):
             raise UserError(f"--old_relu contradicts {path}, which has the newer block. Drop the flag.")
-        changes["old_relu"] = True
+        changes["old_relu"], file["notes"] = True, []  # its one note would ask for the flag
     network, names = _build(file, state, **changes)
     if tokenizer and not isinstance(network, Tokenizer):
         raise UserError(f"the {file['kind']} in {path} is no tokenizer. Give one, such as a VQ-VAE or a MagViT.")
@@ -241,4 +241,5 @@ def open_tokenizer(
         raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
     if made_by:
         options["size"] = options.get("size") or tuple(made_by.get("size", ())) or None
+        options["old_relu"] = options.get("old_relu") or made_by.get("old_relu", False)
     return open_model(path, device, tokenizer=True, **options).that_made(made_by, subject)

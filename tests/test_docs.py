@@ -1,34 +1,53 @@
 """The manual says what the code does."""
 
 import re
+import shutil
 
 import pytest
 import test_ranks
-import test_train_gan
+import test_train_pixelsnail
 from jobs import ROOT, assert_same_bits
+from test_tools import FILES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RECIPES = re.findall(
-    r"^## ([^\n]+)\n(?:(?!^## ).)*?```diff\n--- (\S+)\n(.*?)```", (ROOT / "docs/editing.md").read_text(), re.S | re.M
+    r"^## ([^\n]+)\n(?:(?!^## ).)*?```diff\n(.*?)```", (ROOT / "docs/editing.md").read_text(), re.S | re.M
 )
 
 
-@pytest.mark.parametrize(("title", "script", "diff"), RECIPES, ids=[recipe[0] for recipe in RECIPES])
-def test_each_recipe_keeps_the_same_bits(jobs, title, script, diff):
-    def side(hunk, sign):
-        return "".join(line[1:] for line in hunk.splitlines(keepends=True) if line[0] in (" ", sign))
+def apply(diff, project):
+    """Returns the last file that it changes."""
+    for name, hunks in re.findall(r"^--- (\S+)\n(.*?)(?=^--- |\Z)", diff, re.S | re.M):
+        text = (project / name).read_text()
+        for hunk in hunks.split("@@\n"):
+            old, new = ("".join(x[1:] for x in hunk.splitlines(True) if x[0] in (" ", sign)) for sign in "-+")
+            assert text.count(old) == 1, old
+            text = text.replace(old, new)
+        (project / name).write_text(text)
+    return project / name
 
-    edited = jobs.edited(script, *((side(hunk, "-"), side(hunk, "+")) for hunk in diff.split("@@\n")))
-    train = test_train_gan.train if script == "train_gan.py" else test_ranks.train
-    one = train(jobs, "one", "--deterministic --iter 2", script=edited)
-    train(jobs, "two", "--deterministic --iter 1", script=edited, ranks=2)
-    assert_same_bits(one, train(jobs, "two", "--iter 2", script=edited, ranks=2))
+
+@pytest.mark.parametrize(("title", "diff"), RECIPES, ids=[recipe[0] for recipe in RECIPES])
+def test_each_recipe_works_and_keeps_the_same_bits(jobs, title, diff):
+    project = jobs.cwd / "project"
+    shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "runs", "tests", "docs", "build"))
+    script = apply(diff, project)
+    if script.name == "sample.py":
+        jobs.run(script, "--ckpt", FILES["gan"], "--mean --n_sample 1 mean.png", ranks=2).ok()
+        jobs.run(script, "--ckpt", FILES["gan"], "--n_sample 1 one.png").ok()
+        assert (jobs.cwd / "mean.png").read_bytes() == (jobs.cwd / "one.png").read_bytes()
+        return
+    tiny = [test_ranks.TINY, "--gan_start 1"] if script.name == "train_vqvae.py" else test_train_pixelsnail.TINY
+    for out, steps, ranks in (("one", 3, 1), ("two", 1, 2), ("two", 3, 2)):
+        result = jobs.run(script, "demo", tiny, "--deterministic --iter", steps, "--out", out, ranks=ranks)
+        test_ranks.assert_no_alarm(result.ok().text)
+    assert_same_bits(*(jobs.cwd / out / "checkpoint/000003.pt" for out in ("one", "two")))
 
 
 def test_every_flag_in_a_command_exists_and_every_help_has_an_example(jobs):
     scripts = re.findall(r'"(\w+)"', re.search(r"_SCRIPTS = \((.*?)\)", (ROOT / "__main__.py").read_text(), re.S)[1])
     helps = {name: jobs.run(f"{name}.py", "--help").ok().text for name in scripts}
-    assert len(RECIPES) == 4 and all("Example" in text for text in helps.values())
+    assert len(RECIPES) == 7 and all("Example" in text for text in helps.values())
     for name, text in helps.items():  # every flag but --help is in a named group
         assert re.search(r"^options:\n  -h, --help .*\n(\n|\Z)", text, re.M) and "(default: " in text, name
     flags = {name: set(re.findall(r"--[\w-]+", text)) for name, text in helps.items()}
@@ -45,5 +64,10 @@ def test_every_flag_in_a_command_exists_and_every_help_has_an_example(jobs):
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+    links = [(page, *x) for page in PAGES for x in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text())]
+    assert links
+    for page, file, anchor in links:
+        target = page.parent / file if file else page
+        assert target.exists(), (page.name, file)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], (page.name, anchor)

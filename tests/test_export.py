@@ -117,3 +117,13 @@ def test_the_script_chooses_the_layout_by_kind_and_name(jobs):
 def test_a_vqvae_from_before_torchs_zips_is_said_to_need_the_old_block(tmp_path, zipped):
     torch.save(export_vqvae(model.load(FILES["vqvae"])), tmp_path / "old.pt", _use_new_zipfile_serialization=zipped)
     assert ["--old_relu" in note for note in read(tmp_path / "old.pt")["notes"]] == [True] * (not zipped)
+
+
+def test_that_notice_goes_once_the_flag_is_given(jobs):
+    torch.save(export_vqvae(model.load(FILES["vqvae"])), jobs.cwd / "old.pt", _use_new_zipfile_serialization=False)
+    for command in (
+        ["sample.py", "--ckpt old.pt --input demo o.png"],
+        ["train_vqvae.py", "demo", "--finetune old.pt --dry_run"],
+    ):
+        texts = [jobs.run(*command, "--size 8", flag).ok().text for flag in ([], "--old_relu")]
+        assert ["needs --old_relu" in text for text in texts] == [True, False]

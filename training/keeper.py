@@ -63,7 +63,9 @@ class Keeper:
             for dataset in (data, val) if val is not None else (data,):
                 self.means.failures += check_readable(dataset)
             notes = [*getattr(data, "notes", []), *getattr(val, "notes", []), *self.data.warnings()]
-            for note in dict.fromkeys([*notes, *(self._start.checkpoint or {}).get("notes", [])]):
+            if not getattr(args, "old_relu", False):  # a VQ-VAE's one note would ask for that flag
+                notes += (self._start.checkpoint or {}).get("notes", [])
+            for note in dict.fromkeys(notes):
                 notice(note)
             if resumed:
                 # The same data may have other classes than an earlier release found in it.

@@ -170,7 +170,7 @@ class StyledConv(nn.Module):
         """
         weight, floor = self.weight, EPSILON * self.weight[0].numel()
         if x.dtype == torch.float16:  # but here they need one that keeps the convolution in range
-            style = style / (torch.linalg.vector_norm(style.detach(), math.inf, 1, keepdim=True) + EPSILON)
+            style = style / torch.linalg.vector_norm(style.detach(), math.inf, 1, keepdim=True)
             weight = weight / (torch.linalg.vector_norm(weight.detach(), dim=(1, 2, 3), keepdim=True) + EPSILON)
             floor = EPSILON
         gain = _GAIN if self.blur is None else 4 * _GAIN  # 4 makes up for the zeros between the pixels
