@@ -7,7 +7,9 @@ torchrun --nproc_per_node=2 -m lockstep my_trainer.py DATA
 import importlib
 import runpy
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import SimpleNamespace
 
 _SCRIPTS = (
     "train_vqvae",
@@ -36,6 +38,13 @@ def _share_importable(folder: Path, script: Path) -> None:
     if __package__:  # and not `python . my_script.py`, in a checkout
         vars(sys.modules[__package__]).update({name: importlib.import_module(name) for name in offered})
         sys.modules |= {f"{__package__}.{k}": x for k, x in sys.modules.items() if k.partition(".")[0] in offered}
+
+    def theirs_first(name: str, *_: object) -> ModuleSpec | None:
+        """Only the benchmark imports a script, so a user's own `evaluate` or `plot` need not be hidden."""
+        return PathFinder.find_spec(name, [x for x in sys.path if x != str(folder)]) if name in _SCRIPTS else None
+
+    if script != folder / "benchmark.py":
+        sys.meta_path.insert(0, SimpleNamespace(find_spec=theirs_first))
     ours = _importable(folder).keys() - {*_SCRIPTS, "__init__", "__main__"}
     for name, path in _importable(script.parent).items():
         if name in ours and script.parent != folder:

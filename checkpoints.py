@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -220,10 +221,16 @@ def check_shape(subject: str, levels: Collection[str], n_embed: int, tokenizer: 
 
 def find_tokenizer(codes: Any, path: str | None, device: torch.device) -> Tokenizer | None:
     """For a trainer: the network that made a dataset of codes, which then notes its place; or else None."""
-    if not all(dist.all_gather(bool(path or _last_seen(codes.tokenizer)))):
-        notice("No pictures will be written, as the codes' tokenizer is not at hand. --tokenizer FILE names it.")
+    if path and not os.path.exists(path):  # the flag may be a stored one
+        notice(f"warning: --tokenizer {path} does not exist")
+    named, trained = path if path and os.path.exists(path) else None, None
+    with nullcontext() if named else suppress(UserError):  # training needs none, so one that has changed is no obstacle
+        trained = open_tokenizer(named, device, codes.tokenizer, f"{codes} holds")
+    if not all(dist.all_gather(trained is not None)) or trained is None:
+        notice(
+            "No pictures will be written, as the codes' tokenizer is gone or has changed. --tokenizer FILE names it."
+        )
         return None
-    trained = open_tokenizer(path, device, codes.tokenizer, f"{codes} holds")
     check_shape(f"{codes} has", codes.grids, codes.n_embed, trained)
     codes.tokenizer = (codes.tokenizer or {}) | trained.identity()
     return trained.network

@@ -30,9 +30,9 @@ _WINDOW_PIXELS = 2**27  # 2,048 frames of 256 px; a sample is held whole
 class Clips(Dataset[Tensor]):
     """Windows of `frames` frames, `stride` apart, as uint8 [C, T, H, W]. With one frame, each picture is a sample.
 
-    A video gives as many samples as windows fit into it end to end, or one for every `hop` frames. With `shift` each
-    begins anywhere in its share of the video. That, crops and flips draw from Python's `random`, which training seeds
-    for each sample. With `labels` it looks for `classes`, as `Pictures` does, and `label` gives a sample's.
+    A video gives as many samples as windows would fit into it end to end, spread over it. With `hop`, one begins at
+    every so many frames instead, and with `shift` anywhere in its share of the video. That, crops and flips draw from
+    Python's `random`, which training seeds for each sample. With `labels` it looks for `classes`, as `Pictures` does.
     With `together` every rank makes this call, and they share the reading of the movies' headers.
     Files that the data at `held_out` has too are left out.
     """
@@ -61,6 +61,7 @@ class Clips(Dataset[Tensor]):
             )
         self._path, self.size, self._channels = os.fspath(path), size, channels
         self._frames, self._stride, self._span = frames, stride, (frames - 1) * stride + 1
+        self._hop = hop
         self._shift, self._crop, self._mirror, self._resample = shift, crop, mirror, resample
         self._found = found = Videos(self._path, size, frames == 1, together, labels, os.fspath(held_out or ""))
         self._videos = [video for video in found.videos if video.length >= self._span]
@@ -121,6 +122,8 @@ class Clips(Dataset[Tensor]):
         number = bisect.bisect(self._ends, index)
         before = self._ends[number - 1] if number else 0
         video, share, shares = self._videos[number], index - before, self._ends[number] - before
+        if self._hop:
+            return video, range(share * self._hop, share * self._hop + 1)
         starts = video.length - self._span + 1
         return video, range(share * starts // shares, (share + 1) * starts // shares)
 

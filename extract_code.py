@@ -76,7 +76,7 @@ def _windows(args: Namespace, model: Trained, work: Work) -> tuple[Inputs, dict[
             f"Try {args.frames - spare} or {args.frames - spare + step}."
         )
     stride = args.frame_stride or model.file["flags"].get("frame_stride", 1)
-    window = {"frames": args.frames, "stride": stride, "hop": args.hop}
+    window = {"frames": args.frames, "stride": stride, "hop": args.hop or args.frames * stride}
     clips = Clips(args.path, **fit_for(model), **window, together=True, labels=True)
     fps = statistics.median(map(clips.fps, spread(len(clips), 64)))
     return Batched(clips, work, args.frames), {"frames": args.frames, "frame_stride": stride, "fps": fps}
@@ -104,8 +104,9 @@ def _main() -> None:
     args = parser.parse_args()
     if not args.ckpt:
         raise UserError("give the tokenizer with --ckpt FILE (see extract_code.py --help)")
-    if args.npy and (os.path.exists(args.npy) or Path(args.name).resolve().is_relative_to(Path(args.npy).resolve())):
-        raise UserError(f"--npy {args.npy} exists already, or --name would make it. Choose another name.")
+    both = [os.path.realpath(path) for path in (args.name, args.npy or "")]
+    if args.npy and (os.path.exists(args.npy) or os.path.commonpath(both) in both):
+        raise UserError(f"--npy {args.npy} exists already, or overlaps with --name. Choose another name.")
     device = training.join(args)
     model = open_model(args.ckpt, device, args.state, size=args.size, old_relu=args.old_relu, tokenizer=True)
     tokenizer = model.network

@@ -85,7 +85,10 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
             with run.autocast():
                 images, labels = with_fakes(real, labels)
                 logits = d(augment(images), labels)
-            real_logits, fake_logits = logits.view(-1, 2, d.mbstd).unbind(1)
+            pairs = logits.view(-1, 2, d.mbstd)
+            if r3gan:  # its loss leaves D's offset free, and ADA needs 0 to lie between real and generated
+                pairs = pairs - pairs.detach().mean((1, 2), keepdim=True)
+            real_logits, fake_logits = pairs.unbind(1)
             loss = (relativistic_loss if r3gan else d_logistic_loss)(real_logits, fake_logits)
             run.backward(loss)
             run.log(d=loss, real_score=real_logits, fake_score=fake_logits, real_sign=real_logits.sign())
@@ -150,10 +153,14 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
                 f"warning: ADA's p is at its cap of {ada.cap:g}, and D still overfits. More data would help."
             )
         if run.eval_due:
-            scores = scorer.generator(g_ema, "val_")
-            run.log(val_loss=scores[f"val_{scorer.measure}"], **scores)
+            validate(run, g_ema, scorer)
         if run.sample_due and dist.is_primary():
             run.save_image(preview(g_ema, args.n_sample, run.micro_batch))
+
+
+def validate(run: Run, g: Generator, scorer: Scorer) -> None:
+    scores = scorer.generator(g, "val_")
+    run.log(val_loss=scores[f"val_{scorer.measure}"], **scores)
 
 
 @torch.no_grad()

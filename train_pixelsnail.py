@@ -148,7 +148,8 @@ def main() -> None:
         model.compile()
 
     cap = 2**14 // math.prod(config.grid)  # 16 grids of 32x32
-    run = Run(args, data, val=val, max_micro_batch=cap, model=model, optimizer=optimizer)
+    worst = 2 * math.log(config.n_embed + 1)  # twice the loss of guessing
+    run = Run(args, data, val=val, max_micro_batch=cap, worst_loss=worst, model=model, optimizer=optimizer)
     train(args, run, model, optimizer, vqvae, scorer)
 
     files = {"--vqvae": args.vqvae or "VQVAE", "--top": "TOP", "--bottom": "BOTTOM", f"--{args.hier}": run.checkpoint}

@@ -61,6 +61,11 @@ def by_level(model: Transformer, batch: list[Tensor]) -> dict[str, Tensor]:
     return dict(zip(model.config.levels, batch))
 
 
+def validate(run: Run, ema: Transformer) -> None:
+    for batch in run.val_batches():
+        run.log(val_loss=ema.sequence(ema.nats(by_level(ema, batch), batch[-1])) / math.log(2))
+
+
 @torch.no_grad()
 def draw(ema: Transformer, tokenizer: Tokenizer, batch: list[Tensor], seeds: Sequence[int]) -> Tensor:
     """Real codes decoded, then new ones with the same labels."""
@@ -96,8 +101,7 @@ def train(
         update_average(ema, model, min(args.ema_decay, step / (step + 9)))  # it forgets its random start
 
         if run.eval_due:
-            for batch in run.val_batches():
-                run.log(val_loss=ema.sequence(ema.nats(by_level(ema, batch), batch[-1])) / math.log(2))
+            validate(run, ema)
         if tokenizer is not None and run.eval_due:
             run.log(**scorer.redrawn(partial(draw, ema, tokenizer), "val_decoded_"))
         if tokenizer is not None and run.sample_due and dist.is_primary():
@@ -156,7 +160,8 @@ def main() -> None:
         model.compile()
 
     cap = 2**26 // (config.length * config.width * config.depth)  # 28 samples of 256 codes with --cfg B
-    run = Run(args, data, val=val, max_micro_batch=cap, model=model, ema=ema, optimizer=optimizer)
+    worst = 2 * math.log(config.n_embed + 1)  # twice the loss of guessing
+    run = Run(args, data, val=val, max_micro_batch=cap, worst_loss=worst, model=model, ema=ema, optimizer=optimizer)
     train(args, run, model, ema, optimizer, tokenizer, scorer)
 
     if tokenizer is not None:

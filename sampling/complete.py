@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +18,11 @@ from checkpoints import Trained
 from dataset import Pictures
 from errors import UnreadableError, UserError, blame
 from model import Transformer
-from model.tokenizer import codes_of
-from runtime.console import counted, leaving_out
+from model.tokenizer import codes_of, pixels_of
+from runtime.console import counted, leaving_out, notice
 from runtime.work import Work, spread
 from sources.base import numbered
+from sources.tree import portable
 from training import flags
 
 from .draw import Seeded, seed_stems
@@ -68,6 +70,8 @@ class Complete(Given, Seeded):
                 f"--keep_frames {keep} must be the first frame and whole groups of {step}, and fewer than the clip's "
                 f"{length} frames. Try {fitting}, or give more --frames."
             )
+        if keep >= window and not self.input:
+            raise UserError(f"--keep_frames {keep} must be fewer than the {window} frames of the window that slides.")
         hole = self._read_mask(model.tokenizer).to(work.device) if self.mask else None
 
         inputs, seeds = None, self.chosen_seeds(16) if not self.input else self.seeds or [0]
@@ -108,9 +112,16 @@ class Complete(Given, Seeded):
         own: list[Any] = [inputs.item(place).label for place, _ in samples]
         if isinstance(own[0], list) and len(own[0]) == len(known):
             return torch.tensor(own)
-        return torch.tensor(
-            [known.get(inputs.classes[x], -1) if inputs.classes and type(x) is int else -1 for x in own]
+        folders = Path(portable(os.path.abspath(self.input or ""))).parts[:-3:-1]  # as in `--input data/cat/1.png`
+        usual = next((known[name] for name in folders if name in known), -1)
+        labels = torch.tensor(
+            [known.get(inputs.classes[x], usual) if inputs.classes and type(x) is int else usual for x in own]
         )
+        if known and (labels < 0).any():
+            if self.guidance not in (None, 1) or model.file["flags"].get("label_dropout") == 0:
+                raise UserError(f"the class of some of --input {self.input} is not known, and is needed. Give --label.")
+            notice("An input that is in no folder named after a class is completed with no label. --label gives one.")
+        return labels
 
     def _read_mask(self, tokenizer: Trained) -> Tensor:
         """[1, 1, 1, H, W], true where it is white."""
@@ -148,9 +159,9 @@ class Complete(Given, Seeded):
             codes = codes_of(tokenizer, torch.stack(frames[-context:], 2).clamp(-1, 1))
             given = {k: F.pad(x, (0, 0, 0, 0, 0, config.frames - x.shape[1]), value=-1) for k, x in codes.items()}
             drawn = model.draw(seeds, labels, **options, given=given, turn=turn).unbind(2)
-            if self.decoded and turn == 1:
-                frames[-context:] = drawn[:context]
             frames += drawn[context:]
+        if self.decoded and start is not None:
+            frames[: start.shape[2]] = pixels_of(tokenizer, codes_of(tokenizer, start)).unbind(2)
         return torch.stack(frames[:length], 2)
 
 

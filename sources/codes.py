@@ -153,7 +153,12 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         return str(self._read(index)["name"])
 
     def fingerprint(self) -> str:
+        labels = [np.asarray(row["label"]).tolist() for row in self._survey()]
+        return hashlib.sha256(repr((self.earlier_fingerprints(), labels)).encode()).hexdigest()[:16]
+
+    def earlier_fingerprints(self) -> list[str]:
+        """What earlier releases stored, which left out the labels."""
         digest = hashlib.sha256(b"%d" % len(self))
         for row in self._survey():  # not the rows' bytes: an .npz may hold the time at which it was written
             digest.update(b"".join(row[level].astype(np.int64).tobytes() for level in self.grids))
-        return digest.hexdigest()[:16]
+        return [digest.hexdigest()[:16]]

@@ -66,6 +66,29 @@ def test_a_step_waits_for_the_device_once_for_each_update(jobs, stand_in):
     assert list(map(int, re.findall(r"waits (\d+)", text))) == [2, 2, 2, 1, 1, 1, 1]
 
 
+def test_half_precision_nearly_halves_magvits_activations_and_a_rank_uses_its_cores(jobs, stand_in):
+    script = jobs.script("""
+        import os, torch, training
+        from model import MagViT, MagViTConfig
+
+        os.sched_getaffinity = lambda _: range(24)
+        args = training.setup(training.flags.TrainingParser("", "any", {}), ["demo"])
+        config = MagViTConfig(size=(32, 32), channel=16, n_res_block=1, bits=8)
+        model, clip = MagViT(config).to(args.device), torch.zeros(2, 3, 9, 32, 32, device=args.device)
+
+        def kept(half):
+            before = torch.cuda.memory_allocated()
+            with torch.autocast("cuda", torch.bfloat16, half):
+                out = model(clip)
+            return torch.cuda.memory_allocated() - before
+
+        kept(False)  # cuBLAS takes its workspace
+        print("figures", args.workers, kept(True) / kept(False))
+    """)
+    workers, share = re.search(r"figures (\d+) (\S+)", stand_in.start(jobs, script).wait().ok().text).groups()
+    assert int(workers) == 23 and float(share) < 0.65
+
+
 def test_a_rank_that_is_killed_under_nccl_is_named(jobs, stand_in):
     assert stand_in.seconds_to_name_a_killed_rank(jobs) < 30
 

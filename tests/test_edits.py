@@ -58,11 +58,20 @@ def test_a_micro_batch_loop_that_is_cut_short_is_named(jobs):
         ((BEFORE_LOOP, BEFORE_LOOP + "        if step == 4: break\n"), 1),
         ((BEFORE_LOOP, "    for step in __import__('itertools').islice(run.steps(), 3):\n"), 1),
         ((BEFORE_LOOP, "    for step in __import__('tqdm').tqdm(run.steps()):\n        if step == 4: break\n"), 1),
+        (
+            (
+                BEFORE_LOOP,
+                "    bar = __import__('tqdm').tqdm(run.steps())\n    for step in bar:\n        if step == 4: break\n",
+            ),
+            2,
+        ),
+        ((BEFORE_LOOP, "    for _, step in zip(range(3), run.steps()):\n"), 1),
+        (("        if args.clip:\n", "        if step == 4: break\n        if args.clip:\n"), 2),
     ],
-    ids=["break", "return", "exit", "before the update", "islice", "wrapped"],
+    ids=["break", "return", "exit", "before the update", "islice", "wrapped", "named", "zip", "after the averaging"],
 )
 def test_leaving_the_loop_saves_the_last_whole_step(jobs, edit, ranks):
-    check = [before(AFTER, "    assert run.checkpoint.exists()\n")] * ("islice" not in edit[1])
+    check = [before(AFTER, "    assert run.checkpoint.exists()\n")]
     assert (
         train(jobs, "run", "--deterministic --iter 6", script=vqvae(jobs, edit, *check), ranks=ranks).stem == "000003"
     )
@@ -122,9 +131,30 @@ def test_batch_norm_in_a_network_that_joins_late_is_refused_when_it_joins(jobs):
         ("kept = {'mean': torch.zeros(())}", "kept['mean'].add_(mse.detach())", "`kept['mean']` changes"),
         ("mean = 0", "mean = 0.9 * mean + mse.detach()", "`mean` is set before"),
         ("stream = torch.Generator()", "torch.rand(1, generator=stream)", "`stream` changes"),
+        ("mean = torch.zeros(3)", "mean = mean + mse.detach()", "`mean` is set before"),
+        (
+            "kept = {n: torch.zeros(2) for n in range(200)}",
+            "kept.update({n: x + 1 for n, x in kept.items()})",
+            "`kept[0]` is set",
+        ),
+        ("own = type('Own', (), {})(); own.kept = [torch.zeros(2)]", "own.kept[0] += 1", "`own.kept[0]` changes"),
+        ("pool = []", "pool.append(out.detach())", "`pool` collects"),
+        ("model.register_buffer('m', torch.zeros(2), persistent=False)", "model.m = model.m + 1", "`model.m` changes"),
         ("late = torch.nn.Linear(1, 1)", "step > 1 and late.bias.data.add_(1)", "`late` changes"),
     ],
-    ids=["network", "scheduler", "tensor", "variable", "generator", "after the first step"],
+    ids=[
+        "network",
+        "scheduler",
+        "tensor",
+        "variable",
+        "generator",
+        "vector",
+        "dict",
+        "object",
+        "replay buffer",
+        "buffer",
+        "after the first step",
+    ],
 )
 def test_state_that_is_updated_and_not_saved_is_named_once(jobs, setup, update, name):
     script = vqvae(jobs, before(BEFORE_LOOP, f"    {setup}\n"), before(BEFORE_EVAL, f"        {update}\n"))
@@ -175,6 +205,7 @@ def test_run_randn_follows_the_samples_place_in_the_batch(jobs):
     [
         "S.StepLR(optimizer, 2, 0.5)",
         "S.LambdaLR(optimizer, lambda n: 1 / (1 + n))",
+        "S.LambdaLR(optimizer, lambda n: 1 - n / args.iter)",
         "S.CosineAnnealingLR(optimizer, args.iter)",
         "S.OneCycleLR(optimizer, args.lr, total_steps=args.iter + 1)",
         "S.SequentialLR(optimizer, [S.LinearLR(optimizer, 0.1, 1, 2), S.ExponentialLR(optimizer, 0.9)], [2])",
@@ -292,3 +323,90 @@ def test_best_starts_over_when_a_flag_of_its_measure_changes_and_only_then(jobs,
 def test_a_misuse_names_the_scripts_line(jobs, edit, line):
     script = vqvae(jobs, edit)
     run(jobs, script, "--iter 1").refused(f"{line_of(script, line)}: ")
+
+
+def minimal(jobs, *edits):
+    text = MINIMAL
+    for old, new in edits:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    return jobs.script(text)
+
+
+def final(jobs, script, out, *flags, **options):
+    text = jobs.run(script, "demo", "--deterministic --out", out, *flags, **options).ok().text
+    return text, max((jobs.cwd / out / "checkpoint").glob("0*.pt"), default=None)
+
+
+INNER = "        for image, _ in run.micro_batches():\n"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        (BEFORE_LOOP, "    steps = run.steps()\n    while step := next(steps, None):\n"),
+        (BEFORE_LOOP, "    for step in (step for epoch in range(3) for step in run.steps()):\n"),
+        (BEFORE_LOOP, "    steps = run.steps()\n    for step in (x for _ in range(5) for _, x in zip([0], steps)):\n"),
+        (
+            INNER,
+            "        own = run.micro_batches()\n        for _, (image, _) in zip(range(run.plan.count), own):\n",
+        ),
+        (
+            "    state = {}\n",
+            "    state = {}\n    with torch.inference_mode(): model.register_buffer('x', torch.ones(()), False)\n",
+        ),
+    ],
+    ids=["next", "epochs", "in pieces", "a named zip", "an inference tensor"],
+)
+def test_other_shapes_of_loop_give_the_same_bits(jobs, edit):
+    _, plain = final(jobs, minimal(jobs), "plain")
+    text, edited = final(jobs, minimal(jobs, edit), "edited")
+    assert_same_bits(plain, edited)
+    assert "warning" not in text
+
+
+def test_an_exception_that_the_script_catches_saves_no_half_step(jobs):
+    catch = (
+        "def careful():\n    try: main.__wrapped__()\n    except ZeroDivisionError: pass\ntraining.command(careful)()"
+    )
+    script = minimal(jobs, before("        for scheduler", "        1 / (step - 3)\n"), ("\nmain()", f"\n{catch}"))
+    assert final(jobs, script, "run")[1] is None
+
+
+def test_steps_in_a_list_are_refused_and_gradients_kept_for_the_next_step_are_named(jobs):
+    jobs.run(minimal(jobs, ("in run.steps()", "in list(run.steps())")), "demo").refused("not as a list")
+    script = minimal(jobs, before("        run.average", "        if step % 2: continue\n"))
+    assert final(jobs, script, "run")[0].count("gradients that no run.step has used") == 1
+
+
+def test_another_kind_of_optimiser_starts_afresh(jobs):
+    for steps, name in enumerate(["SGD", "Adam", "AdamW", "RMSprop"], 1):
+        script = minimal(jobs, ("SGD(model.parameters(), args.lr, momentum=0.5)", f"{name}(model.parameters())"))
+        text, _ = final(jobs, script, "run", "--iter", steps)
+        assert ("`optimizer` is new, and starts afresh" in text) == (name in ("Adam", "RMSprop"))
+
+
+def test_a_file_that_is_first_imported_in_the_loop_is_kept_and_named(jobs):
+    script = minimal(jobs, before(INNER, "        import late\n"))
+    for steps in (1, 2):
+        jobs.script(f"X = {'1' * steps}", "late.py")
+        assert ("late.py has changed" in final(jobs, script, "run", "--iter", steps)[0]) == (steps == 2)
+    assert len(list(jobs.cwd.glob("run/code/late-*.py"))) == 2
+
+
+def test_another_preset_replaces_the_old_ones_values_and_says_what_it_cannot(jobs):
+    for steps, cfg in enumerate(["small", "paper256"], 1):
+        text = (
+            jobs.run("train_gan.py", "demo", f"--size 8 --batch 4 --r1 3 --cfg {cfg} --iter {steps} --out run")
+            .ok()
+            .text
+        )
+    stored = torch.load(jobs.cwd / "run/checkpoint/000002.pt")["flags"]
+    assert (stored["loss"], stored["mixing"], stored["r1"]) == ("logistic", 0.9, 3) and "keeps --n_mlp 2" in text
+
+
+def test_a_flag_that_is_newer_than_a_run_counts_as_a_change(jobs, release):
+    flags = ["demo", "--size 8 --channel_max 8 --batch 4 --out run --iter"]
+    jobs.run(release / "train_gan.py", flags, 1, path=[release]).ok()
+    jobs.run("train_gan.py", flags, 1).ok()
+    jobs.run("train_gan.py", flags, 1, "--loss r3gan").refused("--loss changes from logistic to r3gan")

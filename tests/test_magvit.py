@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from test_stylegan2 import Operations
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import train_magvit
@@ -188,3 +189,10 @@ def test_the_papers_preset_passes_a_step_on_fake_tensors():
         torch.optim.SGD(parameters, foreach=True).step()
     assert quantized.codes.shape == (1, 5, 16, 16) and model.quantizer.n_embed == 2**18 and out.shape == clip.shape
     assert all(parameter.grad is not None for parameter in parameters)
+
+
+def test_r1_uses_no_kernel_as_large_as_the_clip():
+    discriminator, clip = ClipDiscriminator(MagViTConfig(**TINY)), torch.randn(1, 3, 5, 16, 16, requires_grad=True)
+    with Operations() as seen:
+        train_magvit.r1_penalty(discriminator(clip), clip).backward()
+    assert max(max(args[1].shape[2:]) for name, args in seen.calls if name == "convolution") <= 4

@@ -9,6 +9,8 @@ import sys
 
 import psutil
 import pytest
+import test_train_pixelsnail
+import test_train_transformer
 import torch
 from jobs import ENV, ROOT, assert_same_bits, log_rows, wait_for
 from test_edits import BACKWARD, BEFORE_EVAL, before, run, vqvae
@@ -35,6 +37,20 @@ def test_a_loss_that_explodes_but_stays_finite_is_noticed(jobs):
     text = run(jobs, script, "--iter 20 --save_every 5 --keep 1").ok().text
     assert text.count("The trouble began at step 7. The last healthy checkpoint is run/checkpoint/000005.pt") == 1
     assert saved_steps(jobs) == [5, 20]
+
+
+def test_a_loss_that_rises_a_long_way_spares_the_checkpoint_before_it(jobs):
+    script = vqvae(jobs, before(BACKWARD, "            mse = mse * (30 if step > 6 else 1)\n"))
+    train(jobs, "run", "--iter 20 --save_every 5 --keep 1", script=script)
+    assert saved_steps(jobs) == [5, 20]
+
+
+@pytest.mark.parametrize("model", [test_train_transformer, test_train_pixelsnail], ids=["transformer", "pixelsnail"])
+def test_a_model_of_codes_that_does_far_worse_than_guessing_has_diverged(jobs, model):
+    command = [f"{model.__name__.removeprefix('test_')}.py", "demo", model.TINY, "--save_every 2 --keep 1 --out run"]
+    jobs.run(*command, "--iter 4").ok()
+    assert "last healthy checkpoint is run/checkpoint/000004.pt" in jobs.run(*command, "--iter 24 --lr 30").text
+    assert 4 in saved_steps(jobs)
 
 
 def judged(losses):
@@ -183,6 +199,7 @@ def test_an_older_file_of_the_same_run_needs_a_new_folder(jobs, pictures):
         run(jobs, script, "--iter 3", flag, last.with_name(name)).refused("To branch", "new --out")
     for length in (3, 4):  # it was the newest when this command first ran
         assert torch.load(train(jobs, "run", "--iter", length, "--ckpt", last, script=script))["step"] == length
+    run(jobs, script, "--iter 5 --lr 0.5 --ckpt", last).refused("To branch")
 
 
 @pytest.mark.parametrize(

@@ -65,9 +65,11 @@ def test_a_resume_at_step_one_million_reads_only_the_samples_that_follow(jobs):
     torch.save(late, first.with_name("1000000.pt"))
     count = """    reads, read = [], Pictures.__getitem__
     Pictures.__getitem__ = lambda *sample: reads.append(1) or read(*sample)
-    import atexit; atexit.register(lambda: print(len(reads), "reads"))
 """
-    script = jobs.edited("train_vqvae.py", ("    cap = 2**21", count + "    cap = 2**21"))
+    tell = "    print(len(reads), 'reads')\n    sample = training"
+    script = jobs.edited(
+        "train_vqvae.py", ("    cap = 2**21", count + "    cap = 2**21"), ("    sample = training", tell)
+    )
     text = jobs.run(script, "demo", "--out run --iter 1000002 --workers 0").ok().text
     assert f"{2 * 12 + 2} reads" in text  # two steps and the preview
     assert log_rows(jobs.cwd / "run")[-1]["step"] == 1000002 and first.with_name("1000002.pt").exists()

@@ -270,5 +270,20 @@ def test_the_small_preset_with_r3gans_loss_keeps_the_promises(jobs):
         False,
         0,
     )
+    assert all(row["real_score"] == pytest.approx(-row["fake_score"], abs=1e-5) for row in losses(jobs.cwd / "one"))
     logistic = train(jobs, "logistic", flags, "--loss logistic --deterministic --iter 1")
     assert losses(logistic.parents[1])[0]["r1"] < 0.75 * losses(jobs.cwd / "one")[0]["r1"]  # R2 is about as large
+
+
+def test_fp16_gives_a_clamp_to_a_file_that_has_none(jobs):
+    source = train(jobs, "source", "--iter 1")
+    for flag in ("--finetune", "--ckpt"):
+        text = (
+            jobs.run(
+                "train_gan.py", "demo", "--cfg paper256 --amp fp16 --batch 4 --iter 2", flag, source, "--out", flag[2:]
+            )
+            .ok()
+            .text
+        )
+        assert "bounded by 256" in text
+        assert open_checkpoint(jobs.cwd / flag[2:] / "checkpoint/000002.pt")["architecture"]["conv_clamp"] == 256

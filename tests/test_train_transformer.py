@@ -79,7 +79,8 @@ def test_from_pictures_to_samples_inpainting_and_scores(jobs, pictures):
     assert torch.equal(filled[..., ~inside], original[..., ~inside]) and (filled != original)[..., inside].any()
     for n, image in enumerate(original.masked_fill(inside, 0)):  # what was in the hole does not matter
         media.save_image(image / 127.5 - 1, jobs.cwd / f"holed/{n}.png")
-    assert torch.equal(sample(jobs, last, "--input holed --mask mask.png"), filled)
+    assert torch.equal(sample(jobs, last, "--input holed --mask mask.png --label a"), filled)
+    jobs.run("sample.py", "--ckpt", last, "--input holed --mask mask.png --guidance 2 no.png").refused("--label")
     assert len(sample(jobs, last, "--input data --mask mask.png --seeds 0,1", ranks=2)) == 12
 
     Image.new("L", (8, 16), 255).save(jobs.cwd / "narrow.png")
@@ -99,8 +100,12 @@ def test_from_pictures_to_samples_inpainting_and_scores(jobs, pictures):
         ("--tokenizer moved.pt --truncation 0.5", "--truncation"),
     ]:
         jobs.run("sample.py", "--ckpt", last, flags, "no.png").refused(*words)
+    shutil.copy(other, vqvae)
     assert "No pictures will be written" in jobs.run("train_transformer.py", "codes", "--out run --iter 3").ok().text
+    jobs.run("train_transformer.py", "codes", "--out run --iter 4 --tokenizer", other).refused("did not make them")
     jobs.run("sample.py", "--ckpt", train(jobs, "run", "--iter 4 --tokenizer moved.pt", data="codes"), "yes.png").ok()
+    moved.rename(vqvae)  # back where it was, while the run has stored the other place
+    assert train(jobs, "run", "--iter 5", data="codes").parents[1].joinpath("sample/000005.png").exists()
 
 
 @pytest.fixture
@@ -114,7 +119,7 @@ def windows(jobs):
 
 def test_windows_are_labelled_and_encoded_on_their_own_and_decode_from_arrays(jobs, windows):
     assert windows.classes == ["noise", "ramp"] and [int(label) for _, label in windows] == [0] * 8 + [1] * 4
-    clip = torch.stack(list(read_video(jobs.cwd / "data/noise/a", (8, 8))), 1)[None, :, 6:11]
+    clip = torch.stack(list(read_video(jobs.cwd / "data/noise/a", (8, 8))), 1)[None, :, 5:10]
     assert torch.equal(windows[2][0], load(MAGVIT).to_codes(clip)["tokens"][0])
     assert torch.equal(windows[3][0], load(MAGVIT).to_codes(clip.flip(4))["tokens"][0])
 
@@ -177,6 +182,13 @@ def test_a_resume_on_codes_of_another_shape_is_refused(jobs):
     jobs.run("train_transformer.py", codes, "--iter 2 --ckpt", last).refused("grids", "from the data")
     jobs.run("train_transformer.py", "demo", "--val", codes).refused("--val", "grids")
     jobs.run("sample.py", "--ckpt", last, "--tokenizer", MAGVIT, "no.png").refused("levels top, bottom", "tokens")
+
+
+def test_the_same_codes_with_other_labels_are_other_data(jobs):
+    for name, label in (("codes", 0), ("relabelled", 1)):
+        write_codes(jobs.cwd / name, [(2, 0), (5, label)], classes=["a", "b"])
+    train(jobs, "run", "--cond --iter 1", data="codes")
+    jobs.run("train_transformer.py", "relabelled", "--iter 2 --out run").refused("other data")
 
 
 def test_the_stored_format_resumes_and_draws(jobs):

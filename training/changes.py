@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import Any
 
 import media
@@ -24,11 +25,17 @@ def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]
     return {name: f"--{name} changes from {was} to {new}" for name, (was, new) in pairs.items() if was != new}
 
 
+def tell_changed(files: Iterable[str]) -> None:
+    for name in files:
+        notice(f"{name} has changed since this checkpoint; the new version is used and kept")
+
+
 class Changes:
     def __init__(self, start: Start, flags: dict[str, Any], code: Code) -> None:
         resumed = start.resumed
         self._start, self._now, self._run = start, flags, resumed.get("run", {})
-        changed = changed_flags(resumed.get("flags", {}), flags)
+        newer = {name: x for name, x in start.plain_defaults.items() if x is not None or name in start.typed}
+        changed = changed_flags((newer if self._run else {}) | resumed.get("flags", {}), flags)  # it lacks later flags
         self.flags = {name: text for name, text in changed.items() if name not in resumed["architecture"]}
         self.files = code.changed_since(self._run)
 
@@ -39,8 +46,7 @@ class Changes:
     def tell(self) -> None:
         for line in filter(None, [self._start.resumed.get("on_resume"), *self.flags.values()]):
             notice(line)
-        for name in self.files:
-            notice(f"{name} has changed since this checkpoint; the new version is used and kept")
+        tell_changed(self.files)
         for name, was in self._run.get("defaults", {}).items() if self.files else ():
             new, used = show(self._start.defaults.get(name, was)), show(self._now.get(name, was))
             if new not in (show(was), used) and name not in self._start.typed:

@@ -5,13 +5,16 @@ except at a save.
 """
 
 import dataclasses
+import itertools
 import random
 import sys
 import traceback
 import weakref
 from argparse import Namespace
-from collections.abc import Iterator
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -19,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import Dataset
 
 import distributed as dist
 from distributed.report import describe
@@ -42,17 +46,29 @@ def _script_frames() -> list[FrameType]:
 
 
 def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
-    """The script's variables, and what its lists, dicts and dataclasses hold."""
+    """The script's variables, and the first things that its containers and plain objects hold."""
     for scope in (scope for frame in frames for scope in (frame.f_locals, frame.f_globals)):
         for name, value in [*scope.items()]:
-            if name.startswith("__") or isinstance(value, type):
-                continue
-            yield name, value
-            if dataclasses.is_dataclass(value) or isinstance(value, Namespace):
-                yield from ((f"{name}.{key}", x) for key, x in getattr(value, "__dict__", {}).items())
-            elif type(value) in (list, tuple, dict) and len(value) <= 100:
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                yield from ((f"{name}[{key!r}]", x) for key, x in items)
+            if not name.startswith("__") and not isinstance(value, type):
+                yield from _with_contents(name, value, depth=2)
+
+
+def _with_contents(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    yield name, value
+    items: Iterable[tuple[str, Any]] = ()
+    if type(value) in (list, tuple, dict, OrderedDict):
+        items = ((f"[{key!r}]", x) for key, x in (value.items() if isinstance(value, dict) else enumerate(value)))
+    elif not (hasattr(type(value), "load_state_dict") or isinstance(value, Dataset)) and (
+        dataclasses.is_dataclass(value) or isinstance(value, Namespace) or type(value).__module__ == "__main__"
+    ):
+        items = ((f".{key}", x) for key, x in getattr(value, "__dict__", {}).items())
+    for part, item in list(itertools.islice(items, 100 if depth else 0)):
+        yield from _with_contents(name + part, item, depth - 1)
+
+
+def _held(value: Any) -> int:
+    """How many batches a list or queue holds, as a replay buffer does."""
+    return sum(isinstance(x, Tensor) and x.dim() > 0 for _, x in leaves(list(value)[-100:]))
 
 
 class Checks:
@@ -60,7 +76,8 @@ class Checks:
         self._state, self._said, self._phases = state, set[object](), set[str]()
         self._saved = {id(value) for value in state.objects.values()}
         self._unsaved: list[tuple[str, Any, object]] = []
-        self._scalars: dict[str, Any] = {}
+        self._before: dict[str, Any] = {}  # the variables of the loop's function, as the loop began
+        self._pools: dict[str, tuple[Any, int]] = {}
         self._frames: list[FrameType] = []
         self._marks: dict[str, object] = {}
         self._line = ""
@@ -77,7 +94,8 @@ class Checks:
         objects = {name: x for name, x in self._state.objects.items() if not isinstance(x, Optimizer)}
         layers = (layer for module in self._state.modules.values() for layer in module.modules())
         shared = {id(x) for layer in layers if isinstance(layer, dist.SyncBatchNorm) for x in layer.buffers()}
-        return {name: x for name, x in leaves(objects) if isinstance(x, Tensor) and id(x) not in shared}
+        tensors = ((name, x) for name, x in leaves(objects) if isinstance(x, Tensor))
+        return {name: x for name, x in tensors if id(x) not in shared and not x.is_inference()}
 
     def _mark(self) -> dict[str, object]:
         """A version counts writes in place. Those through `.data`, and some kernels' own, show only in the values."""
@@ -130,16 +148,21 @@ class Checks:
                 with suppress(Exception):  # it is none of our business if it cannot say
                     held = weakref.ref(value) if isinstance(value, Tensor | nn.Module) else lambda x=value: x
                     self._unsaved.append((name, held, self._contents(value, saved)))
-        self._scalars = {
-            name: value
-            for name, value in _variables(self._frames[:1])
-            if name != "_" and (type(value) in (int, float) or (isinstance(value, Tensor) and value.dim() == 0))
-        }
+        for owner, module in self._state.modules.items():  # a state dict leaves out buffers that are not persistent
+            for name, buffer in module.named_buffers():
+                if _storage(buffer) not in saved:
+                    self._unsaved.append(
+                        (f"{owner}.{name}", partial(module.get_buffer, name), self._contents(buffer, saved))
+                    )
+        own = [(name, value) for name, value in _variables(self._frames[:1]) if name != "_"]
+        self._before = {name: value for name, value in own if isinstance(value, int | float | Tensor)}
+        self._pools = {name: (value, _held(value)) for name, value in own if type(value) in (list, deque)}
 
     def stepped(self, optimizer: Optimizer) -> None:
         if id(optimizer) not in self._saved and id(optimizer) not in self._said and dist.is_primary():
             name = next((name for name, x in _variables(_script_frames()) if x is optimizer), type(optimizer).__name__)
-            self.warn(id(optimizer), f"the optimiser `{name}` is stepped, and is not saved. {_NAME_IT}")
+            self._said.add(id(optimizer))
+            self.warn(name, f"the optimiser `{name}` is stepped, and is not saved. {_NAME_IT}")
 
     def look_for_unsaved(self) -> None:
         saved = self._storages() if self._unsaved else set()
@@ -147,24 +170,37 @@ class Checks:
             with suppress(Exception):
                 if (value := held()) is not None and self._contents(value, saved) != before:
                     cure = "Draw from the global generators." if isinstance(value, tuple(_STREAMS)) else _NAME_IT
-                    self.warn(id(value), f"`{name}` changes in this loop, and is not saved. {cure}", self._line)
+                    self.warn(
+                        name.partition("[")[0], f"`{name}` changes in this loop, and is not saved. {cure}", self._line
+                    )
 
-    def after_step(self) -> None:
+    def after_step(self, pending: bool) -> None:
         """Every rank calls this. Ranks that have drifted apart are refused now, and not at the first save."""
         if self._first_step:
             self.look_for_unsaved()
             for name, value in _variables(self._frames[:1]):
-                if isinstance(value, Tensor) and self._scalars.get(name, value) is not value:
+                if isinstance(value, Tensor) and self._before.get(name, value) is not value:
                     text = (
                         f"`{name}` is set before this loop and replaced in it, and the new value is not saved. If "
                         "later steps read it, name a tensor in Run(...) and change that in place, as with copy_."
                     )
-                    self.warn(name, text, self._line)
-            self._frames, self._scalars = [], {}
+                    self.warn(name.partition("[")[0], text, self._line)
+            for name in (name for name, (pool, count) in self._pools.items() if _held(pool) > count):
+                text = (
+                    f"`{name}` collects tensors, and is not saved. If later steps read it, a resumed run will differ."
+                )
+                self.warn(name, text, self._line)
+            self._frames, self._before, self._pools = [], {}, {}
+        if pending and dist.is_primary():
+            text = (
+                "a step ends with gradients that no run.step has used, and a save would lose them. To accumulate, "
+                "raise --batch: it is cut into micro-batches."
+            )
+            self.warn("pending", text, self._line)
         if dist.get_world_size() > 1 and (self._first_step or (self._new_phase and dist.broadcast(self._suspect))):
             self._state.compare_ranks(self._state.objects)
         self._first_step = self._new_phase = self._suspect = False
 
 
 def _storage(tensor: Tensor) -> int:
-    return 0 if tensor.is_sparse else tensor.untyped_storage().data_ptr()
+    return tensor.untyped_storage().data_ptr()

@@ -20,14 +20,20 @@ class Code:
         script = Path(getattr(sys.modules["__main__"], "__file__", None) or "notebook")
         self.script, self.text = script.name, script.read_bytes() if script.is_file() else b""
         self.files: dict[str, bytes] = {}  # by their place in the imports, so the project may move
+        self.look_again()
+
+    def look_again(self) -> set[str]:
+        """Returns the files that have been imported since the last look."""
+        known = set(self.files)
         for module in list(sys.modules.values()):
             facts = getattr(module, "__dict__", {})
             name, path = facts.get("__name__", ""), str(facts.get("__file__"))
             own = is_users(path) or Path(path).parent == ROOT / "distributed"
             if own and path.endswith(".py") and not name.startswith("__") and Path(path).is_file():
                 place = name.replace(".", "/") + ("/__init__.py" if path.endswith("__init__.py") else ".py")
-                self.files[place] = Path(path).read_bytes()
+                self.files[place] = self.files[place] if place in known else Path(path).read_bytes()
         self.record = {"script": digest(self.text), "code": {name: digest(x) for name, x in self.files.items()}}
+        return self.files.keys() - known
 
     def changed_since(self, record: dict[str, Any]) -> list[str]:
         before = record.get("code", {})

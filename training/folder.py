@@ -26,13 +26,13 @@ from .code import Code, commit
 
 _LOCK_WAIT = 5  # seconds; the ranks of a killed launcher need a moment to notice
 _UNSAVED = ".unsaved"  # marks a run until its first checkpoint
-_OWN_PARTIAL = re.compile(r"\.(\d{6,}\.(pt|png|gif)|best\.pt|log\.jsonl|data\.bin)(\.\d+)?\.partial")
+_OWN_PARTIAL = re.compile(r"\.(\d{6,}\.(pt|png|gif)|best\.pt|log\.jsonl|\.samples)(\.\d+)?\.partial")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.best = path, path / "checkpoint" / "best.pt"
-        self.listing = path / "data.bin"  # of the samples' names, to tell which has changed
+        self.listing = path / ".samples"  # of the samples' names, to tell which has changed
         self._lock: int | None = None
         self._damaged: list[Path] = []
 

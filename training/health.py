@@ -7,6 +7,7 @@ from typing import Any
 from errors import UserError
 
 _FACTOR, _FLOOR = 100, 0.1  # a loss has exploded at this many times its lowest level, or times the floor if higher
+_RISE = 3  # short of that, a rise by this factor gets no warning, but spares the checkpoint from before it
 _STREAK, _WINDOW = 3, 16  # a lazy regulariser's spike lasts one step, and so does an unlucky batch
 
 
@@ -19,6 +20,7 @@ class Health:
 
     def __init__(self, saved: dict[str, Any]) -> None:
         self.record: dict[str, Any] = {"usual": None, "lowest": None, "since": None, "recent": [], **saved}
+        self.worst = math.inf
 
     def forget_level(self) -> None:
         """For when the loss itself has been changed."""
@@ -33,7 +35,7 @@ class Health:
         """`loss` is the sum of the step's losses, over the whole batch."""
         record, loss = self.record, abs(loss)
         limit = math.inf if record["lowest"] is None else _FACTOR * max(record["lowest"], _FLOOR)
-        bad = skipped or not loss < limit
+        bad = skipped or not loss < min(limit, self.worst)
         recent = record["recent"] = [*record["recent"][1 - _WINDOW :], (step, loss if math.isfinite(loss) else -1, bad)]
         bad_steps = [number for number, _, was_bad in recent if was_bad]
         if self.diverged:  # it has recovered only once the loss is back where it was
@@ -62,3 +64,9 @@ class Health:
         """
         bad = self.first_bad_step or step + 1
         return [*[number for number in saved if number < bad - 1][-1:], *(x for x in saved if x == bad - 1)]
+
+    def note_save(self, step: int) -> None:
+        """Keep in mind the last checkpoint from before the loss rose a long way, if it ever does."""
+        usual, lowest = self.record["usual"], self.record["lowest"]
+        if usual is not None and not self.diverged and usual <= _RISE * max(lowest, _FLOOR):
+            self.record["last_low"] = step

@@ -12,12 +12,12 @@ from torch import Tensor
 
 import distributed as dist
 from distributed.job import job
-from errors import UserError
+from errors import UserError, blame_writing
 from model.importers import FORMAT
 from runtime.console import notice
 from runtime.work import check_readable
 
-from .changes import Changes, measures_differ
+from .changes import Changes, measures_differ, tell_changed
 from .classes import match_classes
 from .code import Code
 from .data import Data
@@ -84,6 +84,9 @@ class Keeper:
         if others := [rank for rank, seen in enumerate(ranks) if seen != ranks[0]]:
             raise UserError(f"rank {others[0]} finds other data at {args.path} or --val than rank 0. Copy it again.")
         before = resumed.get("data", now)
+        made_by = [(record.get("tokenizer") or {}).get("id") for record in (before, now)]
+        if self._start.mode == "ckpt" and all(made_by) and made_by[0] != made_by[1]:
+            notice(f"warning: {resumed['path']} learnt another tokenizer's codes. These mean something else.")
         with dist.extra_time():
             if not dist.is_primary() or self._start.mode != "folder" or before["fingerprint"] == now["fingerprint"]:
                 return
@@ -193,7 +196,8 @@ class Keeper:
         saved = self.folder.steps()
         doubtful = self.health.first_bad_step is not None or not final
         self._unproven = self._args.keep == 1 and step in saved
-        self.folder.prune(self._args.keep, self.health.sound(saved, step) if doubtful else ())
+        spared = self.health.sound(saved, step) if doubtful else []
+        self.folder.prune(self._args.keep, [*spared, self.health.record.get("last_low", step)])
 
     def _start_over_if_unlike(self) -> None:
         """At the first score: is best.pt's of the same kind?"""
@@ -222,6 +226,12 @@ class Keeper:
         self._gather(step)
         with self.advising(step):
             state = self._state.snapshot()
+        if regular:
+            self.health.note_save(step)
+        if self.log and (late := self._code.look_again()):
+            tell_changed(late.intersection(self._code.changed_since(self._start.resumed.get("run", {}))))
+            with blame_writing(self.folder.path):
+                self._code.keep(self.folder.path, self.step)
         checkpoint: dict[str, Any] = {
             "format": FORMAT,
             "kind": self._start.kind,
@@ -238,6 +248,7 @@ class Keeper:
                 "built": self._state.built,
                 "health": self.health.record,
                 "optimizers": self._state.settings,
+                "families": self._state.families,
                 "phases": self.phases,
                 "means": self.means.totals,
                 "skipped": self.skipped,

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import distributed as dist
-import media
 from model.decoding import usual_labels
 from runtime.console import notice, progress_bar
 from runtime.loader import Reader, in_workers, to_device
 from runtime.seeds import derive, seed_all
 from runtime.stop import stop
 from runtime.work import read_in_order, spread
-from video import save_video
 
 from . import script
 from .changes import names_in_caller
 from .checks import Checks
 from .feed import Feed
 from .keeper import Keeper
+from .loop import Loop, unfinished
 from .plan import errands, make_plan
 from .script import misuse
+from .sheet import save_sheet
 from .start import start_of, total_steps
 from .state import State
 from .update import Updater, draw_rows, sum_parts
@@ -45,7 +46,7 @@ class Run:
     Every micro-batch is a multiple of `group`. The default one is at most `max_micro_batch`, and with
     `fixed_micro_batch` it is the same on any number of ranks, as a loss that depends on it needs. `snapshot` names
     a part of `state` that each save also keeps in a small file of its own, for good. `measure` says what
-    `val_loss` is: when it changes, as when `val` does, best.pt starts over.
+    `val_loss` is: when it changes, as when `val` does, best.pt starts over. A loss above `worst_loss` has exploded.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Run:
         group: int = 1,
         fixed_micro_batch: bool = False,
         snapshot: str | None = None,
+        worst_loss: float = math.inf,
         **state: Any,
     ) -> None:
         self.args, self._data, self._val, self._device = args, data, val, args.device
@@ -75,6 +77,7 @@ class Run:
         )
 
         self._keeper = keeper = Keeper(args, data, val, self._state, snapshot, measure)
+        keeper.health.worst = worst_loss
         self._step, self.images = keeper.step, keeper.images
         self.total_steps = total_steps(args, len(data), self._step, self.images)
         self._updater = Updater(plan, args.deterministic, args.amp == "fp16", keeper.phases)
@@ -85,6 +88,7 @@ class Run:
         self._loop: str | None = None  # "train" or "val", inside a loop over this rank's share
         self._place: tuple[object, int] = ("", 0)  # the loop over micro-batches, and which of the batch's this one is
         self._shared, self._shared_seeded = torch.Generator(self._device), False
+        self._over = False  # the last step is done, or the run has been stopped
         self._cut_short: str | None = None  # the line of such a loop that was left before its end
         keeper.describe(plan, self.total_steps)
         if args.dry_run:
@@ -95,10 +99,17 @@ class Run:
 
         A `break`, on all ranks, saves the step too. The data is read ahead, so the loop must not change the dataset.
         """
-        script.finish_loops()
+        self._held = Loop(self._steps)  # so that a script which calls `next` has its last step saved as it ends
+        return self._held
+
+    def _steps(self) -> Iterator[int]:
+        unfinished.save()
         args, plan, keeper = self.args, self.plan, self._keeper
+        if self._over:
+            return None
         if self._step >= self.total_steps:
-            return keeper.changes.nothing_to_do(args, self.checkpoint, self._step)
+            self._over = True
+            return None if self._step > keeper.step else keeper.changes.nothing_to_do(args, self.checkpoint, self._step)
         own, first = len(plan.indices(dist.get_rank())), self._step + 1
         tasks = errands(len(self._data), args.seed, self.images, self.total_steps - self._step, plan, dist.get_rank())
         workers, pin = args.workers if own else 0, self._device.type == "cuda"
@@ -119,22 +130,21 @@ class Run:
                 self._step, self._stopping, self._batches = step, None, self.receive(step < self.total_steps)
                 self._occasions.clear()
                 self._seed("step")
-                script.unfinished[:] = [self._save_where_left]
+                unfinished.begin(self._save_where_left)
                 try:
                     with dist.extra_time(_COMPILE_SECONDS if args.compile and step == first else 0):
                         yield step
                 except GeneratorExit:
-                    if script.left_by_break():
-                        script.finish_loops_or_exit()
+                    unfinished.loop_closed()
                     raise
-                script.unfinished.clear()
+                unfinished.forget()
                 if self._stopping is None:
                     self._stopping = dist.any_rank(feed.stopping)
                 self._end_step(last=self._stopping)
                 if self._stopping and step < self.total_steps:
                     notice(f"Stopped by {feed.reason()} and saved at step {step}. The same command goes on from there.")
                     break
-        self._batches = []
+        self._batches, self._over = [], True
 
     def receive(self, more: bool) -> list[Any]:
         taken = self._feed.take(more)
@@ -144,7 +154,7 @@ class Run:
     def _end_step(self, last: bool) -> None:
         args, row = self.args, {}
         self.images += args.batch
-        self._checks.after_step()
+        self._checks.after_step(self._updater.pending)
         if self._due(args.log_every) or self.eval_due:
             (began, images), self._row_start = self._row_start, (time.monotonic(), self.images)
             row = self._keeper.log_row(self._step, self.images, (self.images - images) / (time.monotonic() - began))
@@ -156,7 +166,7 @@ class Run:
 
     def _save_where_left(self) -> None:
         self._loop = None
-        if self._stopping is not None:
+        if self._occasions["run.step"]:
             self._end_step(last=True)
         else:  # no gradient of this step was used
             self._step -= 1
@@ -182,8 +192,10 @@ class Run:
     def micro_batches(self, phase: str = "main") -> Iterator[Any]:
         """This rank's share of the step's batch, each under its own seed. Every phase sees the same batch."""
         caller = sys._getframe(1)
-        loop = self._micro_batches(phase, f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
-        return loop if self._batches else iter(list(loop))  # `zip` would never start an idle rank's
+        if self._over:
+            raise misuse("run.steps() has ended, so there is no batch. Go through it lazily, and not as a list.")
+        loop = partial(self._micro_batches, phase, f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
+        return Loop(lambda: loop() if self._batches else iter(list(loop())))  # `zip` would never start an idle rank's
 
     def _micro_batches(self, phase: str, line: str) -> Iterator[Any]:
         occasion, left = self._occasion(f"run.micro_batches({phase!r})"), len(self._batches)
@@ -200,8 +212,9 @@ class Run:
                     self._updater.end_micro_batch(index)
         finally:
             self._loop, self._cut_short = None, line if left else None
-            self._seed(occasion, "after")
-            self._checks.after_loop(line)
+            if not sys.is_finalizing():
+                self._seed(occasion, "after")
+                self._checks.after_loop(line)
 
     def rand(self, *shape: int) -> Tensor:
         """As `torch.rand` on the device, but each sample gets the same numbers however the batch is cut.
@@ -265,7 +278,7 @@ class Run:
 
     def step(self, optimizer: Optimizer) -> bool:
         """Update and clear the gradients. If they were not finite, every rank skips the update and gets False."""
-        self._outside_loop("run.step")
+        self._occasion("run.step")
         self._checks.stepped(optimizer)
         with self._keeper.advising(self._step):
             done, searching = self._updater.step(optimizer)
@@ -328,19 +341,8 @@ class Run:
 
     @dist.primary_only
     def save_image(self, images: Tensor, columns: int | None = None, name: str = "sample") -> None:
-        """Write a grid of pictures in [-1, 1] as `<name>/<step>.png` in the run folder.
-
-        Clips [N, C, T, H, W] get a row each there, and play as a grid in a GIF beside it.
-        """
+        """Write pictures or clips in [-1, 1] as `<name>/<step>.png` in the run folder. Clips get a GIF too."""
         path = self._keeper.folder.path / name / f"{self._step:06d}.png"
-        if images.dim() == 5 and (length := images.shape[2]) > 1:
-            across = columns if columns and len(images) % columns == 0 else len(images)
-            frames = (
-                torch.cat([torch.cat(list(row), 2) for row in frame.split(across)], 1) for frame in images.unbind(2)
-            )
-            save_video(frames, path.with_suffix(".gif"), fps=10)
-            columns = length
-        images = images.transpose(1, 2).flatten(0, 1) if images.dim() == 5 else images
-        media.save_image(images, path, columns)
+        save_sheet(images, path, columns)
         if self._keeper.log:
             self._keeper.log.show(self._step, name, path)

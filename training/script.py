@@ -1,15 +1,12 @@
 """How a script ends, early or on a mistake, and how messages name its lines and the other scripts."""
 
-import dis
 import functools
-import inspect
 import io
 import shlex
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
 
 import torch
 
@@ -21,12 +18,12 @@ from errors import UserError
 from runtime.loader import WorkerDiedError
 
 from .flags import Parser
+from .loop import unfinished
 
 ROOT = Path(__file__).resolve().parent.parent
 PLUMBING.update(str(ROOT / name) for name in ("training", "runtime", "sampling", "scoring", "sources"))
 
 memory_advice = "Try a smaller --batch or --size."  # `Run` knows better once it has a plan
-unfinished: list[Callable[[], None]] = []  # each saves the step at which a loop was left
 
 
 def command(main: Callable[[], None]) -> Callable[[], None]:
@@ -79,37 +76,12 @@ def _to_the_end(main: Callable[[], None]) -> None:
         main()
     except SystemExit as exit:
         if not exit.code:
-            finish_loops()
+            unfinished.save(even_if_torn=True)  # it was this exit that unwound the loop
         raise
     else:
-        finish_loops()
+        unfinished.save()
     finally:
-        unfinished.clear()  # after an error a step may be half done
-
-
-def finish_loops() -> None:
-    while unfinished:
-        unfinished.pop()()
-
-
-def finish_loops_or_exit() -> None:
-    """For a generator that is being closed, from which no exception can get out."""
-    try:
-        finish_loops()
-    except (UserError, dist.CheckpointError) as error:
-        assert job.watchdog is not None
-        job.watchdog.end_job(f"error: {error}")
-
-
-def left_by_break() -> bool:
-    """Whether a generator is being closed by `break` or `return`. An exception closes it in just the same way.
-
-    Only the instruction that its user has reached tells them apart: dropping a loop's iterator can raise nothing.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        frame = frame.f_back
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
+        unfinished.forget()  # after an error a step may be half done
 
 
 def script_line() -> str:

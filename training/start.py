@@ -36,6 +36,7 @@ class Start:
     began: float
     typed: Collection[str] = ()  # the flags that are on the command line
     defaults: dict[str, Any] = field(default_factory=dict)  # what each would be in a new run, if it were not typed
+    plain_defaults: dict[str, Any] = field(default_factory=dict)  # and without a preset
 
     @property
     def resumed(self) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def setup(parser: TrainingParser, argv: list[str] | None = None) -> Namespace:
     if args.path != "demo" and Path(os.path.realpath(args.out)).is_relative_to(os.path.realpath(args.path)):
         raise UserError(f"--out {args.out} lies inside {args.path}, so its samples would become data. Choose another.")
 
-    start = _find_start(args, parser.kind, began)
+    start = _find_start(args, typed, parser.kind, began)
     _settle_flags(parser, args, typed, start)
     if start.resumed:
         check_architecture(args, start.resumed)
@@ -106,6 +107,9 @@ def _settle_flags(parser: TrainingParser, args: Namespace, typed: dict[str, Any]
     if start.mode == "ckpt" and start.resumed.get("data", {}).get("path") != args.path:
         stored = stored | {"val": None}  # it was held out from other data
     new_preset = "cfg" in typed and typed["cfg"] != stored.get("cfg")
+    if new_preset and stored.get("cfg"):  # what the old preset filled in goes with it
+        old = parser.fill(Namespace(**vars(args) | stored))
+        stored = {key: x for key, x in stored.items() if key in LENGTHS or key not in old or show(x) != show(old[key])}
     preset: dict[str, Any] = {}
     for _ in range(3):  # a preset's values may follow from each other: size, then batch, then R1's weight
         for layer in (preset, demo, stored, preset if new_preset and stored else {}, architecture, typed):
@@ -113,6 +117,12 @@ def _settle_flags(parser: TrainingParser, args: Namespace, typed: dict[str, Any]
                 layer = dict.fromkeys(LENGTHS) | layer
             vars(args).update({key: value for key, value in layer.items() if key in args and key not in UNSTORED})
         preset = parser.fill(args)
+    overruled = [
+        x for x in architecture if new_preset and show(preset.get(x, architecture[x])) != show(architecture[x])
+    ]
+    if kept := [f"--{name} {show(architecture[name])}" for name in overruled if name not in typed]:
+        notice(f"--cfg {args.cfg} does not change the architecture of a checkpoint, so it keeps {', '.join(kept)}.")
+    start.plain_defaults = storable(Namespace(**parser.defaults()))
     start.defaults = storable(Namespace(**parser.defaults() | preset | demo))
     names = [action.dest for action in parser.architecture._group_actions]
     args.architecture = architecture | {name: getattr(args, name) for name in names}
@@ -133,7 +143,7 @@ def _data_name(path: str) -> str:
     return whole.stem if whole.is_file() else whole.name
 
 
-def _find_start(args: Namespace, kind: str, began: float) -> Start:
+def _find_start(args: Namespace, typed: dict[str, Any], kind: str, began: float) -> Start:
     """The primary rank decides for all, so ranks that do not share a disk cannot start from different steps."""
     folder, given = RunFolder(Path(args.out)), args.ckpt or args.finetune
     checkpoint, mode, origin = None, "new", given and os.path.realpath(given)
@@ -143,7 +153,7 @@ def _find_start(args: Namespace, kind: str, began: float) -> Start:
         if checkpoint := folder.newest_checkpoint(kind):
             mode, began_with = "folder", checkpoint["run"]["origin"]
             if given and Path(origin).is_relative_to(folder.path.resolve()):
-                _check_own_file(args, folder, given, checkpoint)
+                _check_own_file(args, typed, folder, given, checkpoint)
             elif given and not _same_file(origin, began_with):
                 raise UserError(
                     f"{args.out} holds a run that did not begin with {given}. Give a new --out to start from that "
@@ -168,9 +178,12 @@ def _find_start(args: Namespace, kind: str, began: float) -> Start:
     return Start(kind, folder, checkpoint or header, mode, origin, began)
 
 
-def _check_own_file(args: Namespace, folder: RunFolder, given: str, newest: dict[str, Any]) -> None:
+def _check_own_file(
+    args: Namespace, typed: dict[str, Any], folder: RunFolder, given: str, newest: dict[str, Any]
+) -> None:
     """A file of the run itself must be its newest, or have been so when this command first ran."""
-    if any(word.rpartition("=")[2] == given for words in folder.commands() for word in words):
+    same = all(show(x) == show(typed.get(name, x)) for name, x in newest["flags"].items() if name not in LENGTHS)
+    if same and any(word.rpartition("=")[2] == given for words in folder.commands() for word in words):
         return
     if args.finetune or open_checkpoint(given)["step"] != newest["step"]:
         raise UserError(

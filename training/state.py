@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 import distributed as dist
 from distributed.checkpoint import on_cpu
@@ -37,9 +36,7 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def checksum(tensor: Tensor) -> int:
-    if is_lazy(tensor):
-        return 0
-    return zlib.crc32(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _plain_entries(value: Any) -> dict[str, Any]:
@@ -74,11 +71,13 @@ class State:
             for name, value in self.objects.items()
             if isinstance(value, Optimizer)
         }
+        # AdamW is a kind of Adam, and can go on with its state. RMSprop cannot.
+        self.families = {name: type(self.objects[name]).mro()[-3].__name__ for name in self.settings}
         # Likewise the plain values of anything else, such as the decay of an average.
         others = {name: x for name, x in self.objects.items() if not isinstance(x, Tensor | nn.Module | Optimizer)}
         self.built = on_cpu({name: _plain_entries(value) for name, value in others.items()})
         # What is not finite by design, such as a causal mask, cannot diverge.
-        floats = [(name, x) for name, x in leaves(self.objects) if isinstance(x, Tensor) and not is_lazy(x)]
+        floats = [(name, x) for name, x in leaves(self.objects) if isinstance(x, Tensor)]
         self._unbounded = {name for name, x in floats if x.is_floating_point() and not x.isfinite().all()}
 
     def parameters(self) -> list[Tensor]:
@@ -105,6 +104,9 @@ class State:
         """Where the script now builds a thing with another value than it did, such as a rate, that value is taken."""
         saved, path, run = checkpoint.pop("state"), checkpoint["path"], checkpoint.get("run", {})
         copies, edited = self._copies(saved), set[int]()
+        for name in (name for name, was in run.get("families", {}).items() if self.families.get(name, was) != was):
+            del saved[name]
+            edited.add(id(self.objects[name]))
         for name in sorted(saved.keys() ^ self.objects.keys() - copies.keys()):
             notice(f"`{name}` is {'in the file, but is no longer used' if name in saved else 'new, and starts afresh'}")
         schedulers = {name: x for name, x in self.objects.items() if _can_replay(x) and name in saved}
@@ -136,6 +138,11 @@ class State:
         for name, scheduler in schedulers.items():
             if id(scheduler.optimizer) not in edited:
                 scheduler.load_state_dict(saved[name])
+                if isinstance(scheduler, LambdaLR) and len(schedulers) == 1:  # its function may read a changed flag
+                    for group, base, factor in zip(
+                        scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas
+                    ):
+                        group["lr"] = base * factor(scheduler.last_epoch)
         self._replay({name: x for name, x in schedulers.items() if id(x.optimizer) in edited}, saved)
 
     def _replay(self, schedulers: dict[str, Any], saved: dict[str, Any]) -> None:

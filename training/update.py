@@ -31,6 +31,7 @@ class Updater:
         self._shelf: list[dict[Tensor, Tensor] | None] = []  # if deterministic, each micro-batch's own gradients
         self._finite: dict[Tensor, bool] = {}  # for the parameters whose gradients have been averaged
         self._judged = False
+        self.pending = False  # whether a backward's gradients await their update
 
     def begin(self, phase: str, parameters: Sequence[Tensor]) -> None:
         """Start a loop over micro-batches. Two loops with no update between them add up."""
@@ -48,7 +49,7 @@ class Updater:
         return self.phases[self._phase]["scale"] if self._fp16 and self._phase is not None else 1.0
 
     def backward(self, loss: Tensor, **options: Any) -> None:
-        loss = loss.float()
+        loss, self.pending = loss.float(), True
         loss.backward(torch.full_like(loss, self._scale() / self._plan.count), **options)
 
     def end_micro_batch(self, index: int) -> None:
@@ -95,7 +96,7 @@ class Updater:
         optimizer.zero_grad()
         if not self._judged:
             self._judge(self.phases[self._phase], all(self._finite.values()), searching)
-        self._judged = True
+        self._judged, self.pending = True, False
         return finite, searching
 
     def _judge(self, record: dict[str, float], finite: bool, searching: bool) -> None:
