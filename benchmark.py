@@ -58,7 +58,7 @@ _CASES = {
     ),
     "transformer": (
         1,
-        "--cfg small --width 128 --depth 4",
+        "--cfg small --width 96 --depth 4",
         "--width 768 --depth 12 --heads 12 --batch 256",
         "--batch 4",
     ),

@@ -19,10 +19,10 @@ _TABLE = {
     "paper512": (25000, 64, 8, 2, 0.0025, 0.5, 20, 0, 8),
     "paper1024": (25000, 32, 4, 2, 0.002, 2, 10, 0, 8),
     "cifar": (100000, 64, 32, 2, 0.0025, 0.01, 500, 0.05, 2),
-    "small": (48, 8, 4, 2, 0.008, 0.15, 10, 0.05, 2),
+    "small": (48, 8, 4, 2, 0.014, 0.05, 10, 0.1, 2),
 }
 # Ours was chosen by measurement (docs/results.md). With minutes to spend, many small updates count for most.
-_SMALL = {"channel_max": 32, "latent": 64, "d_n_mlp": 0, "loss": "r3gan", "augment": False}
+_SMALL = {"size": (32, 32), "channel_max": 32, "latent": 64, "d_n_mlp": 0, "loss": "r3gan", "augment": False}
 PRESETS = ("auto", *_TABLE)
 
 

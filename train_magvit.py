@@ -26,7 +26,17 @@ from training import Run, flags
 __all__: list[str] = []
 
 PAPER_RECIPE = {"frames": 17, "lr": 1e-4, "commit_weight": 0.25, "entropy_weight": 0.1, "perceptual": "vgg16.tv_in1k"}
-PRESETS = {"paper": asdict(MagViTConfig()) | PAPER_RECIPE}  # the config's defaults are the paper's shape
+SMALL = {
+    "size": (32, 32),
+    "frames": 9,
+    "channel": 16,
+    "channel_mult": (1, 1, 2),
+    "n_res_block": 1,
+    "space_compression": 4,
+}
+SMALL |= {"quantizer": "vq", "n_embed": 512, "embed_dim": 8, "batch": 4, "micro_batch": 4, "iter": 3000, "mirror": True}
+SMALL |= {"lr": 2e-3, "warmup": 50, "decay_lr": True, "ema_decay": 0.99, "gan_weight": 0}
+PRESETS = {"small": SMALL, "paper": asdict(MagViTConfig()) | PAPER_RECIPE}  # the config's defaults are the paper's
 
 
 @dataclass

@@ -30,7 +30,7 @@ from training import Run, flags
 
 __all__: list[str] = []
 
-SMALL = {"width": 128, "depth": 4, "heads": 4, "batch": 32, "lr": 3e-3, "warmup": 100, "iter": 2500}
+SMALL = {"width": 96, "depth": 4, "heads": 4, "batch": 32, "lr": 5e-3, "warmup": 100, "iter": 2500}
 PRESETS: dict[str, dict[str, Any]] = {  # the larger ones have LlamaGen's shapes; L is MaskBit's too
     "small": SMALL | {"decay_lr": True, "dropout": 0.0, "ema_decay": 0.99},
     "B": {"width": 768, "depth": 12, "heads": 12},

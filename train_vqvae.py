@@ -20,11 +20,13 @@ from dataset import Pictures
 from errors import blame
 from media import fixed_crop
 from model import VQVAE, VQVAEConfig, update_average
-from model.adversarial import AdaptiveWeight, LeCam, PatchDiscriminator, d_logistic_loss, g_nonsaturating_loss
+from model.adversarial import AdaptiveWeight, LeCam, PatchDiscriminator, feature_loss, r1_penalty, relativistic_loss
 from scoring import Perceptual, Scorer, load_perceptual
 from training import Run, flags
 
 __all__: list[str] = []
+
+GAN_RAMP, R1_EVERY = 400, 8  # steps
 
 
 @dataclass
@@ -37,12 +39,28 @@ class Critic:
     adaptive: AdaptiveWeight
 
 
-def train_discriminator(args: Namespace, run: Run, critic: Critic, fakes: list[Tensor]) -> None:
+def adversarial_loss(args: Namespace, critic: Critic, step: int, out: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+    """`out` as the other losses should see it, and the discriminator's loss on it."""
+    ramp = min(1, (step - args.gan_start) / GAN_RAMP) ** 2  # an untrained discriminator's advice wrecks the codes
+    out, judged = critic.adaptive.split(out, ramp)  # this weighs the gradient of `judged` on its way back
+    critic.discriminator.requires_grad_(False)
+    fake_score, fake_features = critic.discriminator(judged.clamp(-1, 1))
+    real_score, real_features = critic.discriminator(image)
+    critic.discriminator.requires_grad_(True)
+    loss = feature_loss(fake_features, real_features).lerp(relativistic_loss(fake_score, real_score), args.fooling)
+    # Only by overshooting can a decoder give pure black or white. Without that, D would win on the background alone.
+    return torch.where((image.abs() == 1) & (out * image > 1), image, out), loss
+
+
+def train_discriminator(args: Namespace, run: Run, critic: Critic, step: int, fakes: list[Tensor]) -> None:
+    penalize = args.r1 > 0 and step % R1_EVERY == 0
     for (image, _), fake in zip(run.micro_batches("d"), fakes):
+        both = torch.cat([image, fake.clamp(-1, 1)]).requires_grad_(penalize)
         with run.autocast():
-            real_score, fake_score = critic.discriminator(torch.cat([image, fake])).chunk(2)
-        d_loss = d_logistic_loss(real_score, fake_score)
-        run.backward(d_loss + args.lecam * critic.lecam(real_score, fake_score))
+            scores, _ = critic.discriminator(both)
+        d_loss = relativistic_loss(*scores.chunk(2))
+        penalty = args.r1 / 2 * R1_EVERY * r1_penalty(scores, both) / scores[0].numel() if penalize else 0
+        run.backward(d_loss + args.lecam * critic.lecam(*scores.chunk(2)) + penalty)
         run.log(d=d_loss)
     run.average_gradients(critic.discriminator)
     critic.lecam.update(run.sum, run.step(critic.d_optimizer))
@@ -96,10 +114,9 @@ def train(
                 out, latent_loss, levels = model(image)
                 extra: Tensor | float = 0.0
                 if judge:
-                    out, judged = judge.adaptive.split(out)  # which weighs the gradient of `judged` on its way back
-                    fakes.append(judged.detach().clamp(-1, 1))
-                    extra = g_loss = g_nonsaturating_loss(judge.discriminator(judged.clamp(-1, 1)))
-                    run.log(g=g_loss, gan_weight=judge.adaptive.value)
+                    out, extra = adversarial_loss(args, judge, step, out, image)
+                    fakes.append(out.detach())
+                    run.log(g=extra, gan_weight=judge.adaptive.value)
                 mse = F.mse_loss(out, image)
                 if perceptual is not None:
                     distance = perceptual(out, image)
@@ -121,7 +138,7 @@ def train(
         if judge:
             judge.adaptive.update(run.sum, updated)
             training.set_lr(judge.d_optimizer, lr)
-            train_discriminator(args, run, judge, fakes)
+            train_discriminator(args, run, judge, step, fakes)
         if ema is not None:
             update_average(ema, model, min(args.ema_decay, step / (step + 9)))  # it forgets its random start
 
@@ -163,8 +180,12 @@ def make_parser() -> flags.TrainingParser:
 
     add = parser.add_argument_group("an adversarial loss, for sharper pictures").add_argument
     add("--gan_start", type=flags.natural, help="the step at which a patch discriminator joins (default: never)")
-    add("--gan_weight", type=flags.rate, default=0.5, help="its gradient as a share of the other losses'")
+    add("--gan_weight", type=flags.rate, default=2.0, help="its gradient as a share of the other losses'")
     add("--gan_weight_max", type=flags.weight, default=1.0, help="bound on the adaptive weight that gives this share")
+    add(
+        "--fooling", type=flags.fraction, default=0.03, help="the loss's share for fooling it, beside matching features"
+    )
+    add("--r1", type=flags.weight, default=0.003, help="weight of its gradient penalty; 0 turns it off")
     add("--lecam", type=flags.weight, default=0.001, help="weight of the LeCam regulariser")
     return parser
 
@@ -176,7 +197,7 @@ def main() -> None:
     unused = [name for kind, names in own.items() if kind != args.quantizer for name in names]
     training.warn_unused(args, f"with --quantizer {args.quantizer}", *unused)
     if args.gan_start is None:
-        training.warn_unused(args, "without --gan_start", "gan_weight", "gan_weight_max", "lecam")
+        training.warn_unused(args, "without --gan_start", "gan_weight", "gan_weight_max", "fooling", "r1", "lecam")
     with blame():
         config = VQVAEConfig(**args.architecture)
 
@@ -193,7 +214,7 @@ def main() -> None:
     if args.ema_decay:
         ema = state["ema"] = copy.deepcopy(model).eval().requires_grad_(False)
     if args.gan_start is not None:
-        discriminator = PatchDiscriminator(args.channels, args.size, width=32).to(args.device)
+        discriminator = PatchDiscriminator(args.channels, args.size).to(args.device)
         d_optimizer = Adam(discriminator.parameters(), args.lr, betas=(0.0, 0.99), fused=True)
         adaptive = AdaptiveWeight(args.device, args.gan_weight, args.gan_weight_max)
         state |= vars(critic := Critic(discriminator, d_optimizer, LeCam(args.device), adaptive))

@@ -7,11 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .ops.convolution import apply_layer
+
 __all__ = [
     "AdaptiveWeight",
     "LeCam",
     "PatchDiscriminator",
     "d_logistic_loss",
+    "feature_loss",
     "g_nonsaturating_loss",
     "r1_penalty",
     "relativistic_loss",
@@ -39,24 +42,38 @@ def relativistic_loss(higher: Tensor, lower: Tensor) -> Tensor:
     return F.softplus(lower - higher).mean()
 
 
+def feature_loss(fake: Sequence[Tensor], real: Sequence[Tensor]) -> Tensor:
+    """Feature matching (Wang et al. 2018). Each layer's distance is relative, so it holds as the features grow."""
+    pairs = ((a.float().flatten(1), b.float().flatten(1)) for a, b in zip(fake, real))
+    return torch.stack([(a - b).abs().mean(1) / (b.abs().mean(1) + 1e-3) for a, b in pairs]).mean()
+
+
+class _Conv(nn.Conv2d):
+    def __init__(self, in_channel: int, out_channel: int, kernel: int, stride: int = 1) -> None:
+        super().__init__(in_channel, out_channel, kernel, stride)
+        self.margin = [(kernel - stride) // 2] * 2
+        nn.init.kaiming_normal_(self.weight, 0.2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return apply_layer(self, x, self.margin)  # whose second derivative, for R1, is quick
+
+
 class PatchDiscriminator(nn.Module):
     """A logit for each patch of a picture (Isola et al. 2017). It has no norm, so no sample's depends on another."""
 
-    def __init__(self, channels: int, size: tuple[int, int], width: int) -> None:
+    def __init__(self, channels: int, size: tuple[int, int], width: int = 32) -> None:
         super().__init__()
-        widths = [channels, *(width * 2**level for level in range(2 if min(size) <= 64 else 3))]
-        self.layers = nn.ModuleList(nn.Conv2d(a, b, 4, stride=2, padding=1) for a, b in itertools.pairwise(widths))
-        self.layers.append(nn.Conv2d(widths[-1], widths[-1], 3, padding=1))
-        self.head = nn.Conv2d(widths[-1], 1, 1)
-        for layer in self.layers:
-            nn.init.kaiming_normal_(layer.weight, 0.2)  # type: ignore[arg-type]
-            nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+        widths = [width // 4, *(width * 2**level for level in range(2 if min(size) <= 64 else 3))]
+        halving = (_Conv(a, b, 4, stride=2) for a, b in itertools.pairwise(widths))
+        # A first layer with a stride would overlook the speckles with which a decoder fools it.
+        first, last = _Conv(channels, widths[0], 3), _Conv(widths[-1], widths[-1], 3)
+        self.layers, self.head = nn.ModuleList([first, *halving, last]), _Conv(widths[-1], 1, 1)
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, x: Tensor) -> Tensor:
-        for layer in self.layers:
-            x = F.leaky_relu(layer(x), 0.2)
-        return self.head(x).float()
+    def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The logits, and each layer's features."""
+        features = [x := F.leaky_relu(layer(x), 0.2) for layer in self.layers]
+        return self.head(x).float(), features
 
 
 class _RunningPair:
@@ -112,9 +129,9 @@ class AdaptiveWeight(_RunningPair):
     def value(self) -> Tensor:
         return (self._share * self._means[0] / self._means[1].clamp(min=1e-20)).clamp(max=self._limit)
 
-    def split(self, out: Tensor) -> tuple[Tensor, Tensor]:
-        """`out` for the other losses, and `out` for the discriminator. Add its loss with no weight of your own."""
-        norms, weight = torch.zeros(2, device=out.device), self.value
+    def split(self, out: Tensor, ramp: float = 1) -> tuple[Tensor, Tensor]:
+        """`out` for the other losses, and `out` for the discriminator. Add its loss with no weight but `ramp`."""
+        norms, weight = torch.zeros(2, device=out.device), self.value if ramp == 1 else ramp * self.value
         self._parts.append(norms)
 
         def branch(index: int, factor: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .adversarial import AdaptiveWeight, LeCam
 from .magvit import MagViTConfig
-from .ops.convolution import convolve, manual_precision
+from .ops.convolution import apply_layer
 
 __all__ = ["AdaptiveWeight", "ClipDiscriminator", "LeCam"]
 
@@ -24,10 +24,7 @@ class _Conv(nn.Conv3d):
     def forward(self, x: Tensor) -> Tensor:
         # Left to pad two frames itself, the CPU's bf16 kernel puts stray memory into the gradient (torch 2.14).
         pad = self.kernel_size[0] // 2
-        with manual_precision(x.device) as half:
-            assert self.bias is not None
-            x, weight, bias = (y.to(half or self.bias.dtype) for y in (x, self.weight, self.bias))
-            return convolve(F.pad(x, (0, 0, 0, 0, pad, pad)) if pad else x, weight, bias, self.stride, (0, pad, pad))
+        return apply_layer(self, F.pad(x, (0, 0, 0, 0, pad, pad)) if pad else x, (0, pad, pad))
 
 
 class _Halve(nn.Module):

@@ -250,7 +250,7 @@ class Transformer(nn.Module):
         self,
         seeds: Sequence[int],
         labels: Any = None,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         top_k: int = 0,
         top_p: float = 1.0,
         guidance: float = 1.0,
@@ -262,5 +262,7 @@ class Transformer(nn.Module):
 
         `steps` is for `masked`. `turn` gives a seed other noise, for the next window of a long clip.
         """
+        if temperature is None:  # codes that are drawn in one step cannot agree with each other, so they risk less
+            temperature = 1.0 if self.config.objective == "ar" else 0.8
         choice = transformer_sampler.Choice(temperature, top_k, top_p, guidance)
         return self.unflatten(transformer_sampler.sample(self, seeds, labels, choice, steps, given, turn))

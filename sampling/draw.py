@@ -32,7 +32,9 @@ class Options:
     truncation: float | None = flag(
         "GAN: 1, the default, leaves w alone; 0 is the mean picture", names=("--truncation", "--trunc"), type=flags.real
     )
-    temperature: float | None = flag("1 by default; 0 takes the likeliest code", names=["--temp"], type=flags.weight)
+    temperature: float | None = flag(
+        "0 takes the likeliest code (default: 1; masked: 0.8)", names=["--temp"], type=flags.weight
+    )
     top_k: int | None = flag("draw among this many likeliest codes; 0 for all", type=flags.natural)
     top_p: float | None = flag("draw among the likeliest codes that reach this probability", type=flags.fraction)
     guidance: float | None = flag(

@@ -68,8 +68,30 @@ def test_a_resume_at_step_one_million_reads_only_the_samples_that_follow(jobs):
 """
     tell = "    print(len(reads), 'reads')\n    sample = training"
     script = jobs.edited(
-        "train_vqvae.py", ("    cap = 2**21", count + "    cap = 2**21"), ("    sample = training", tell)
+        "train_vqvae.py", ("    train(args, run,", count + "    train(args, run,"), ("    sample = training", tell)
     )
     text = jobs.run(script, "demo", "--out run --iter 1000002 --workers 0").ok().text
     assert f"{2 * 12 + 2} reads" in text  # two steps and the preview
     assert log_rows(jobs.cwd / "run")[-1]["step"] == 1000002 and first.with_name("1000002.pt").exists()
+
+
+def test_the_adversarial_loss_and_the_average_keep_the_promises(jobs):
+    flags = "--gan_start 2 --ema_decay 0.9 --gan_weight_max 1e6 --log_every 1"
+    one = train(jobs, "one", flags, "--deterministic --iter 9")
+    for steps, ranks in ((1, 2), (5, 3), (9, 2)):  # it stops before D joins, and after; R1 falls in step 8
+        resumed = train(jobs, "resumed", flags, "--deterministic --iter", steps, ranks=ranks)
+    assert_same_bits(one, resumed)
+    assert_one_step_agrees([train(jobs, f"on{n}", flags, "--gan_start 0 --lr 1e-7 --iter 8", ranks=n) for n in (1, 3)])
+
+    plain = train(jobs, "plain", "--deterministic --iter 9 --log_every 1")
+    early, late = (
+        [{name: row[name] for name in ("mse", "latent")} for row in losses(jobs.cwd / out)] for out in ("plain", "one")
+    )
+    assert early[0] == late[0] and early[-1] != late[-1] and "state.ema.top_quantizer.codebook" in tensors(one)
+    assert {name.split(".")[1] for name in tensors(plain)} == {"model", "optimizer"}
+    assert_same_bits(
+        *(
+            torch.load(x)["state"]["model"]
+            for x in (plain, train(jobs, "never", "--deterministic --iter 9 --gan_start 99"))
+        )
+    )

@@ -104,6 +104,8 @@ def _settle_flags(parser: TrainingParser, args: Namespace, typed: dict[str, Any]
         start.checkpoint["architecture"] = newer | start.checkpoint["architecture"]
     architecture = start.checkpoint["architecture"] if start.checkpoint else {}
     stored, demo = start.resumed.get("flags", {}), parser.demo if args.path == "demo" else {}
+    if typed.get("cfg", stored.get("cfg")) == "small":  # which is as quick as a demo, and better
+        demo = {}
     if start.mode == "ckpt" and start.resumed.get("data", {}).get("path") != args.path:
         stored = stored | {"val": None}  # it was held out from other data
     new_preset = "cfg" in typed and typed["cfg"] != stored.get("cfg")

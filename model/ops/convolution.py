@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @contextmanager
@@ -70,3 +70,11 @@ def _is_wanted(ctx: Any, index: int) -> bool:
     if ctx.needs_input_grad[index] and torch.is_grad_enabled():
         return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
     return ctx.needs_input_grad[index]
+
+
+def apply_layer(layer: nn.Conv2d | nn.Conv3d, x: Tensor, padding: Sequence[int]) -> Tensor:
+    """One of torch's layers through `convolve`, in the precision that autocast would choose."""
+    assert layer.bias is not None
+    with manual_precision(x.device) as half:
+        x, weight, bias = (y.to(half or layer.bias.dtype) for y in (x, layer.weight, layer.bias))
+        return convolve(x, weight, bias, layer.stride, padding)
