@@ -41,7 +41,7 @@ def write_codes(folder):
     for level, grid in tokenizer.grids.items():
         np.save(folder / f"{level}.npy", generator.integers(tokenizer.n_embed, size=(8, *grid)))
     np.save(folder / "label.npy", np.arange(8) % 2)
-    meta = {"grids": tokenizer.grids, "n_embed": tokenizer.n_embed, "classes": ["a", "b"]}
+    meta = {"grids": tokenizer.grids, "n_embed": tokenizer.n_embed, "classes": ["circle", "square"]}
     (folder / "meta.json").write_text(json.dumps(meta))
 
 

@@ -60,7 +60,8 @@ def test_every_flag_in_a_command_exists_and_every_help_has_an_example(jobs):
         for name, rest in re.findall(rf"\b({'|'.join(scripts)})\.py([^`|\n]*)", text.replace("\\\n", "")):
             assert set(re.findall(r"--[\w-]+", rest)) <= flags[name], f"{page.name}: {name}.py{rest}"
         launchers = {"--shutdown-timeout", "--signals-to-handle", "--kill-on-bad-exit", "--max-restarts", "--nnodes"}
-        assert set(re.findall(r"`(--[\w-]+)", text)) <= flags["benchmark"] | launchers, page.name
+        added = {f"--{name}" for name in re.findall(r"^\+ +(\w+): .* = flag\(", text, re.M)}  # by a recipe
+        assert set(re.findall(r"`(--[\w-]+)", text)) <= flags["benchmark"] | launchers | added, page.name
 
 
 def test_links_lead_somewhere():

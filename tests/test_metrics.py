@@ -239,7 +239,7 @@ def test_samples_take_the_datas_classes_by_name_and_in_its_proportions():
     data = Pictures("demo", (8, 8), labels=True)
     labels = generator.labels_like(data, ["triangle", "star", "circle", "square"], 12)
     assert labels.tolist() == [2] * 4 + [3] * 4 + [0] * 4
-    with pytest.raises(UserError, match="3 classes"):
+    with pytest.raises(UserError, match="circle, square, triangle, which are not among the model's 2"):
         generator.labels_like(data, ["cat", "dog"], 12)
 
 

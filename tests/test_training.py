@@ -48,7 +48,8 @@ def test_other_channels_and_shapes_on_data_smaller_than_a_batch(jobs, pictures, 
 def test_a_resume_needs_no_flag_again_and_tells_what_changed(jobs):
     first = train(jobs, "run", "--iter 2 --lr 0.01 --micro_batch 3 --n_res_block 1")
     flags = "--batch 6 --latent_weight 1 --kimg 0.036 --out run"
-    text = jobs.run(jobs.edited("train_vqvae.py", ("fused=True", "fused=True, eps=1e-6")), "demo", flags).ok().text
+    script = jobs.edited("train_vqvae.py", ("betas=(0.9, 0.99)", "betas=(0.9, 0.99), eps=1e-6"))
+    text = jobs.run(script, "demo", flags).ok().text
     assert "--batch changes from 12 to 6" in text and "train_vqvae.py has changed" in text and "6 = 2 x 3" in text
     (group,) = torch.load(jobs.cwd / "run/checkpoint/000004.pt")["state"]["optimizer"]["param_groups"]
     assert (group["lr"], group["eps"]) == (0.01, 1e-6) and len(list(jobs.cwd.glob("run/script/*"))) == 2
@@ -172,10 +173,10 @@ def test_idle_ranks_and_restarts_at_every_step_keep_one_codebook(jobs):
 
 
 def test_a_users_noise_and_statistics_are_the_same_on_any_ranks(jobs):
-    noisy = "model(image + 0.1 * torch.randn_like(image) * __import__('random').random())\n                mse = F"
+    noisy = "model(image + 0.1 * torch.randn_like(image) * __import__('random').random())\n                extra"
     drift = "        model.decoder.conv.bias.data += run.sum([level[0].loss for level in seen]) * torch.rand(())\n"
     edits = (
-        ("model(image)\n                mse = F", noisy),
+        ("model(image)\n                extra", noisy),
         ("        if run.eval_due:", drift + "        if run.eval_due:"),
     )
     script = jobs.edited("train_vqvae.py", *edits)

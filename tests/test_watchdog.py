@@ -218,7 +218,7 @@ def test_a_stall_in_a_training_script_is_kept_in_the_run_folder(jobs):
     result = jobs.run(script, ["demo", "--size", "8", "--channel", "8", "--timeout", "5", "--out", "run"], ranks=2)
     kept = (jobs.cwd / "run/failures.txt").read_text()
     assert result.culprits == ["rank 1"] and "culprit: rank 1" in kept
-    assert line_of(script, "sleep(1e6)") in kept and line_of(script, "run.average_gradients") in kept
+    assert line_of(script, "sleep(1e6)") in kept and line_of(script, "run.average_gradients(model)") in kept
 
 
 OWN_DDP = """
