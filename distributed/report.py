@@ -11,6 +11,7 @@ from types import FrameType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PROJECT = os.path.dirname(_HERE)
+_STDLIB = sysconfig.get_path("stdlib")
 EXIT = "the end of the script"
 PLUMBING: set[str] = set()  # folders whose lines tell collectives apart, but would only clutter a report
 
@@ -33,7 +34,7 @@ class State:
 @functools.cache
 def is_users(path: str) -> bool:
     library = "-packages" + os.sep in path.removeprefix(_PROJECT)  # the project may itself be installed
-    python = path.startswith(sysconfig.get_path("stdlib")) and not path.startswith(_PROJECT + os.sep)
+    python = path.startswith(_STDLIB) and not path.startswith(_PROJECT + os.sep)
     return not (library or python or path.startswith((_HERE + os.sep, "<frozen")))
 
 

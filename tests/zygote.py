@@ -3,6 +3,8 @@
 A job is its ranks, and a launcher that does as torchrun does: it serves the store, and ends all ranks when one fails.
 """
 
+import atexit
+import contextlib
 import gc
 import json
 import os
@@ -13,6 +15,7 @@ import sys
 import time
 from pathlib import Path
 
+import PIL.Image
 import torch
 import torch._dynamo
 import torch._inductor.config
@@ -84,11 +87,23 @@ def launch(job):
     os._exit(0)
 
 
+def leave(finished):
+    """Runs after the script's own exit handlers. Unloading torch would take as long as a small job does."""
+    if finished:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+
 if __name__ == "__main__":
+    PIL.Image.init()
     gc.freeze()
     request = serve()
     launch(request)
+    atexit.register(leave, finished := [])
     sys.argv = request["argv"]
     sys.path[:1] = [os.path.dirname(os.path.abspath(sys.argv[0])), *request["path"]]
     sys.stdout.reconfigure(line_buffering=True)
     runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
+    finished.append(True)

@@ -1,6 +1,7 @@
 """The code that a run was made with: its script, and every other file of the project that it has loaded."""
 
 import hashlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 from distributed.report import is_users
 
 from .script import ROOT
+
+_DISTRIBUTED = f"{ROOT / 'distributed'}{os.sep}"
 
 
 def digest(text: bytes) -> str:
@@ -28,7 +31,7 @@ class Code:
         for module in list(sys.modules.values()):
             facts = getattr(module, "__dict__", {})
             name, path = facts.get("__name__", ""), str(facts.get("__file__"))
-            own = is_users(path) or Path(path).parent == ROOT / "distributed"
+            own = is_users(path) or path.startswith(_DISTRIBUTED)
             if own and path.endswith(".py") and not name.startswith("__") and Path(path).is_file():
                 place = name.replace(".", "/") + ("/__init__.py" if path.endswith("__init__.py") else ".py")
                 self.files[place] = self.files[place] if place in known else Path(path).read_bytes()
