@@ -23,6 +23,7 @@ _TABLE = {
 }
 # Ours was chosen by measurement (docs/results.md). With minutes to spend, many small updates count for most.
 _SMALL = {"size": (32, 32), "channel_max": 32, "latent": 64, "d_n_mlp": 0, "loss": "r3gan", "augment": False}
+_SMALL |= {"decay_lr": True}
 PRESETS = ("auto", *_TABLE)
 
 

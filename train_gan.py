@@ -80,6 +80,11 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
         return interleave(real, fake, d.mbstd), interleave(labels, labels, d.mbstd)
 
     for step in run.steps():
+        if args.decay_lr is not None:  # without the flag, a scheduler of your own may set the rates
+            share = min(1, 2 - 2 * (step - 1) / run.total_steps) if args.decay_lr else 1
+            for optimizer in (state.g_optim, state.d_optim):
+                training.set_lr(optimizer, share * optimizer.defaults["lr"])
+
         signs = []
         for real, labels in run.micro_batches("d"):
             with run.autocast():
@@ -199,6 +204,7 @@ def make_parser() -> flags.TrainingParser:
     add("--arch", default="stylegan2", help="the only one so far")
     add("--cond", action=BooleanOptionalAction, help="condition on the labels (default: as the checkpoint, else no)")
     add("--mbstd", type=flags.natural, default=0, help="samples in a minibatch-stddev group; 0 chooses, up to 4")
+    add("--decay_lr", action=BooleanOptionalAction, help="let the rate fall to zero over the second half of the run")
     add("--loss", choices=("logistic", "r3gan"), default="logistic", help="r3gan: relativistic, with R1 and R2")
     add("--r1", "--gamma", type=flags.weight, default=10, help="weight of R1; 0 turns it off")
     add("--d_reg_every", type=flags.positive, default=16, help="steps between uses of R1")

@@ -287,3 +287,15 @@ def test_fp16_gives_a_clamp_to_a_file_that_has_none(jobs):
         )
         assert "bounded by 256" in text
         assert open_checkpoint(jobs.cwd / flag[2:] / "checkpoint/000002.pt")["architecture"]["conv_clamp"] == 256
+
+
+def test_the_small_presets_rate_falls_over_the_second_half_and_a_resume_can_change_that(jobs):
+    def rates(path):
+        state = open_checkpoint(path)["state"]
+        return [state["g_optim"]["param_groups"][0]["lr"], state["d_optim"]["param_groups"][0]["lr"] * 17 / 16]
+
+    last = train(jobs, "run", "--cfg small --lr 0.01 --iter 8 --save_every 1 --keep 8")
+    wanted = [pytest.approx([lr, lr]) for lr in [0.01] * 5 + [0.0075, 0.005, 0.0025]]
+    assert [rates(path) for path in sorted(last.parent.glob("0*.pt"))] == wanted
+    assert rates(train(jobs, "run", "--lr 0.02 --iter 10")) == pytest.approx([0.004, 0.004])
+    assert rates(train(jobs, "run", "--no-decay_lr --iter 11")) == pytest.approx([0.02, 0.02])
