@@ -103,7 +103,8 @@ def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs):
         elif kind in ("Ctrl-C", "closed pipe"):
             os.kill(job.pid, signal.SIGINT)
         else:
-            os.kill(choose.choice([job.pid, rank]), getattr(signal, kind))
+            launcher = job.pid if len(job.rank_pids) > 1 else rank  # one rank runs as plain `python` does, with none
+            os.kill(choose.choice([launcher, rank]), getattr(signal, kind))
         wait_for(lambda job=job: not job.processes(), 60)
         assert "SIGKILL" in kind or kind == "killed worker" or at_start or job.wait().ok()
         partial_saves += any(jobs.cwd.glob("run/checkpoint/.*"))
