@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from typing import NoReturn, ParamSpec, TypeVar
 import torch
 import torch.distributed as c10d
 
-from .watchdog import Watchdog
+from .watchdog import GRACE, Watchdog
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -80,9 +81,15 @@ def init(timeout: float = DEFAULT_TIMEOUT, device: str | None = None) -> torch.d
         rank, world_size = get_rank(), get_world_size()
         launched = "RANK" in os.environ or world_size > 1 or c10d.is_initialized()
         host = None if not launched or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
-        store, backend = _meet(job.device, host, max(timeout, 60)) if launched else (c10d.HashStore(), None)
-        # A client serves one call at a time, and torch's own calls block.
-        job.watchdog = Watchdog(store.clone(), rank, world_size, timeout, host)
+        met = threading.Event()
+        if launched and host is None and all(_master()):
+            threading.Thread(target=_end_with_launcher, args=[met], daemon=True).start()
+        try:
+            store, backend = _meet(job.device, host, max(timeout, 60)) if launched else (c10d.HashStore(), None)
+            # A client serves one call at a time, and torch's own calls block.
+            job.watchdog = Watchdog(store.clone(), rank, world_size, timeout, host)
+        finally:
+            met.set()
         if launched or not (hasattr(sys, "ps1") or sys.flags.inspect or "ipykernel" in sys.modules):
             job.watchdog.start(_master()[0])  # but not where a person may leave a prompt idle
         if launched and not c10d.is_initialized():
@@ -115,14 +122,30 @@ def _connect(host: int | None, seconds: float) -> c10d.Store:
     if not (address and port):
         sys.exit("error: RANK or WORLD_SIZE is set, but not MASTER_ADDR and MASTER_PORT. Start the job with torchrun.")
     try:
-        if host is None:  # torchrun's store is up before its ranks, so a refusal means that torchrun is gone
-            socket.create_connection((address, int(port)), seconds).close()
         limit = timedelta(seconds=seconds)
         return c10d.TCPStore(address, int(port), is_master=get_rank() == host, timeout=limit, wait_for_workers=False)
     except (OSError, RuntimeError) as error:
-        sys.exit(
-            f"error: rank {get_rank()} cannot meet the others at MASTER_ADDR:MASTER_PORT {address}:{port}: {error}"
-        )
+        sys.exit(_unreachable(error))
+
+
+def _unreachable(error: Exception) -> str:
+    address, port = _master()
+    return f"error: rank {get_rank()} cannot meet the others at MASTER_ADDR:MASTER_PORT {address}:{port}: {error}"
+
+
+def _end_with_launcher(met: threading.Event) -> None:
+    """torchrun's store is up before its ranks, so a refusal means that it is gone. torch would go on trying."""
+    address, port = _master()
+    while not met.wait(GRACE):
+        try:
+            socket.create_connection((address, int(port or 0)), GRACE).close()
+        except TimeoutError:
+            continue
+        except OSError as error:
+            try:
+                print(_unreachable(error), file=sys.stderr, flush=True)
+            finally:
+                os._exit(1)
 
 
 def _meet(device: torch.device, host: int | None, seconds: float) -> tuple[c10d.Store, str]:

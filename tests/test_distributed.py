@@ -1,6 +1,7 @@
 import argparse
 import errno
 import os
+import socket
 from unittest.mock import Mock
 
 import pytest
@@ -153,3 +154,14 @@ def test_a_shell_under_srun_is_one_process(monkeypatch):
     assert dist.get_world_size() == 4
     monkeypatch.setenv("SLURM_PTY_PORT", "1")
     assert dist.get_world_size() == 1
+
+
+def test_a_launcher_that_dies_while_a_rank_connects_ends_the_rank(jobs):
+    with socket.create_server(("127.0.0.1", 0)) as launcher:
+        launcher.settimeout(60)
+        env = {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_ADDR": "127.0.0.1"}
+        env["MASTER_PORT"] = str(launcher.getsockname()[1])
+        job = jobs.start(jobs.script("import distributed; distributed.init()"), env=env)
+        launcher.accept()[0].close()
+    result = job.wait(30)
+    assert result.codes == [1] and "rank 0 cannot meet the others" in result.text
