@@ -131,7 +131,8 @@ class Watchdog:
             if select.select([self._signals], [], [], BEAT)[0]:
                 if signal.SIGTERM in self._signals.recv(256) and not self._signalled:
                     self._signalled = True
-                    self._threads.append(threading.Thread(target=self._roll_call, daemon=True))
+                    handled = signal.getsignal(signal.SIGTERM) is not _outlive  # now: a loop's handler ends with it
+                    self._threads.append(threading.Thread(target=self._roll_call, args=[handled], daemon=True))
                     self._threads[-1].start()
                 continue
             if self._launcher not in (None, os.getppid()):
@@ -198,12 +199,12 @@ class Watchdog:
                 frozen = [state.pid for state in states if (state.status, state.host) == ("silent", self.state.host)]
                 self.end_job(compose(states, self.timeout), keep=True, frozen=frozen)
 
-    def _roll_call(self) -> None:
+    def _roll_call(self, handled: bool) -> None:
         """After SIGTERM: is this an ordinary stop, or torchrun clearing up after a rank that failed?"""
         states = self._survey(3 * GRACE)  # patient, because a false alarm here would cost the last checkpoint
         if any(state.status in ("silent", "raised", "lost") or state.conflict for state in states):
             self.investigate()
-        if signal.getsignal(signal.SIGTERM) is _outlive and self.state.status != "finished":
+        if not handled and self.state.status != "finished":
             self._terminate(signal.SIGTERM)
 
     def _store_lost(self) -> NoReturn:

@@ -170,3 +170,11 @@ def test_without_a_shared_disk_rank_0_decides_or_the_resume_is_refused(jobs):
     assert_same_bits(jobs.cwd / "a/run/checkpoint/000004.pt", train(jobs, "unbroken", "--deterministic --iter 4"))
     jobs.run(script, flags, "--iter 6", ranks=2, env={"DISKS": "ba"}).refused("rank 1 sees step 4", "do not share")
     assert not os.listdir(jobs.cwd / "b")
+
+
+def test_the_code_after_the_loop_runs_to_its_end_after_a_sigterm(jobs):
+    script = jobs.edited("train_vqvae.py", ("    sample = tr", "    __import__('time').sleep(3)\n    sample = tr"))
+    job = jobs.start(script, ENDLESS, "--save_every 2", ranks=2)
+    wait_for(lambda: saved_steps(jobs))
+    os.kill(job.pid, signal.SIGTERM)
+    assert "To see its reconstructions" in job.wait().ok().text

@@ -49,7 +49,7 @@ def test_the_chances_of_all_samples_add_up_to_1_and_are_those_of_the_sampler(obj
         chances = ((-both[:, 0] - last[1][:, 1]).exp() + (-both[:, 1] - last[0][:, 0]).exp()) / 2
     scored = (-model.sequence(model.nats(model.unflatten(every), torch.ones(16).long())).sum(1)).exp()
     assert chances.sum() == pytest.approx(1, abs=1e-5) and scored.sum() == pytest.approx(1, abs=1e-5)
-    drawn = model.sequence(model.generate(range(4000), 1))
+    drawn = model.sequence(model.generate(range(4000), 1, temperature=1))
     assert ((drawn[:, 0] * 4 + drawn[:, 1]).bincount(minlength=16) / 4000 - chances).abs().max() < 0.025
 
 

@@ -104,6 +104,6 @@ if __name__ == "__main__":
     atexit.register(leave, finished := [])
     sys.argv = request["argv"]
     sys.path[:1] = [os.path.dirname(os.path.abspath(sys.argv[0])), *request["path"]]
-    sys.stdout.reconfigure(line_buffering=True)
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # so that the ranks' lines do not mix
     runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
     finished.append(True)
