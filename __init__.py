@@ -12,7 +12,11 @@ class _Guide:
         package, _dot, module = name.partition(".")
         path = os.path.join(os.path.dirname(__file__), module)
         ours = module.isidentifier() and (os.path.isdir(path) or os.path.isfile(f"{path}.py"))
-        if package == __name__ and ours and module not in ("model", "distributed", "errors", "__main__"):
+        if (
+            package == __name__
+            and ours
+            and module not in ("model", "distributed", "errors", "__main__")
+        ):
             raise ImportError(
                 f"{name} cannot be imported. To open a checkpoint, use `from {package}.model import load`. To use "
                 f"`{module}`, write `import {module}` and start your script with `python -m {package} my_script.py`."

@@ -43,7 +43,12 @@ __all__: list[str] = []
 
 # For each script: the steps after which its lazy regularisers repeat, and its flags on a CPU, on a GPU, and if quick.
 _CASES = {
-    "vqvae": (1, "--size 32 --batch 128", "--size 256 --batch 128", "--size 16 --batch 8 --channel 16"),
+    "vqvae": (
+        1,
+        "--size 32 --batch 128",
+        "--size 256 --batch 128",
+        "--size 16 --batch 8 --channel 16",
+    ),
     "gan": (
         16,
         "--size 32 --batch 16 --channel_max 128 --latent 512 --n_mlp 8",
@@ -62,7 +67,12 @@ _CASES = {
         "--width 768 --depth 12 --heads 12 --batch 256",
         "--batch 4",
     ),
-    "pixelsnail": (1, "--channel 128 --n_res_channel 128", "--channel 256 --n_res_channel 256", "--batch 4"),
+    "pixelsnail": (
+        1,
+        "--channel 128 --n_res_channel 128",
+        "--channel 256 --n_res_channel 256",
+        "--batch 4",
+    ),
 }
 _WARM_UP = 2  # steps
 
@@ -89,7 +99,9 @@ def _best_convolution(device: torch.device, amp: str) -> float:
     for width, side in ((128, 32), (256, 16), (512, 8)):
         for layout in (torch.channels_last, torch.contiguous_format):
             shapes = (batch, width, side, side), (width, width, 3, 3)
-            x, weight = (torch.randn(shape).to(device, dtype, memory_format=layout) for shape in shapes)
+            x, weight = (
+                torch.randn(shape).to(device, dtype, memory_format=layout) for shape in shapes
+            )
             seconds = _best_seconds(functools.partial(F.conv2d, x, weight, padding=1), device)
             rates.append(2 * weight.numel() * batch * side**2 / seconds)
     return max(rates)
@@ -143,7 +155,10 @@ class _Probe:
         yield from timed(_WARM_UP)
         _reset_peak(device)  # only now, as cuDNN's first trials take memory that training does not
         step_seconds = (yield from timed(self.steps)) / self.steps
-        figures |= {"step_seconds": step_seconds, "images_per_second": run.plan.batch / step_seconds}
+        figures |= {
+            "step_seconds": step_seconds,
+            "images_per_second": run.plan.batch / step_seconds,
+        }
         figures["peak_mb"] = max(dist.all_gather(_peak_bytes(device))) / 2**20
 
         # Apart from the steps above, because timing a part makes the host wait for the GPU.
@@ -157,7 +172,9 @@ class _Probe:
             seconds = yield from timed(self.steps)
         shares = {part: self.parts[part] / seconds for part in ("data", "communication", "checks")}
         figures["shares"] = {"compute": 1 - sum(shares.values()), **shares}
-        figures |= {f"{name}_per_step": self.parts[name] / self.steps for name in ("collectives", "bytes")}
+        figures |= {
+            f"{name}_per_step": self.parts[name] / self.steps for name in ("collectives", "bytes")
+        }
 
         with _FlopCounter() as counter, torch.compiler.set_stance("force_eager"):
             yield from timed(self.period)
@@ -173,7 +190,9 @@ class _Probe:
 def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def _reset_peak(device: torch.device) -> None:
@@ -204,7 +223,9 @@ def _measure(name: str, args: Namespace, extra: list[str], out: str) -> dict[str
     words = [args.data, *str(sizes[2 if args.quick else device.type == "cuda"]).split(), *extra]
     launch = f"--device {device} --workers {args.workers} --timeout {args.timeout} --iter {probe.total_steps}".split()
     with (
-        patch.object(sys, "argv", [f"train_{name}.py", *words, *launch, "--sample_every=0", "--out", out]),
+        patch.object(
+            sys, "argv", [f"train_{name}.py", *words, *launch, "--sample_every=0", "--out", out]
+        ),
         patch.object(Run, "steps", lambda run: probe.steps_of(run)),
         contextlib.redirect_stdout(io.StringIO()),
     ):
@@ -213,7 +234,9 @@ def _measure(name: str, args: Namespace, extra: list[str], out: str) -> dict[str
     figures = {"flags": " ".join(words), **probe.figures}
     figures["best_convolution_gflops"] = _best_convolution(device, figures["amp"]) / 1e9
     if dist.is_primary():
-        figures["load_seconds"] = _best_seconds(lambda: checkpoints.open_checkpoint(probe.checkpoint), device)
+        figures["load_seconds"] = _best_seconds(
+            lambda: checkpoints.open_checkpoint(probe.checkpoint), device
+        )
         figures["checkpoint_mb"] = probe.checkpoint.stat().st_size / 2**20
         sample = _sampler(probe.checkpoint, 8, device)
         figures["samples_per_second"] = 8 / _best_seconds(sample, device, 2)
@@ -228,7 +251,9 @@ def _store_rate() -> float:
     dist.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
-        store.compare_set("benchmark", "", "a call site of the usual length, such as train_vqvae.py:60")
+        store.compare_set(
+            "benchmark", "", "a call site of the usual length, such as train_vqvae.py:60"
+        )
     dist.synchronize()
     return calls * dist.get_world_size() / (time.perf_counter() - start)
 
@@ -239,7 +264,10 @@ def _table(models: dict[str, dict[str, Any]]) -> str:
         "peak memory, MB": lambda x: f"{x['peak_mb']:.0f}",
         "GFLOP/s on rank 0": lambda x: f"{x['gflops']:.0f}",
         "  of the best convolution": lambda x: f"{x['gflops'] / x['best_convolution_gflops']:.0%}",
-        **{part: functools.partial(_share, part) for part in ("data", "compute", "communication", "checks")},
+        **{
+            part: functools.partial(_share, part)
+            for part in ("data", "compute", "communication", "checks")
+        },
         "collectives a step": lambda x: f"{x['collectives_per_step']:.1f}",
         "MB reduced a step": lambda x: f"{x['bytes_per_step'] / 2**20:.1f}",
         "sampling, images/s": lambda x: f"{x['samples_per_second']:.1f}",
@@ -247,7 +275,9 @@ def _table(models: dict[str, dict[str, Any]]) -> str:
         "loading, s": lambda x: f"{x['load_seconds']:.2f}",
     }
     lines = [["", *models], *([label, *map(cell, models.values())] for label, cell in rows.items())]
-    return "\n".join(f"{label:26}" + "".join(f"{cell:>12}" for cell in cells) for label, *cells in lines)
+    return "\n".join(
+        f"{label:26}" + "".join(f"{cell:>12}" for cell in cells) for label, *cells in lines
+    )
 
 
 def _share(part: str, figures: dict[str, Any]) -> str:
@@ -274,12 +304,20 @@ def _main() -> None:
     finally:
         dist.primary_only(shutil.rmtree)(scratch, ignore_errors=True)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    setting = {"device": hardware, "ranks": dist.get_world_size(), "threads": torch.get_num_threads()}
+    setting = {
+        "device": hardware,
+        "ranks": dist.get_world_size(),
+        "threads": torch.get_num_threads(),
+    }
     setting |= {"torch": torch.__version__} | (
         {"store_calls_per_second": _store_rate()} if c10d.is_initialized() else {}
     )
     if dist.is_primary():
-        print(", ".join(f"{name} {value}" for name, value in setting.items()), _table(models), sep="\n")
+        print(
+            ", ".join(f"{name} {value}" for name, value in setting.items()),
+            _table(models),
+            sep="\n",
+        )
         print(json.dumps(setting | {"models": models}))
 
 

@@ -36,15 +36,25 @@ def _read(path: str | os.PathLike[str], kind: str | Collection[str] | None) -> d
     try:
         file = importers.read(path, dist.load_checkpoint)
     except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else error) from error
-    if kind is not None and file["kind"] not in (kinds := [kind] if isinstance(kind, str) else kind):
-        raise UserError(f"{path} holds a {file['kind']} model, and a {' or '.join(kinds)} is needed here.")
-    if classes := file.get("data", {}).get("classes"):  # as datasets now spell them, however their files do
+        raise UserError(
+            f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else error
+        ) from error
+    if kind is not None and file["kind"] not in (
+        kinds := [kind] if isinstance(kind, str) else kind
+    ):
+        raise UserError(
+            f"{path} holds a {file['kind']} model, and a {' or '.join(kinds)} is needed here."
+        )
+    if classes := file.get("data", {}).get(
+        "classes"
+    ):  # as datasets now spell them, however their files do
         file["data"]["classes"] = [unicodedata.normalize("NFC", name) for name in classes]
     return file
 
 
-def open_checkpoint(path: str | os.PathLike[str], kind: str | Collection[str] | None = None) -> dict[str, Any]:
+def open_checkpoint(
+    path: str | os.PathLike[str], kind: str | Collection[str] | None = None
+) -> dict[str, Any]:
     """The file's `kind`, `architecture`, `state` and `flags`; and its `step`, which is None if it cannot resume."""
     file = _read(path, kind)
     if file["kind"] == "gan":  # either generator stands in for the other
@@ -58,7 +68,9 @@ def _build(checkpoint: dict[str, Any], state: str | None, **changes: Any) -> tup
     try:
         return build(checkpoint, state, **changes)
     except ValueError as error:
-        raise UserError(f"--{error}" if str(error).partition(" ")[0] in changes else error) from error
+        raise UserError(
+            f"--{error}" if str(error).partition(" ")[0] in changes else error
+        ) from error
 
 
 def build_vqvae(checkpoint: dict[str, Any], **changes: Any) -> VQVAE:
@@ -89,13 +101,13 @@ def is_numbered(classes: Sequence[str]) -> bool:
 
 
 @dataclass
-class Trained:
+class LoadedModel:
     """A network on its device, and what its file says about it."""
 
     network: Any
     file: dict[str, Any]
     state: str
-    tokenizer: "Trained | None" = None  # for a generator of codes
+    tokenizer: "LoadedModel | None" = None  # for a generator of codes
 
     def __str__(self) -> str:
         return f"the {self.file['kind']} in {self.file['path']}"
@@ -104,7 +116,11 @@ class Trained:
     def classes(self) -> list[str]:
         """A name for each class that it tells apart. Upstream's files have only numbers."""
         count = self.file["architecture"].get("n_class", 0)
-        return (self.file.get("data", {}).get("classes") or list(map(str, range(count)))) if count else []
+        return (
+            (self.file.get("data", {}).get("classes") or list(map(str, range(count))))
+            if count
+            else []
+        )
 
     def usual_labels(self, seeds: Sequence[int]) -> Tensor:
         """The seeds take turns at the labels that the data held."""
@@ -120,39 +136,53 @@ class Trained:
         """The crop of its training, but never at random, and the filter; by default that of its upstream."""
         if self.tokenizer:
             return self.tokenizer.fitting
-        flags, usual = self.file.get("flags", {}), "bilinear" if isinstance(self.network, Tokenizer) else "lanczos"
-        return {"crop": media.fixed_crop(flags.get("crop")), "resample": flags.get("resample", usual)}
+        flags, usual = (
+            self.file.get("flags", {}),
+            "bilinear" if isinstance(self.network, Tokenizer) else "lanczos",
+        )
+        return {
+            "crop": media.fixed_crop(flags.get("crop")),
+            "resample": flags.get("resample", usual),
+        }
 
     def identity(self) -> dict[str, Any]:
         """What codes keep of the tokenizer that made them, to find it and to know it again."""
         config, path = self.network.config, self.file["path"]
         found = {"id": tokenizer_id(self.network), "path": path, "absolute": os.path.abspath(path)}
-        return found | {"kind": self.file["kind"], "size": config.size, "old_relu": getattr(config, "old_relu", False)}
+        return found | {
+            "kind": self.file["kind"],
+            "size": config.size,
+            "old_relu": getattr(config, "old_relu", False),
+        }
 
-    def that_made(self, made_by: dict[str, Any] | None, subject: str) -> "Trained":
+    def that_made(self, made_by: dict[str, Any] | None, subject: str) -> "LoadedModel":
         """This tokenizer as it was when it made some codes: perhaps with other weights of the same file."""
         if not made_by:
             return self
         config, device = self.network.config, next(self.network.parameters()).device
         changes = {"size": config.size}
-        if made_by.get("old_relu") or getattr(config, "old_relu", False):  # upstream's file does not say so itself
+        if made_by.get("old_relu") or getattr(
+            config, "old_relu", False
+        ):  # upstream's file does not say so itself
             changes |= {"old_relu": True} if hasattr(config, "old_relu") else {}
         for state in self.file["state"]:
             if tokenizer_id(network := _build(self.file, state, **changes)[0]) == made_by["id"]:
                 if state != self.state:
                     notice(f"The codes are from `{state}`, so those weights are used instead.")
-                return Trained(network.to(device), self.file, state)
+                return LoadedModel(network.to(device), self.file, state)
         check_codes(subject, made_by, self.identity())
         return self
 
     def draw(self, seeds: Any, labels: Tensor, **options: Any) -> Tensor:
-        """A generator's pictures or clips."""
+        """A generator's images or clips."""
         try:
-            out = self.network.generate(seeds, labels.to(next(self.network.parameters()).device), **options)
+            out = self.network.generate(
+                seeds, labels.to(next(self.network.parameters()).device), **options
+            )
         except ValueError as error:
             raise UserError(f"{self.file['path']}: {error}") from error
         out = pixels_of(self.tokenizer.network, out) if self.tokenizer else out
-        return out.squeeze(2) if out.dim() == 5 else out  # a clip of one frame is a picture
+        return out.squeeze(2) if out.dim() == 5 else out  # a clip of one frame is an image
 
 
 def open_model(
@@ -163,7 +193,7 @@ def open_model(
     size: tuple[int, int] | None = None,
     old_relu: bool = False,
     tokenizer: bool = False,
-) -> Trained:
+) -> LoadedModel:
     """As `model.load`, and it says which weights it took. A tokenizer runs at `size`; a generator must have it."""
     file = _read(path, kind)
     architecture, changes = file["architecture"], dict[str, Any]()
@@ -171,26 +201,42 @@ def open_model(
         if "old_relu" not in architecture:
             raise UserError(f"--old_relu does not apply to the {file['kind']} in {path}. Drop it.")
         if not (file.get("upstream") or architecture["old_relu"]):
-            raise UserError(f"--old_relu contradicts {path}, which has the newer block. Drop the flag.")
+            raise UserError(
+                f"--old_relu contradicts {path}, which has the newer block. Drop the flag."
+            )
         changes["old_relu"], file["notes"] = True, []  # its one note would ask for the flag
     network, names = _build(file, state, **changes)
     if tokenizer and not isinstance(network, Tokenizer):
-        raise UserError(f"the {file['kind']} in {path} is no tokenizer. Give one, such as a VQ-VAE or a MagViT.")
+        raise UserError(
+            f"the {file['kind']} in {path} is no tokenizer. Give one, such as a VQ-VAE or a MagViT."
+        )
     if size and size != (own := tuple(architecture.get("size", ()))):
         if not isinstance(network, Tokenizer):
             has = media.format_size(own) if own else "the size of its codes"
-            raise UserError(f"--size {media.format_size(size)} contradicts {path}, which has {has}. Drop it.")
+            raise UserError(
+                f"--size {media.format_size(size)} contradicts {path}, which has {has}. Drop it."
+            )
         network, names = _build(file, state, **changes, size=size)
     elif not size and file.get("upstream") and file["kind"] == "vqvae":
-        notice(f"{path} stores no picture size, so it is upstream's 256. --size sets another.")
+        notice(f"{path} stores no image size, so it is upstream's 256. --size sets another.")
 
     if len(names) > 1 or is_average(names[0]):
-        others = f" It also has {' and '.join(f'`{x}`' for x in names[1:])}, which --state chooses." * (len(names) > 1)
+        others = (
+            f" It also has {' and '.join(f'`{x}`' for x in names[1:])}, which --state chooses."
+            * (len(names) > 1)
+        )
         notice(f"Using the weights `{names[0]}` of {path}.{others}")
     unfit = [name for name in file["state"] if is_average(name) and name not in names]
-    for note in [*file.get("notes", []), *(f"{path}: `{x}` does not fit the network, and is unused" for x in unfit)]:
+    for note in [
+        *file.get("notes", []),
+        *(f"{path}: `{x}` does not fit the network, and is unused" for x in unfit),
+    ]:
         notice(note)
-    return Trained(network.to(device), file | {"state": {name: file["state"][name] for name in names}}, names[0])
+    return LoadedModel(
+        network.to(device),
+        file | {"state": {name: file["state"][name] for name in names}},
+        names[0],
+    )
 
 
 def check_codes(subject: str, made_by: dict[str, Any] | None, given: dict[str, Any] | None) -> None:
@@ -205,11 +251,18 @@ def check_codes(subject: str, made_by: dict[str, Any] | None, given: dict[str, A
 def _last_seen(made_by: dict[str, Any] | None) -> str | None:
     """The project may have moved as a whole, and then the path as it was typed still holds."""
     return next(
-        (made_by[key] for key in ("absolute", "path") if made_by and os.path.exists(made_by.get(key, ""))), None
+        (
+            made_by[key]
+            for key in ("absolute", "path")
+            if made_by and os.path.exists(made_by.get(key, ""))
+        ),
+        None,
     )
 
 
-def check_shape(subject: str, levels: Collection[str], n_embed: int, tokenizer: Trained) -> None:
+def check_shape(
+    subject: str, levels: Collection[str], n_embed: int, tokenizer: LoadedModel
+) -> None:
     """For codes that name no tokenizer, this is all that can be checked."""
     own = tokenizer.network
     if list(levels) != list(own.grids) or n_embed > own.n_embed:
@@ -224,11 +277,13 @@ def find_tokenizer(codes: Any, path: str | None, device: torch.device) -> Tokeni
     if path and not os.path.exists(path):  # the flag may be a stored one
         notice(f"warning: --tokenizer {path} does not exist")
     named, trained = path if path and os.path.exists(path) else None, None
-    with nullcontext() if named else suppress(UserError):  # training needs none, so one that has changed is no obstacle
+    with (
+        nullcontext() if named else suppress(UserError)
+    ):  # training needs none, so one that has changed is no obstacle
         trained = open_tokenizer(named, device, codes.tokenizer, f"{codes} holds")
     if not all(dist.all_gather(trained is not None)) or trained is None:
         notice(
-            "No pictures will be written, as the codes' tokenizer is gone or has changed. --tokenizer FILE names it."
+            "No images will be written, as the codes' tokenizer is gone or has changed. --tokenizer FILE names it."
         )
         return None
     check_shape(f"{codes} has", codes.grids, codes.n_embed, trained)
@@ -237,14 +292,20 @@ def find_tokenizer(codes: Any, path: str | None, device: torch.device) -> Tokeni
 
 
 def open_tokenizer(
-    path: str | None, device: torch.device, made_by: dict[str, Any] | None, subject: str, **options: Any
-) -> Trained:
+    path: str | None,
+    device: torch.device,
+    made_by: dict[str, Any] | None,
+    subject: str,
+    **options: Any,
+) -> LoadedModel:
     """The tokenizer `made_by` names, at `path` or else where it was, with the very weights that made the codes.
 
     `subject` begins a refusal, as in "codes holds". `options` are those of `open_model`.
     """
     if not (path := path or _last_seen(made_by)):
-        where = f"{made_by['path']}, which is no longer there" if made_by else "an unknown tokenizer"
+        where = (
+            f"{made_by['path']}, which is no longer there" if made_by else "an unknown tokenizer"
+        )
         raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
     if made_by:
         options["size"] = options.get("size") or tuple(made_by.get("size", ())) or None

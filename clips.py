@@ -15,11 +15,11 @@ from torch.utils.data import Dataset
 
 import media
 from errors import UnreadableError, UserError
-from sources import survey
+from sources import stats
+from sources.cache import SampleCache
 from sources.earlier import earlier_fingerprints
-from sources.kept import Kept
-from sources.video import Frames, Video, back_off
-from sources.videos import Videos
+from sources.video_index import Videos
+from sources.video_reader import Frames, Video, back_off
 
 __all__ = ["Clips", "read_video"]
 
@@ -28,7 +28,7 @@ _WINDOW_PIXELS = 2**27  # 2,048 frames of 256 px; a sample is held whole
 
 
 class Clips(Dataset[Tensor]):
-    """Windows of `frames` frames, `stride` apart, as uint8 [C, T, H, W]. With one frame, each picture is a sample.
+    """Windows of `frames` frames, `stride` apart, as uint8 [C, T, H, W]. With one frame, each image is a sample.
 
     A video gives as many samples as windows would fit into it end to end, spread over it. With `hop`, one begins at
     every so many frames instead, and with `shift` anywhere in its share of the video. That, crops and flips draw from
@@ -60,28 +60,43 @@ class Clips(Dataset[Tensor]):
                 "pixels in a clip. Lower one of them."
             )
         self._path, self.size, self._channels = os.fspath(path), size, channels
-        self._frames, self._stride, self._span = frames, stride, (frames - 1) * stride + 1
+        self.frames, self._stride, self._span = frames, stride, (frames - 1) * stride + 1
         self._hop = hop
         self._shift, self._crop, self._mirror, self._resample = shift, crop, mirror, resample
-        self._found = found = Videos(self._path, size, frames == 1, together, labels, os.fspath(held_out or ""))
+        self._found = found = Videos(
+            self._path, size, frames == 1, together, labels, os.fspath(held_out or "")
+        )
         self._videos = [video for video in found.videos if video.length >= self._span]
-        counts = (1 + (x.length - self._span) // hop if hop else x.length // (frames * stride) for x in self._videos)
+        counts = (
+            1 + (x.length - self._span) // hop if hop else x.length // (frames * stride)
+            for x in self._videos
+        )
         self._ends = list(itertools.accumulate(max(1, count) for count in counts))
-        self.classes, self._kept = found.classes, Kept()
+        self.classes, self._kept = found.classes, SampleCache()
         self._firsts: dict[Video, int] = {}  # each video's first place among the kept windows
 
         short = [video for video in found.videos if video.length < self._span]
-        unused = [f"cannot read {name} in {path}: {why}" for name, why in sorted(found.broken.items())]
-        unused += [f"{x.name} in {path} has {x.length} of the {self._span} frames that a window spans" for x in short]
+        unused = [
+            f"cannot read {name} in {path}: {why}" for name, why in sorted(found.broken.items())
+        ]
+        unused += [
+            f"{x.name} in {path} has {x.length} of the {self._span} frames that a window spans"
+            for x in short
+        ]
         if not self._videos or len(found.broken) > len(found.videos):
             fix = "Repair or remove the files"
             if len(short) > len(found.broken):
-                fix = "Lower --frames or --frame_stride (pictures need --frames 1)"
-            raise UserError(f"{path} has too few usable videos. {fix}:" + "".join(f"\n  {x}" for x in unused[:5]))
+                fix = "Lower --frames or --frame_stride (images need --frames 1)"
+            raise UserError(
+                f"{path} has too few usable videos. {fix}:"
+                + "".join(f"\n  {x}" for x in unused[:5])
+            )
         self._fingerprint = found.fingerprint()
         self.notes = [*found.notes, *(f"{line}; it is not used" for line in unused[:_NAMED])]
         if len(unused) > _NAMED:
-            self.notes.append(f"{len(unused) - _NAMED} more videos in {path} are broken or short, and are not used")
+            self.notes.append(
+                f"{len(unused) - _NAMED} more videos in {path} are broken or short, and are not used"
+            )
 
     def __len__(self) -> int:
         return self._ends[-1]
@@ -96,21 +111,30 @@ class Clips(Dataset[Tensor]):
 
     def keep_decoded(self, budget: float) -> int:
         """Decode each window only once from now on, if all that can be drawn fit in `budget` bytes."""
-        ends = list(itertools.accumulate((x.length - self._span + 1 for x in self._videos), initial=0))
-        count, shape = ends[-1] if self._shift else len(self), (self._channels, self._frames, *self.size)
-        self._kept = Kept(count, shape, 0 if self._crop == "random" else budget)
+        ends = list(
+            itertools.accumulate((x.length - self._span + 1 for x in self._videos), initial=0)
+        )
+        count, shape = (
+            ends[-1] if self._shift else len(self),
+            (self._channels, self.frames, *self.size),
+        )
+        self._kept = SampleCache(count, shape, 0 if self._crop == "random" else budget)
         self._firsts = dict(zip(self._videos, ends)) if self._kept.size else {}
         return self._kept.size
 
     def _decode(self, video: Video, start: int) -> Tensor:
         for first in back_off(start):  # a damaged movie may decode to fewer frames than it lists
-            images = _fitted(video, self.size, self._channels, self._crop, self._resample, first, self._stride)
+            images = _fitted(
+                video, self.size, self._channels, self._crop, self._resample, first, self._stride
+            )
             try:
                 with closing(images):
-                    window = list(itertools.islice(images, self._frames))
+                    window = list(itertools.islice(images, self.frames))
             except ValueError as error:
-                raise UnreadableError(f"cannot read {video.name} in {self._path}: {error}") from error
-            if len(window) == self._frames:
+                raise UnreadableError(
+                    f"cannot read {video.name} in {self._path}: {error}"
+                ) from error
+            if len(window) == self.frames:
                 return torch.stack([media.to_tensor(image) for image in window], 1)
         raise UnreadableError(
             f"{video.name} in {self._path} has fewer than the {self._span} frames that a window spans"
@@ -149,7 +173,7 @@ class Clips(Dataset[Tensor]):
         """What earlier releases stored for the data at this path, with nothing held out. It reads the data again."""
         if self._found.source is not None:
             return [self.fingerprint()]
-        return earlier_fingerprints(self._path, stills=self._frames == 1)
+        return earlier_fingerprints(self._path, stills=self.frames == 1)
 
     def listing(self) -> bytes:
         """What the fingerprint covers, for `difference` to compare with later."""
@@ -162,18 +186,24 @@ class Clips(Dataset[Tensor]):
     def enlarged(self) -> str | None:
         """A warning if most of the data is smaller than `size`."""
         sides = functools.cache(lambda video: video.sides())
-        return survey.enlarged(self._path, self.size, self._crop, len(self), lambda n: sides(self._place(n)[0]))
+        return stats.enlarged(
+            self._path, self.size, self._crop, len(self), lambda n: sides(self._place(n)[0])
+        )
 
     def used_classes(self) -> list[int]:
         """The numbers of the classes that have samples. Vector labels have none."""
-        return survey.used_classes(self.classes, len(self._videos), lambda index: self._videos[index].label)
+        return stats.used_classes(
+            self.classes, len(self._videos), lambda index: self._videos[index].label
+        )
 
     def label_vectors(self, count: int) -> list[list[float]]:
         """The labels of up to `count` evenly spaced samples, if they are vectors."""
-        return survey.label_vectors(count, len(self), self.label)
+        return stats.label_vectors(count, len(self), self.label)
 
 
-def read_video(path: str | os.PathLike[str], size: tuple[int, int], channels: int = 3) -> Iterator[Tensor]:
+def read_video(
+    path: str | os.PathLike[str], size: tuple[int, int], channels: int = 3
+) -> Iterator[Tensor]:
     """The frames of one file or folder, one at a time, as [C, H, W] in [-1, 1], scaled and cropped to `size`."""
     found = Videos(os.fspath(path), size, stills=False)
     if found.broken:
@@ -202,7 +232,13 @@ def play(
 
 
 def _fitted(
-    video: Video, size: tuple[int, int], channels: int, crop: str, resample: str, start: int = 0, stride: int = 1
+    video: Video,
+    size: tuple[int, int],
+    channels: int,
+    crop: str,
+    resample: str,
+    start: int = 0,
+    stride: int = 1,
 ) -> Frames:
     state = random.getstate() if crop == "random" else None
     with closing(video.frames(start, stride, size, channels)) as images:

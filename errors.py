@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import TypeVar
 
-__all__ = ["UnreadableError", "UserError", "blame"]
+__all__ = ["UnreadableError", "UserError", "as_user_error"]
 
 _Path = TypeVar("_Path")
 
@@ -20,7 +20,7 @@ class UnreadableError(UserError):
 
 
 @contextmanager
-def blame(subject: object = None) -> Iterator[None]:
+def as_user_error(subject: object = None) -> Iterator[None]:
     """Turn a ValueError, which is how `model/` refuses a value or a file, into a message about `subject`.
 
     With no subject, a message that begins with a config's field names the flag of that name.
@@ -32,7 +32,7 @@ def blame(subject: object = None) -> Iterator[None]:
 
 
 @contextmanager
-def blame_writing(path: _Path) -> Iterator[_Path]:
+def as_write_error(path: _Path) -> Iterator[_Path]:
     try:
         yield path
     except OSError as error:
@@ -43,4 +43,6 @@ def import_extra(module: str, package: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"{purpose} needs the package {package}. Install it with: pip install {package}") from error
+        raise UserError(
+            f"{purpose} needs the package {package}. Install it with: pip install {package}"
+        ) from error

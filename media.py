@@ -1,4 +1,4 @@
-"""Decoding, fitting and writing pictures."""
+"""Decoding, fitting and writing images."""
 
 import io
 import math
@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from distributed.checkpoint import staged
-from errors import UserError, blame, blame_writing
+from errors import UserError, as_user_error, as_write_error
 
 __all__ = ["CROPS", "FILTERS", "decode", "fit", "fixed_crop", "save_image", "to_tensor", "to_uint8"]
 
@@ -22,7 +22,9 @@ CROPS = ("center", "random", "pad")
 FILTERS = ("bilinear", "bicubic", "lanczos", "box", "nearest")
 
 LONGEST_SIDE = 8192  # of what a model is asked to draw
-_LONGEST_INPUT = 1_000_000  # as in libpng; Pillow spends memory on each row, and fails on a very long one
+_LONGEST_INPUT = (
+    1_000_000  # as in libpng; Pillow spends memory on each row, and fails on a very long one
+)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # Not all that Pillow opens: it would hand an EPS file to Ghostscript, whatever the file's name.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "TGA")
@@ -32,7 +34,7 @@ _SUFFIXES = (
 )
 
 
-def is_picture(name: str) -> bool:
+def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
@@ -42,19 +44,23 @@ def format_size(size: tuple[int, int]) -> str:
 
 
 def too_large() -> ValueError:
-    return ValueError(f"larger than Pillow's limit of {Image.MAX_IMAGE_PIXELS:,} pixels; scale it down")
+    return ValueError(
+        f"larger than Pillow's limit of {Image.MAX_IMAGE_PIXELS:,} pixels; scale it down"
+    )
 
 
 def check_pixels(width: int, height: int) -> None:
     if Image.MAX_IMAGE_PIXELS and width * height > Image.MAX_IMAGE_PIXELS:
         raise too_large()
     if max(width, height) > _LONGEST_INPUT:
-        raise ValueError(f"it has {width:,} x {height:,} pixels, and the limit is {_LONGEST_INPUT:,} a side; crop it")
+        raise ValueError(
+            f"it has {width:,} x {height:,} pixels, and the limit is {_LONGEST_INPUT:,} a side; crop it"
+        )
 
 
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
-    """The picture, with only its header read. Whatever fails, now or in the block, is a ValueError with the reason."""
+    """The image, with only its header read. Whatever fails, now or in the block, is a ValueError with the reason."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # odd metadata does not change the pixels
@@ -63,7 +69,9 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
             check_pixels(*image.size)
             yield image
     except UnidentifiedImageError as error:
-        raise ValueError("not a picture in a known format" if data else "the file is empty") from error
+        raise ValueError(
+            "not an image in a known format" if data else "the file is empty"
+        ) from error
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
         raise too_large() from error
     except MemoryError:
@@ -73,21 +81,28 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 
 def measure(data: bytes) -> tuple[int, int, int]:
-    """The upright height and width of the picture in `data`, and 1 for grey or else 3, from its header."""
+    """The upright height and width of the image in `data`, and 1 for grey or else 3, from its header."""
     with _opened(data) as image:
         # Asking a PNG for EXIF that its header lacks would decode it. A TIFF's size is upright already.
-        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (
+            5,
+            6,
+            7,
+            8,
+        )
         height, width = image.size if turned else image.size[::-1]
         return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
 def decode(data: bytes, channels: int = 3) -> Image.Image:
-    """The upright 8-bit picture in `data`, with alpha laid over white unless there are 4 channels."""
+    """The upright 8-bit image in `data`, with alpha laid over white unless there are 4 channels."""
     with _opened(data) as image:
         if image.format == "PNG" and "transparency" in image.info:
             _rescale_colour_key(image)
         ImageOps.exif_transpose(image, in_place=True)
-        return with_channels(_to_8_bits(image) if image.mode.startswith(("I", "F")) else image, channels)
+        return with_channels(
+            _to_8_bits(image) if image.mode.startswith(("I", "F")) else image, channels
+        )
 
 
 def with_channels(image: Image.Image, channels: int) -> Image.Image:
@@ -109,39 +124,52 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255."""
     values, top = np.asarray(image), 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= top:
-        raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}; rescale it")
+        raise ValueError(
+            f"its values run from {values.min()} to {values.max()}, outside 0 to {top}; rescale it"
+        )
     grey = Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
 
 
-def fit(image: Image.Image, size: tuple[int, int], crop: str = "center", resample: str = "bilinear") -> Image.Image:
+def fit(
+    image: Image.Image, size: tuple[int, int], crop: str = "center", resample: str = "bilinear"
+) -> Image.Image:
     """Scale to cover `size` (height, width) and cut the rest off, or with `pad` scale to fit inside it."""
     height, width = size
     if image.size == (width, height):
         return image
     method = Image.Resampling[resample.upper()]
     if (image.width * height > image.height * width) == (crop == "pad"):
-        scaled = (width, max(1, image.height * width // image.width))  # torchvision's rounding, and so upstream's
+        scaled = (
+            width,
+            max(1, image.height * width // image.width),
+        )  # torchvision's rounding, and so upstream's
     else:
         scaled = (max(1, image.width * height // image.height), height)
     spare = (scaled[0] - width, scaled[1] - height)
     left, top = (random.randint(0, n) if crop == "random" else round(n / 2) for n in spare)
 
     if crop == "pad":
-        canvas = Image.new(image.mode, (width, height), "#ffffff00" if image.mode == "RGBA" else "white")
+        canvas = Image.new(
+            image.mode, (width, height), "#ffffff00" if image.mode == "RGBA" else "white"
+        )
         canvas.paste(image.resize(scaled, method), (-left, -top))
         return canvas
     box = (left, top, left + width, top + height)
-    if scaled[0] * scaled[1] > 16 * width * height:  # a thin strip, scaled whole, could take gigabytes
-        x0, y0, x1, y1 = (edge * old / new for edge, old, new in zip(box, image.size * 2, scaled * 2))
+    if (
+        scaled[0] * scaled[1] > 16 * width * height
+    ):  # a thin strip, scaled whole, could take gigabytes
+        x0, y0, x1, y1 = (
+            edge * old / new for edge, old, new in zip(box, image.size * 2, scaled * 2)
+        )
         return image.resize((width, height), method, (x0, y0, x1, y1))
     return image.resize(scaled, method).crop(box)
 
 
 def fixed_crop(crop: str | None) -> str:
-    """How to fit pictures that are shown or scored, for a model trained with `crop`: the same way, without chance."""
+    """How to fit images that are shown or scored, for a model trained with `crop`: the same way, without chance."""
     return "pad" if crop == "pad" else "center"
 
 
@@ -156,14 +184,18 @@ def to_uint8(images: Tensor) -> Tensor:
 
 
 def save_image(images: Tensor, path: str | Path, columns: int | None = None) -> None:
-    """Write one picture [C, H, W], or a grid of [N, C, H, W], with values in [-1, 1]."""
+    """Write one image [C, H, W], or a grid of [N, C, H, W], with values in [-1, 1]."""
     pixels = to_uint8(images if images.dim() == 4 else images[None]).cpu()
     count, channels, height, width = pixels.shape
     columns = min(count, columns or math.ceil(math.sqrt(count)))
     rows = math.ceil(count / columns)
     cells = torch.cat([pixels, pixels.new_zeros(rows * columns - count, channels, height, width)])
-    grid = cells.unflatten(0, (rows, columns)).permute(0, 3, 1, 4, 2).reshape(rows * height, columns * width, channels)
+    grid = (
+        cells.unflatten(0, (rows, columns))
+        .permute(0, 3, 1, 4, 2)
+        .reshape(rows * height, columns * width, channels)
+    )
     if (kind := Image.registered_extensions().get(Path(path).suffix.lower())) not in Image.SAVE:
-        raise UserError(f"cannot write {path}: its extension names no picture format. Use .png.")
-    with blame(f"cannot write {path}"), blame_writing(path), staged(Path(path)) as partial:
+        raise UserError(f"cannot write {path}: its extension names no image format. Use .png.")
+    with as_user_error(f"cannot write {path}"), as_write_error(path), staged(Path(path)) as partial:
         Image.fromarray(grid.squeeze(2).numpy()).save(partial, kind, quality=95)

@@ -25,7 +25,7 @@ from training import flags
 
 __all__: list[str] = []
 
-_POINTS, _PANELS = 500, 100  # the most on a line, and in a picture
+_POINTS, _PANELS = 500, 100  # the most on a line, and in an image
 _FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 _STYLE = {"text.usetex": False, "font.size": 9, "axes.grid": True, "grid.alpha": 0.3}
 
@@ -37,7 +37,9 @@ class _Log(NamedTuple):
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e100  # NaN is not, and sums must not overflow
+    return (
+        type(value) in (int, float) and abs(value) < 1e100
+    )  # NaN is not, and sums must not overflow
 
 
 def _read(run: str) -> _Log:
@@ -46,22 +48,36 @@ def _read(run: str) -> _Log:
     try:
         with open(path, "rb") as file:
             for line in file:
-                with suppress(ValueError, RecursionError):  # a user's own line, or one that a kill cut short
-                    if isinstance(row := json.loads(line), dict) and _is_number(step := row.pop("step", None)):
+                with suppress(
+                    ValueError, RecursionError
+                ):  # a user's own line, or one that a kill cut short
+                    if isinstance(row := json.loads(line), dict) and _is_number(
+                        step := row.pop("step", None)
+                    ):
                         for name, value in row.items():
                             if _is_number(value):
                                 pairs[name].extend((step, value))
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Give the --out folder of a training run.") from error
+        raise UserError(
+            f"cannot read {path}: {error.strerror}. Give the --out folder of a training run."
+        ) from error
     if not pairs:
         training.notice(f"warning: {path} has no logged step")
     curves = {name: np.frombuffer(values).reshape(-1, 2) for name, values in pairs.items()}
-    return _Log(run, {name: x[x[:, 0].argsort(kind="stable")] for name, x in curves.items()}, _best_step(path.parent))
+    return _Log(
+        run,
+        {name: x[x[:, 0].argsort(kind="stable")] for name, x in curves.items()},
+        _best_step(path.parent),
+    )
 
 
 def _best_step(run: Path) -> int | None:
     try:
-        return dist.load_checkpoint(path)["step"] if (path := run / "checkpoint" / "best.pt").exists() else None
+        return (
+            dist.load_checkpoint(path)["step"]
+            if (path := run / "checkpoint" / "best.pt").exists()
+            else None
+        )
     except (dist.CheckpointError, LookupError, TypeError):
         training.notice(f"warning: the step of {path} cannot be read, so it is not marked")
         return None
@@ -84,12 +100,22 @@ def _panel(axes: Any, name: str, logs: list[_Log], styles: list[dict[str, Any]])
             low, high = zip(*((part[:, 1].min(), part[:, 1].max()) for part in parts))
             axes.fill_between(steps, low, high, color=style["color"], alpha=0.2, linewidth=0)
         if log.best is not None:
-            axes.plot(log.best, np.interp(log.best, steps, values), "*", color=style["color"], ms=12, mec="k", zorder=3)
+            axes.plot(
+                log.best,
+                np.interp(log.best, steps, values),
+                "*",
+                color=style["color"],
+                ms=12,
+                mec="k",
+                zorder=3,
+            )
         drawn.append(values)
     every = np.concatenate(drawn)
     axes.set_title(_plain(name), parse_math=False)
     axes.set_xlabel("step")
-    if every.min() > 0 and every.max() > 10 * np.median(every):  # the first steps would flatten the rest
+    if every.min() > 0 and every.max() > 10 * np.median(
+        every
+    ):  # the first steps would flatten the rest
         axes.set_yscale("log")
 
 
@@ -103,11 +129,14 @@ def _figure(logs: list[_Log], names: list[str]) -> Any:
     height = 2.8 * rows + 0.25 * math.ceil((len(logs) + 1) / across)
     figure = Figure(figsize=(max(6, 4 * columns), height), layout="constrained")
     styles: list[Any] = [
-        {"color": f"C{n % 10}", "linestyle": ("-", "--", ":", "-.")[n // 10 % 4]} for n in range(len(logs))
+        {"color": f"C{n % 10}", "linestyle": ("-", "--", ":", "-.")[n // 10 % 4]}
+        for n in range(len(logs))
     ]
     for number, name in enumerate(names, 1):
         _panel(
-            figure.add_subplot(rows, columns, number, sharex=figure.axes[0] if figure.axes else None),
+            figure.add_subplot(
+                rows, columns, number, sharex=figure.axes[0] if figure.axes else None
+            ),
             name,
             logs,
             styles,
@@ -115,9 +144,16 @@ def _figure(logs: list[_Log], names: list[str]) -> Any:
 
     keys = [Line2D([], [], **style) for style in styles]
     if any(log.best is not None for log in logs):
-        keys, labels = [*keys, Line2D([], [], marker="*", color="w", ms=12, mec="k")], [*labels, "best.pt"]
-    legend = figure.legend(keys, ["run"] * len(keys), loc="outside upper center", ncols=across, frameon=False)
-    for text, label in zip(legend.get_texts(), labels):  # given at once, one with a leading underscore would be dropped
+        keys, labels = (
+            [*keys, Line2D([], [], marker="*", color="w", ms=12, mec="k")],
+            [*labels, "best.pt"],
+        )
+    legend = figure.legend(
+        keys, ["run"] * len(keys), loc="outside upper center", ncols=across, frameon=False
+    )
+    for text, label in zip(
+        legend.get_texts(), labels
+    ):  # given at once, one with a leading underscore would be dropped
         text.set(text=label, parse_math=False)
     return figure
 
@@ -125,26 +161,45 @@ def _figure(logs: list[_Log], names: list[str]) -> Any:
 @training.command
 def _main() -> None:
     parser = flags.Parser(__doc__)
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="each run's folder, or its log.jsonl")
-    parser.add_argument("out", metavar="OUT", help="the picture to write: a .png, or an .svg or .pdf")
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="each run's folder, or its log.jsonl"
+    )
+    parser.add_argument("out", metavar="OUT", help="the image to write: a .png, or an .svg or .pdf")
     add = parser.add_argument_group("the panels").add_argument
-    add("--only", type=flags.list_of(str), metavar="NAMES", help="these names, as in mse,val_loss (default: all)")
+    add(
+        "--only",
+        type=flags.list_of(str),
+        metavar="NAMES",
+        help="these names, as in mse,val_loss (default: all)",
+    )
     args = parser.parse_intermixed_args()
     if (suffix := Path(args.out).suffix.lower()) not in _FORMATS:
-        raise UserError(f"{args.out} is the last argument, so it is OUT, and must end in one of {', '.join(_FORMATS)}.")
+        raise UserError(
+            f"{args.out} is the last argument, so it is OUT, and must end in one of {', '.join(_FORMATS)}."
+        )
     if not dist.is_primary():
         return
     matplotlib = import_extra("matplotlib", "matplotlib", "plot.py")
 
     logs = [_read(run) for run in args.runs]
     if not (logged := list(dict.fromkeys(name for log in logs for name in log.curves))):
-        raise UserError(f"{some(args.runs)}: there is nothing to draw. Wait until a step has been logged.")
+        raise UserError(
+            f"{some(args.runs)}: there is nothing to draw. Wait until a step has been logged."
+        )
     if unknown := [name for name in args.only or () if name not in logged]:
         raise UserError(f"--only {unknown[0]}: no run has logged it. They have {some(logged, 50)}.")
     if len(names := list(args.only or logged)) > _PANELS:
-        raise UserError(f"{len(names):,} names are too many for one picture. Choose up to {_PANELS} with --only.")
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), replacing(Path(args.out)) as file:
-        warnings.filterwarnings("ignore", "Glyph")  # a name's letter that the font lacks shows as a box
+        raise UserError(
+            f"{len(names):,} names are too many for one image. Choose up to {_PANELS} with --only."
+        )
+    with (
+        matplotlib.rc_context(_STYLE),
+        warnings.catch_warnings(),
+        replacing(Path(args.out)) as file,
+    ):
+        warnings.filterwarnings(
+            "ignore", "Glyph"
+        )  # a name's letter that the font lacks shows as a box
         _figure(logs, names).savefig(file, format=suffix[1:], dpi=110)
     training.notice(f"Wrote {args.out}")
 

@@ -1,4 +1,4 @@
-"""Resize pictures once and store them in an LMDB, or in a zip as NVlabs' code reads it. Training reads both quickly.
+"""Resize images once and store them in an LMDB, or in a zip as NVlabs' code reads it. Training reads both quickly.
 
 Examples: python prepare_data.py --out photos_lmdb --size 64,128 photos.zip
           python prepare_data.py --out fashion.zip train-images-idx3-ubyte.gz
@@ -17,28 +17,29 @@ from torch.utils.data import Dataset
 import distributed as dist
 import media
 import training
+import upstream
 from dataset import open_source
 from errors import UnreadableError, UserError
+from runtime.evaluation import spread
 from runtime.loader import in_workers
-from runtime.work import spread
 from sources.base import Source
 from sources.database import writing
+from sources.image_lmdb import row_entries
 from sources.labels import lookalikes
 from sources.nvlabs import writing_pngs
-from sources.picture_lmdb import row_entries
-from sources.survey import enlarged
+from sources.stats import enlarged
 from training import flags
 
 __all__: list[str] = []
 
-_CHUNK = 16  # pictures for each errand of a worker
+_CHUNK = 16  # images for each errand of a worker
 _LMDB_SIZES = tuple((side, side) for side in (128, 256, 512, 1024))
 _Size = tuple[int, int]
 _Encoded = dict[_Size, bytes]
 
 
 def _fit(image: Image.Image, size: _Size, crop: str, resample: str) -> Image.Image | None:
-    """`stretch`, `square` and `wide` give the pixels of NVlabs' tool. The last has None for too small a picture."""
+    """`stretch`, `square` and `wide` give the pixels of NVlabs' tool. The last has None for too small an image."""
     if crop in media.CROPS:
         return media.fit(image, size, crop, resample)
     (height, width), (columns, rows) = size, image.size
@@ -59,7 +60,7 @@ def _fit(image: Image.Image, size: _Size, crop: str, resample: str) -> Image.Ima
 
 
 class _Encoder(Dataset):
-    """Gives a picture's files, or None if it is too small for `--crop wide`, or an error for the main process."""
+    """Gives an image's files, or None if it is too small for `--crop wide`, or an error for the main process."""
 
     def __init__(self, source: Source, count: int, args: Namespace) -> None:
         self.source, self.count, self.args = source, count, args
@@ -70,21 +71,25 @@ class _Encoder(Dataset):
             for index in spread(count, 64):
                 with suppress(ValueError):
                     shapes.append(source.measure(index))
-            shapes = shapes or [(1, 1, 3)]  # the reasons come when each picture is read
+            shapes = shapes or [(1, 1, 3)]  # the reasons come when each image is read
             self.sizes = args.size or (shapes[0][:2],)
             self.channels = args.channels or max(channels for *_, channels in shapes)
 
     def encode(self, index: int) -> _Encoded | UserError | None:
         args, name = self.args, f"{self.source.name(index)} in {self.source.path}"
         try:
-            image = self.source.picture(index, self.channels)
+            image = self.source.image(index, self.channels)
         except UnreadableError as error:
             return error
         if not args.size and (own := image.size[::-1]) != self.sizes[0]:
             own_size, first = map(media.format_size, (own, self.sizes[0]))
-            return UserError(f"{name} has the size {own_size}, but the first picture has {first}. Give --size.")
+            return UserError(
+                f"{name} has the size {own_size}, but the first image has {first}. Give --size."
+            )
         if not args.channels and self.source.measure(index)[2] > self.channels:
-            return UserError(f"{name} is in colour, but most pictures are grey. Give --channels 1 or 3.")
+            return UserError(
+                f"{name} is in colour, but most images are grey. Give --channels 1 or 3."
+            )
         options = {"quality": 100} if args.store == "LMDB" else {"compress_level": 0}
         encoded = {}
         for size in self.sizes:
@@ -100,10 +105,12 @@ class _Encoder(Dataset):
 
 @contextmanager
 def _output(source: Source, args: Namespace) -> Iterator[Callable[[int, _Encoded], None]]:
-    """Gives a function that stores the files of the source's picture of that index."""
+    """Gives a function that stores the files of the source's image of that index."""
     if args.store == "LMDB":
         with writing(args.out, "--out", {"classes": list(source.classes)}) as db:
-            yield lambda n, files: db.add_row(row_entries(db.length, files, source.name(n), source.label(n)))
+            yield lambda n, files: db.add_row(
+                row_entries(db.length, files, source.name(n), source.label(n))
+            )
     else:
         with writing_pngs(args.out, args.store == "zip", source.classes) as add:
             yield lambda n, files: add(n, next(iter(files.values())), source.label(n))
@@ -111,21 +118,40 @@ def _output(source: Source, args: Namespace) -> Iterator[Callable[[int, _Encoded
 
 def _parse() -> Namespace:
     parser = flags.Parser(__doc__)
-    parser.add_argument("path", metavar="DATA", help="a folder or zip of pictures, or CIFAR-10's or MNIST's archive")
+    parser.add_argument(
+        "path", metavar="DATA", help="a folder or zip of images, or CIFAR-10's or MNIST's archive"
+    )
     add = parser.add_argument_group("what to store").add_argument
     add("--out", required=True, help="the LMDB's folder, or a name that ends in .zip")
     add("--folder", action="store_true", help="write what the zip would hold into a plain folder")
-    sizes = "pixels, each 64 or 64x96 (default: 128,256,512,1024 in an LMDB, else the pictures' own)"
+    sizes = "pixels, each 64 or 64x96 (default: 128,256,512,1024 in an LMDB, else the images' own)"
     add("--size", type=flags.list_of(flags.size), help=sizes)
-    channels = "grey, RGB or RGBA (default: 3 in an LMDB, else 1 if the pictures are grey)"
+    channels = "grey, RGB or RGBA (default: 3 in an LMDB, else 1 if the images are grey)"
     add("--channels", type=int, choices=(1, 3, 4), help=channels)
     crops = ("center", "pad", "stretch", "square", "wide")
-    add("--crop", choices=crops, default="center", help="how to reach the size's shape; the last three are NVlabs'")
+    add(
+        "--crop",
+        choices=crops,
+        default="center",
+        help="how to reach the size's shape; the last three are NVlabs'",
+    )
     add("--resample", choices=media.FILTERS, default="lanczos", help="the resize filter")
-    add("--format", choices=("png", "jpeg"), default="png", help="png is lossless; jpeg has quality 100")
-    add("--limit", type=flags.positive, help="read only the first N pictures")
+    add(
+        "--format",
+        choices=("png", "jpeg"),
+        default="png",
+        help="png is lossless; jpeg has quality 100",
+    )
+    add("--limit", type=flags.positive, help="read only the first N images")
     add = parser.add_argument_group("processes").add_argument
-    add("--n_worker", "--workers", type=flags.natural, default=min(8, os.cpu_count() or 1), help="how many resize")
+    add(
+        "--n_worker",
+        "--workers",
+        type=flags.natural,
+        default=min(8, os.cpu_count() or 1),
+        help="how many resize",
+    )
+    upstream.translate(parser, "prepare_data")
     args = parser.parse_args()
 
     args.store = "folder" if args.folder else "zip" if args.out.lower().endswith(".zip") else "LMDB"
@@ -134,10 +160,14 @@ def _parse() -> Namespace:
     if args.store == "LMDB":
         args.size, args.channels = args.size or _LMDB_SIZES, args.channels or 3
     elif args.format != "png" or len(args.size or ()) > 1:
-        raise UserError(f"a {args.store} holds PNGs of one size. Give one --size and no --format, or write an LMDB.")
+        raise UserError(
+            f"a {args.store} holds PNGs of one size. Give one --size and no --format, or write an LMDB."
+        )
     if args.format == "jpeg" and args.channels == 4:
         raise UserError("--format jpeg cannot hold the alpha of --channels 4. Use --format png.")
-    if args.crop == "wide" and not (args.size and all(height <= width for height, width in args.size)):
+    if args.crop == "wide" and not (
+        args.size and all(height <= width for height, width in args.size)
+    ):
         raise UserError("--crop wide needs a --size that is no higher than wide, such as 384x512.")
     return args
 
@@ -146,11 +176,17 @@ def _parse() -> Namespace:
 def _main() -> None:
     args = _parse()
     if dist.get_world_size() > 1:
-        raise UserError("prepare_data.py is one process with --n_worker helpers. Start it with python, not torchrun.")
+        raise UserError(
+            "prepare_data.py is one process with --n_worker helpers. Start it with python, not torchrun."
+        )
     source = open_source(args.path, args.size and args.size[0], need_labels=None)
     count = min(len(source), args.limit or len(source))
     encoder = _Encoder(source, count, args)
-    warning = None if args.crop == "wide" else enlarged(args.path, max(encoder.sizes), args.crop, count, source.measure)
+    warning = (
+        None
+        if args.crop == "wide"
+        else enlarged(args.path, max(encoder.sizes), args.crop, count, source.measure)
+    )
     for note in filter(None, [*source.notes, *lookalikes(args.path, source.classes), warning]):
         training.notice(note)
 
@@ -158,7 +194,7 @@ def _main() -> None:
     with (
         _output(source, args) as store,
         in_workers(encoder, range(0, count, _CHUNK), args.n_worker) as chunks,
-        training.progress_bar(count, "picture") as bar,
+        training.progress_bar(count, "image") as bar,
     ):
         for index, files in enumerate(itertools.chain.from_iterable(chunks)):
             bar.update()
@@ -172,14 +208,20 @@ def _main() -> None:
                 store(index, files)
                 written, sizes = written + 1, ", ".join(map(media.format_size, files))
         if written + small < count / 2:
-            raise UserError(f"most of {args.path} is unreadable (see above), so nothing was written.")
+            raise UserError(
+                f"most of {args.path} is unreadable (see above), so nothing was written."
+            )
         if not written:
-            raise UserError(f"no picture in {args.path} is large enough for --crop wide. Give a smaller --size.")
+            raise UserError(
+                f"no image in {args.path} is large enough for --crop wide. Give a smaller --size."
+            )
 
     if small:
-        training.notice(f"{small} pictures are too small or too wide for --crop wide, and are left out")
+        training.notice(
+            f"{small} images are too small or too wide for --crop wide, and are left out"
+        )
     classes = f" in {len(source.classes)} classes" if source.classes else ""
-    print(f"Wrote {written} of {len(source)} pictures{classes} to {args.out}, at size {sizes}.")
+    print(f"Wrote {written} of {len(source)} images{classes} to {args.out}, at size {sizes}.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Make pictures and video with a trained model. Under torchrun the ranks share the work.
+"""Make images and video with a trained model. Under torchrun the ranks share the work.
 
-OUT with an extension is one picture or animation. Without, it is a folder with a file for each sample.
+OUT with an extension is one image or animation. Without, it is a folder with a file for each sample.
 
 Examples:
   python sample.py --ckpt VQVAE.pt --input photos.zip out.png
@@ -15,8 +15,9 @@ Examples:
 import os
 
 import training
+import upstream
 from errors import UserError
-from runtime.work import Work, measuring
+from runtime.evaluation import EvalContext, eval_context
 from sampling.complete import Complete
 from sampling.draw import Draw
 from sampling.gan import Edit, Grid, Mixing, Walk
@@ -36,31 +37,42 @@ WAYS: list[type[Way]] = [Reconstruct, *_UPSTREAMS, Mixing, Walk, Edit, Grid, Com
 @training.command
 def _main() -> None:
     parser = flags.Parser(__doc__)
-    parser.add_argument("out", metavar="OUT", help="a picture, an animation or a folder")
+    parser.add_argument("out", metavar="OUT", help="an image, an animation or a folder")
     add_flags(parser, [Models])
     headings = add_flags(parser, reversed(WAYS))
     parser.add_launch_flags(batch=16)
+    upstream.translate(parser, "sample")
     args = parser.parse_args()
-    if args.out.endswith(".pt") and not os.path.isdir(args.out):  # from the parser, as it may be upstream's command
-        parser.error(f"OUT is {args.out}, and must be a picture, an animation or a folder. Give a model with --ckpt")
+    if args.out.endswith(".pt") and not os.path.isdir(
+        args.out
+    ):  # from the parser, as it may be upstream's command
+        parser.error(
+            f"OUT is {args.out}, and must be an image, an animation or a folder. Give a model with --ckpt"
+        )
     if not (files := from_flags(Models, args)).given:
-        raise UserError("give --ckpt FILE, or --top and --bottom with their --vqvae (see sample.py --help)")
+        raise UserError(
+            "give --ckpt FILE, or --top and --bottom with their --vqvae (see sample.py --help)"
+        )
     device = training.join(args)
     model = files.open(device)
 
     way = next((way for way in (from_flags(cls, args) for cls in WAYS) if way.suits(model)), None)
     if way is None and model.file["kind"] == "pixelsnail":
-        raise UserError(f"{args.ckpt} is a prior. Give it as --top or --bottom, with the other prior and --vqvae.")
+        raise UserError(
+            f"{args.ckpt} is a prior. Give it as --top or --bottom, with the other prior and --vqvae."
+        )
     if way is None:
-        raise UserError(f"{model} is no Tokenizer, and has no `generate` method. See docs/editing.md.")
+        raise UserError(
+            f"{model} is no Tokenizer, and has no `generate` method. See docs/editing.md."
+        )
     for name in headings.keys() - vars(way).keys():  # no flag is ignored in silence
         parser.refuse([name], f"to {way.title}, from {model}. It is for {headings[name]}")
     for names, idle, why in way.idle(model):
         parser.refuse(names.split() if idle else [], why)
     parser.refuse(way.harmless(model), f"for {way.title}, from {model}", harmless=True)
 
-    with measuring(device):
-        way.run(model, Work(device, args.batch, args.workers))
+    with eval_context(device):
+        way.run(model, EvalContext(device, args.batch, args.workers))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Train StyleGAN2, with ADA if asked. The same command again resumes the run.
 
 --batch is the batch of all ranks together, not of each GPU as in rosinality's script. With no --cfg the recipe is
-rosinality's. `--cfg small` learns pictures of 32 px in minutes on a CPU, and the other presets are NVlabs'.
+rosinality's. `--cfg small` learns images of 32 px in minutes on a CPU, and the other presets are NVlabs'.
 
 Example: torchrun --nproc_per_node=2 train_gan.py photos.zip --size 128 --cfg auto --mirror --kimg 1000
 """
@@ -18,27 +18,34 @@ from torch.optim import Adam
 import distributed as dist
 import gan_presets
 import training
+import upstream
 from dataset import Pictures
-from errors import blame
+from errors import as_user_error
 from media import fixed_crop
+from metrics import Scorer
 from model import AdaptiveP, Augment, Discriminator, Generator, update_average
 from model.adversarial import d_logistic_loss, g_nonsaturating_loss, r1_penalty, relativistic_loss
-from scoring import Scorer
 from training import Run, flags
 
 __all__: list[str] = []
 
 
 def path_lengths(images: Tensor, w: Tensor, direction: Tensor) -> Tensor:
-    """The norm in eq. 4 of Karras et al. 2020: how far a step in w moves each picture along a random direction."""
-    (slope,) = torch.autograd.grad((images * direction).sum() / images[0, 0].numel() ** 0.5, w, create_graph=True)
+    """The norm in eq. 4 of Karras et al. 2020: how far a step in w moves each image along a random direction."""
+    (slope,) = torch.autograd.grad(
+        (images * direction).sum() / images[0, 0].numel() ** 0.5, w, create_graph=True
+    )
     return slope.square().sum(2).mean(1).sqrt()
 
 
-def draw_latents(run: Run, g: Generator, labels: Tensor, mixing: float) -> tuple[Tensor, list[Tensor]]:
+def draw_latents(
+    run: Run, g: Generator, labels: Tensor, mixing: float
+) -> tuple[Tensor, list[Tensor]]:
     """A w and a noise for each layer. With probability `mixing`, a sample changes to a second z at a random layer."""
     count, n_style, stored = len(labels), g.config.n_style, g.synthesis.stored_noise()
-    noise = run.randn(count, sum(layer.numel() for layer in stored)).split([layer.numel() for layer in stored], 1)
+    noise = run.randn(count, sum(layer.numel() for layer in stored)).split(
+        [layer.numel() for layer in stored], 1
+    )
     if mixing:
         both = g.mapping(run.randn(2 * count, g.config.latent), interleave(labels, labels, 1))
         first, second = both.view(count, 2, 1, -1).unbind(1)
@@ -52,7 +59,9 @@ def draw_latents(run: Run, g: Generator, labels: Tensor, mixing: float) -> tuple
 
 def interleave(first: Tensor, second: Tensor, group: int) -> Tensor:
     """One batch in which whole groups of the two take turns, so that it stays in the order of the samples."""
-    return torch.stack([first.unflatten(0, (-1, group)), second.unflatten(0, (-1, group))], 1).flatten(0, 2)
+    return torch.stack(
+        [first.unflatten(0, (-1, group)), second.unflatten(0, (-1, group))], 1
+    ).flatten(0, 2)
 
 
 @dataclass
@@ -68,11 +77,15 @@ class State:
     path_mean: Tensor
 
 
-def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], Tensor], scorer: Scorer) -> None:
+def train(
+    args: Namespace, run: Run, state: State, augment: Callable[[Tensor], Tensor], scorer: Scorer
+) -> None:
     g, d, g_ema, ada = state.g, state.d, state.g_ema, state.ada
     d_trained = nn.ParameterList(p for p in d.parameters() if p.requires_grad)
     adaptive, warned = args.augment and not args.augment_p, False
-    r3gan = args.loss == "r3gan"  # Huang et al. 2024: D ranks pairs, and its penalty covers generated pictures too
+    r3gan = (
+        args.loss == "r3gan"
+    )  # Huang et al. 2024: D ranks pairs, and its penalty covers generated images too
 
     @torch.no_grad()
     def with_fakes(real: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,12 +104,16 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
                 images, labels = with_fakes(real, labels)
                 logits = d(augment(images), labels)
             pairs = logits.view(-1, 2, d.mbstd)
-            if r3gan:  # its loss leaves D's offset free, and ADA needs 0 to lie between real and generated
+            if (
+                r3gan
+            ):  # its loss leaves D's offset free, and ADA needs 0 to lie between real and generated
                 pairs = pairs - pairs.detach().mean((1, 2), keepdim=True)
             real_logits, fake_logits = pairs.unbind(1)
             loss = (relativistic_loss if r3gan else d_logistic_loss)(real_logits, fake_logits)
             run.backward(loss)
-            run.log(d=loss, real_score=real_logits, fake_score=fake_logits, real_sign=real_logits.sign())
+            run.log(
+                d=loss, real_score=real_logits, fake_score=fake_logits, real_sign=real_logits.sign()
+            )
             signs.append(real_logits.detach().sign().sum())
         run.average_gradients(d)
         if run.step(state.d_optim) and adaptive:
@@ -108,7 +125,9 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
                 with run.autocast():
                     images, labels = with_fakes(real, labels) if r3gan else (real.detach(), labels)
                     logits = d.forward(augment(images.requires_grad_()), labels)
-                penalty = r1_penalty(logits, images) * (2 if r3gan else 1)  # R1 + R2, from their mean
+                penalty = r1_penalty(logits, images) * (
+                    2 if r3gan else 1
+                )  # R1 + R2, from their mean
                 run.backward(args.r1 / 2 * args.d_reg_every * penalty)
                 run.log(r1=penalty)
             run.average_gradients(d)
@@ -133,7 +152,9 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
         d_trained.requires_grad_(True)
 
         if args.path_regularize and (step - 1) % args.g_reg_every == 0:
-            each = max(1, d.mbstd // args.path_batch_shrink)  # of each group, so the total ignores the micro-batch
+            each = max(
+                1, d.mbstd // args.path_batch_shrink
+            )  # of each group, so the total ignores the micro-batch
             totals = []
             for _, labels in run.micro_batches("path"):
                 some = labels.unflatten(0, (-1, d.mbstd))[:, :each].flatten(0, 1)
@@ -149,10 +170,15 @@ def train(args: Namespace, run: Run, state: State, augment: Callable[[Tensor], T
             if run.step(state.g_optim):
                 state.path_mean.lerp_(run.sum(totals) / (args.batch // d.mbstd * each), 0.01)
 
-        half_life = min(1000 * args.ema_kimg, run.images * args.ema_ramp if args.ema_ramp else float("inf"))
+        half_life = min(
+            1000 * args.ema_kimg, run.images * args.ema_ramp if args.ema_ramp else float("inf")
+        )
         update_average(g_ema, g, 0.5 ** (args.batch / max(half_life, 1e-8)))
 
-        run.log(ada_p=ada.p if adaptive else args.augment_p * args.augment, mean_path_length=state.path_mean)
+        run.log(
+            ada_p=ada.p if adaptive else args.augment_p * args.augment,
+            mean_path_length=state.path_mean,
+        )
         if adaptive and not warned and step % args.log_every == 0 and (warned := ada.at_cap):
             training.notice(
                 f"warning: ADA's p is at its cap of {ada.cap:g}, and D still overfits. More data would help."
@@ -182,7 +208,9 @@ def lazy_adam(network: nn.Module, lr: float, weight: float, every: int) -> Adam:
 
 def make_parser() -> flags.TrainingParser:
     demo = {"size": (16, 16), "channel_max": 32, "latent": 64, "iter": 600}
-    parser = flags.TrainingParser(__doc__, "gan", demo, batch=16, lr=0.002, iter=800_000, features=None)
+    parser = flags.TrainingParser(
+        __doc__, "gan", demo, batch=16, lr=0.002, iter=800_000, features=None
+    )
     parser.add_picture_flags(resample="lanczos", mirror=True)
     parser.add_presets(gan_presets.PRESETS, gan_presets.defaults)
 
@@ -190,10 +218,25 @@ def make_parser() -> flags.TrainingParser:
     add("--latent", type=flags.width, default=512, help="width of z")
     add("--w_dim", type=flags.width, help="width of w (default: that of z)")
     add("--n_mlp", type=flags.depth, default=8, help="layers of the mapping network")
-    add("--channel_multiplier", type=flags.rate, default=2, help="feature maps are 16384 x this / resolution")
+    add(
+        "--channel_multiplier",
+        type=flags.rate,
+        default=2,
+        help="feature maps are 16384 x this / resolution",
+    )
     add("--channel_max", type=flags.width, default=512, help="or this many at most")
-    add("--d_arch", choices=("resnet", "plain"), default="resnet", help="whether D has skip connections")
-    add("--d_n_mlp", type=flags.up_to(1000, 0), default=8, help="layers through which D reads a label")
+    add(
+        "--d_arch",
+        choices=("resnet", "plain"),
+        default="resnet",
+        help="whether D has skip connections",
+    )
+    add(
+        "--d_n_mlp",
+        type=flags.up_to(1000, 0),
+        default=8,
+        help="layers through which D reads a label",
+    )
     add(
         "--conv_clamp",
         type=flags.rate,
@@ -202,49 +245,134 @@ def make_parser() -> flags.TrainingParser:
 
     add = parser.recipe.add_argument
     add("--arch", default="stylegan2", help="the only one so far")
-    add("--cond", action=BooleanOptionalAction, help="condition on the labels (default: as the checkpoint, else no)")
-    add("--mbstd", type=flags.natural, default=0, help="samples in a minibatch-stddev group; 0 chooses, up to 4")
-    add("--decay_lr", action=BooleanOptionalAction, help="let the rate fall to zero over the second half of the run")
-    add("--loss", choices=("logistic", "r3gan"), default="logistic", help="r3gan: relativistic, with R1 and R2")
+    add(
+        "--cond",
+        action=BooleanOptionalAction,
+        help="condition on the labels (default: as the checkpoint, else no)",
+    )
+    add(
+        "--mbstd",
+        type=flags.natural,
+        default=0,
+        help="samples in a minibatch-stddev group; 0 chooses, up to 4",
+    )
+    add(
+        "--decay_lr",
+        action=BooleanOptionalAction,
+        help="let the rate fall to zero over the second half of the run",
+    )
+    add(
+        "--loss",
+        choices=("logistic", "r3gan"),
+        default="logistic",
+        help="r3gan: relativistic, with R1 and R2",
+    )
     add("--r1", "--gamma", type=flags.weight, default=10, help="weight of R1; 0 turns it off")
     add("--d_reg_every", type=flags.positive, default=16, help="steps between uses of R1")
-    add("--path_regularize", type=flags.weight, default=2, help="weight of the path length penalty; 0 turns it off")
+    add(
+        "--path_regularize",
+        type=flags.weight,
+        default=2,
+        help="weight of the path length penalty; 0 turns it off",
+    )
     add("--g_reg_every", type=flags.positive, default=4, help="steps between uses of it")
-    add("--path_batch_shrink", type=flags.positive, default=2, help="it sees the batch divided by this")
+    add(
+        "--path_batch_shrink",
+        type=flags.positive,
+        default=2,
+        help="it sees the batch divided by this",
+    )
     add("--mixing", type=flags.fraction, default=0.9, help="probability of style mixing")
-    add("--ema_kimg", type=flags.weight, default=10, help="half-life of G's average, in thousands of images")
-    add("--ema_ramp", type=flags.weight, default=0, help="the half-life is at most this share of the images seen")
-    add("--freezed", type=flags.natural, default=0, help="Freeze-D: how many of D's first layers stay as they are")
-    add("--n_sample", type=flags.samples, default=64, help="pictures in each sample sheet")
+    add(
+        "--ema_kimg",
+        type=flags.weight,
+        default=10,
+        help="half-life of G's average, in thousands of images",
+    )
+    add(
+        "--ema_ramp",
+        type=flags.weight,
+        default=0,
+        help="the half-life is at most this share of the images seen",
+    )
+    add(
+        "--freezed",
+        type=flags.natural,
+        default=0,
+        help="Freeze-D: how many of D's first layers stay as they are",
+    )
+    add("--n_sample", type=flags.samples, default=64, help="images in each sample sheet")
 
     add = parser.add_argument_group("augmentation").add_argument
-    add("--augment", action=BooleanOptionalAction, default=False, help="augment what D sees (NVlabs' presets do)")
-    add("--augpipe", default="bgc", help="blit, geom, color, filter, noise, cutout, bg, bgc, bgcf, bgcfn or bgcfnc")
+    add(
+        "--augment",
+        action=BooleanOptionalAction,
+        default=False,
+        help="augment what D sees (NVlabs' presets do)",
+    )
+    add(
+        "--augpipe",
+        default="bgc",
+        help="blit, geom, color, filter, noise, cutout, bg, bgc, bgcf, bgcfn or bgcfnc",
+    )
     add("--augment_p", type=flags.fraction, default=0, help="a fixed probability; 0 adapts it")
-    add("--ada_target", type=flags.fraction, default=0.6, help="the mean sign of D on real pictures to steer to")
-    add("--ada_length", type=flags.rate, default=500_000, help="images in which p can go from 0 to 1")
+    add(
+        "--ada_target",
+        type=flags.fraction,
+        default=0.6,
+        help="the mean sign of D on real images to steer to",
+    )
+    add(
+        "--ada_length",
+        type=flags.rate,
+        default=500_000,
+        help="images in which p can go from 0 to 1",
+    )
     add("--ada_every", type=flags.positive, default=4, help="steps between adjustments of p")
     return parser
 
 
 @training.command
 def main() -> None:
-    args = training.setup(make_parser())
+    parser = make_parser()
+    upstream.translate(parser, "train_gan")
+    args = training.setup(parser)
     if not args.augment:
-        training.warn_unused(args, "without --augment", "augpipe", "augment_p", "ada_target", "ada_length", "ada_every")
+        training.warn_unused(
+            args,
+            "without --augment",
+            "augpipe",
+            "augment_p",
+            "ada_target",
+            "ada_length",
+            "ada_every",
+        )
     labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
     fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
-    data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, labels=labels, held_out=args.val)
+    data = Pictures(
+        args.path, **fit, crop=args.crop, mirror=args.mirror, labels=labels, held_out=args.val
+    )
     val_labels = None if data.classes else False
-    val = Pictures(args.val, **fit, crop=fixed_crop(args.crop), labels=val_labels) if args.val else None
-    scorer = Scorer(args, val, generative=True, classes=data.classes)
+    val = (
+        Pictures(args.val, **fit, crop=fixed_crop(args.crop), labels=val_labels)
+        if args.val
+        else None
+    )
+    scorer = Scorer(
+        val,
+        args.features,
+        device=args.device,
+        workers=args.workers,
+        generative=True,
+        classes=data.classes,
+    )
 
     config = gan_presets.gan_config(args, len(data.classes))
     g = Generator(config).to(args.device)
     d = Discriminator(config, gan_presets.stddev_group(args), adjacent=True).to(args.device)
-    with blame("--freezed"):
+    with as_user_error("--freezed"):
         nn.ParameterList(d.first_parameters(args.freezed)).requires_grad_(False)
-    with blame("--augpipe"):
+    with as_user_error("--augpipe"):
         pipe = Augment(args.augpipe).to(args.device)
     state = State(
         g=g,
@@ -252,7 +380,9 @@ def main() -> None:
         g_ema=copy.deepcopy(g).eval().requires_grad_(False),
         g_optim=lazy_adam(g, args.lr, args.path_regularize, args.g_reg_every),
         d_optim=lazy_adam(d, args.lr, args.r1, args.d_reg_every),
-        ada=AdaptiveP(target=args.ada_target, length=args.ada_length, every=args.ada_every).to(args.device),
+        ada=AdaptiveP(target=args.ada_target, length=args.ada_length, every=args.ada_every).to(
+            args.device
+        ),
         path_mean=torch.zeros((), device=args.device),
     )
     if args.compile:
@@ -262,14 +392,23 @@ def main() -> None:
     def augment(images: Tensor) -> Tensor:
         return pipe(images, args.augment_p or state.ada.p, run) if args.augment else images
 
-    cap = min(64, 4096 // max(args.size))  # 16 pictures of 256 px, 4 of 1024 px
+    cap = min(64, 4096 // max(args.size))  # 16 images of 256 px, 4 of 1024 px
     run = Run(
-        args, data, val=val, measure=scorer.measure, max_micro_batch=cap, group=d.mbstd, snapshot="g_ema", **vars(state)
+        args,
+        data,
+        val=val,
+        measure=scorer.measure,
+        max_micro_batch=cap,
+        group=d.mbstd,
+        snapshot="g_ema",
+        **vars(state),
     )
     state.g_ema.usual_labels = run.usual_labels
     train(args, run, state, augment, scorer)
 
-    sample = training.command_line("sample", "--ckpt", run.checkpoint, "--seeds", "0-63", f"{args.out}/result.png")
+    sample = training.command_line(
+        "sample", "--ckpt", run.checkpoint, "--seeds", "0-63", f"{args.out}/result.png"
+    )
     training.notice(f"To draw from it:\n  {sample}")
 
 

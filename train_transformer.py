@@ -1,7 +1,7 @@
-"""Train a transformer to generate any tokenizer's codes, of pictures or of clips. The same command again resumes.
+"""Train a transformer to generate any tokenizer's codes, of images or of clips. The same command again resumes.
 
 DATA is what extract_code.py wrote, with --frames for clips. It sets the grids and the vocabulary, and names the
-tokenizer that turns samples into pictures.
+tokenizer that turns samples into images.
 
 Example: torchrun --nproc_per_node=2 train_transformer.py photos_codes --objective masked --cfg small --cond
 """
@@ -23,9 +23,9 @@ import distributed as dist
 import training
 from checkpoints import find_tokenizer
 from dataset import open_codes
-from errors import UserError, blame
+from errors import UserError, as_user_error
+from metrics import Scorer
 from model import Tokenizer, Transformer, TransformerConfig, pixels_of, update_average
-from scoring import Scorer
 from training import Run, flags
 
 __all__: list[str] = []
@@ -48,7 +48,9 @@ def draw_mask(run: Run, config: TransformerConfig, count: int) -> Tensor:
     return chance <= torch.maximum((math.pi / 2 * share).cos(), chance.amin(1, keepdim=True))
 
 
-def code_loss(args: Namespace, run: Run, model: Transformer, codes: Tensor, labels: Tensor) -> Tensor:
+def code_loss(
+    args: Namespace, run: Run, model: Transformer, codes: Tensor, labels: Tensor
+) -> Tensor:
     """Each sample's mean cross-entropy over the codes that it has to predict."""
     condition = model.condition(labels, unlabelled=run.rand(len(codes)) < args.label_dropout)
     if model.config.objective == "ar":
@@ -67,9 +69,13 @@ def validate(run: Run, ema: Transformer) -> None:
 
 
 @torch.no_grad()
-def draw(ema: Transformer, tokenizer: Tokenizer, batch: list[Tensor], seeds: Sequence[int]) -> Tensor:
+def draw(
+    ema: Transformer, tokenizer: Tokenizer, batch: list[Tensor], seeds: Sequence[int]
+) -> Tensor:
     """Real codes decoded, then new ones with the same labels."""
-    return torch.cat([pixels_of(tokenizer, x) for x in (by_level(ema, batch), ema.generate(seeds, batch[-1]))])
+    return torch.cat(
+        [pixels_of(tokenizer, x) for x in (by_level(ema, batch), ema.generate(seeds, batch[-1]))]
+    )
 
 
 def train(
@@ -89,7 +95,9 @@ def train(
 
         for batch in run.micro_batches():
             with run.autocast():
-                nats = code_loss(args, run, model, model.sequence(by_level(model, batch)), batch[-1]).mean()
+                nats = code_loss(
+                    args, run, model, model.sequence(by_level(model, batch)), batch[-1]
+                ).mean()
             run.backward(nats)
             run.log(loss=nats / math.log(2))  # in bits for each code
 
@@ -98,7 +106,9 @@ def train(
             clip_grad_norm_(model.parameters(), args.clip)
         if run.step(optimizer):
             run.log(lr=lr)
-        update_average(ema, model, min(args.ema_decay, step / (step + 9)))  # it forgets its random start
+        update_average(
+            ema, model, min(args.ema_decay, step / (step + 9))
+        )  # it forgets its random start
 
         if run.eval_due:
             validate(run, ema)
@@ -106,29 +116,66 @@ def train(
             run.log(**scorer.redrawn(partial(draw, ema, tokenizer), "val_decoded_"))
         if tokenizer is not None and run.sample_due and dist.is_primary():
             with dist.extra_time():
-                run.save_image(draw(ema, tokenizer, preview, range(len(preview[0]))), columns=len(preview[0]))
+                run.save_image(
+                    draw(ema, tokenizer, preview, range(len(preview[0]))), columns=len(preview[0])
+                )
 
 
 def make_parser() -> flags.TrainingParser:
     demo = PRESETS["small"] | {"width": 64, "depth": 2, "iter": 300}
-    parser = flags.TrainingParser(__doc__, "transformer", demo, "objective", batch=256, lr=1e-4, epoch=300)
+    parser = flags.TrainingParser(
+        __doc__, "transformer", demo, "objective", batch=256, lr=1e-4, epoch=300
+    )
     parser.add_presets(list(PRESETS), lambda args: PRESETS.get(args.cfg, {}))
 
     add = parser.architecture.add_argument
-    add("--objective", choices=("ar", "masked"), default="ar", help="predict the next code, or hidden ones")
+    add(
+        "--objective",
+        choices=("ar", "masked"),
+        default="ar",
+        help="predict the next code, or hidden ones",
+    )
     add("--width", type=flags.width, default=768, help="of each position's features")
     add("--depth", type=flags.depth, default=12, help="blocks")
     add("--heads", type=flags.width, default=12, help="of attention")
-    add("--max_digit", type=flags.positive, default=4096, help="a larger vocabulary is split into digits up to this")
+    add(
+        "--max_digit",
+        type=flags.positive,
+        default=4096,
+        help="a larger vocabulary is split into digits up to this",
+    )
 
     add = parser.recipe.add_argument
-    add("--cond", action=BooleanOptionalAction, help="condition on the labels (default: as the checkpoint, else no)")
-    add("--label_dropout", type=flags.fraction, default=0.1, help="share of samples with no label, for --guidance")
+    add(
+        "--cond",
+        action=BooleanOptionalAction,
+        help="condition on the labels (default: as the checkpoint, else no)",
+    )
+    add(
+        "--label_dropout",
+        type=flags.fraction,
+        default=0.1,
+        help="share of samples with no label, for --guidance",
+    )
     add("--dropout", type=flags.fraction, default=0.1, help="probability, on each block's outputs")
-    add("--warmup", type=flags.natural, default=1000, help="steps over which the learning rate rises")
-    add("--decay_lr", action=BooleanOptionalAction, help="then let it fall along a half cosine to zero")
+    add(
+        "--warmup",
+        type=flags.natural,
+        default=1000,
+        help="steps over which the learning rate rises",
+    )
+    add(
+        "--decay_lr",
+        action=BooleanOptionalAction,
+        help="then let it fall along a half cosine to zero",
+    )
     add("--weight_decay", type=flags.weight, default=0.05, help="AdamW's, on the matrices")
-    add("--ema_decay", type=flags.fraction, default=0.9999, help="of the weights' moving average, for each step")
+    add(
+        "--ema_decay",
+        type=flags.fraction,
+        default=0.9999,
+        help="of the weights' moving average, for each step",
+    )
     add("--clip", type=flags.weight, default=1.0, help="the largest gradient norm; 0 does not clip")
     add("--tokenizer", metavar="FILE", help="the one that made the codes, if it has moved since")
     add("--n_sample", type=flags.samples, default=10, help="samples in each sheet")
@@ -144,29 +191,53 @@ def main() -> None:
         training.warn_unused(args, "without --cond", "label_dropout")
     tokenizer = find_tokenizer(data, args.tokenizer, args.device)
     if val is not None and args.features != "none" and tokenizer is None:
-        raise UserError("--features scores pictures, and the transformer draws only codes. Give --tokenizer FILE too.")
-    scorer = Scorer(args, val)
+        raise UserError(
+            "--features scores images, and the transformer draws only codes. Give --tokenizer FILE too."
+        )
+    scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
 
-    shape = {"levels": tuple(data.grids), "grids": tuple(data.grids.values()), "n_embed": data.n_embed}
-    with blame():
+    shape = {
+        "levels": tuple(data.grids),
+        "grids": tuple(data.grids.values()),
+        "n_embed": data.n_embed,
+    }
+    with as_user_error():
         config = TransformerConfig(**args.architecture | shape | {"n_class": len(data.classes)})
     args.architecture = asdict(config)
     model = Transformer(config, args.dropout).to(args.device)
     ema = copy.deepcopy(model).eval().requires_grad_(False)
-    matrices, others = ([p for p in model.parameters() if (p.dim() > 1) == wanted] for wanted in (True, False))
-    groups = [{"params": matrices, "weight_decay": args.weight_decay}, {"params": others, "weight_decay": 0.0}]
+    matrices, others = (
+        [p for p in model.parameters() if (p.dim() > 1) == wanted] for wanted in (True, False)
+    )
+    groups = [
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": others, "weight_decay": 0.0},
+    ]
     optimizer = AdamW(groups, args.lr, betas=(0.9, 0.95), fused=True)
     if args.compile:
         model.compile()
 
-    cap = 2**26 // (config.length * config.width * config.depth)  # 28 samples of 256 codes with --cfg B
+    cap = 2**26 // (
+        config.length * config.width * config.depth
+    )  # 28 samples of 256 codes with --cfg B
     worst = 2 * math.log(config.n_embed + 1)  # twice the loss of guessing
-    run = Run(args, data, val=val, max_micro_batch=cap, worst_loss=worst, model=model, ema=ema, optimizer=optimizer)
+    run = Run(
+        args,
+        data,
+        val=val,
+        max_micro_batch=cap,
+        worst_loss=worst,
+        model=model,
+        ema=ema,
+        optimizer=optimizer,
+    )
     train(args, run, model, ema, optimizer, tokenizer, scorer)
 
     if tokenizer is not None:
         out = f"{args.out}/result.{'gif' if config.frames > 1 else 'png'}"
-        training.notice(f"To draw from it:\n  {training.command_line('sample', '--ckpt', run.checkpoint, out)}")
+        training.notice(
+            f"To draw from it:\n  {training.command_line('sample', '--ckpt', run.checkpoint, out)}"
+        )
 
 
 if __name__ == "__main__":

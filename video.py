@@ -14,7 +14,7 @@ from torch import Tensor
 
 import media
 from distributed.checkpoint import staged
-from errors import UserError, blame_writing, import_extra
+from errors import UserError, as_write_error, import_extra
 
 __all__ = ["save_video"]
 
@@ -28,7 +28,9 @@ def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: floa
     """
     path, suffix = Path(path), Path(path).suffix.lower()
     if suffix not in ANIMATIONS:
-        raise UserError(f"{path}: cannot write a video as {suffix or 'a folder'}. Use {', '.join(ANIMATIONS)}.")
+        raise UserError(
+            f"{path}: cannot write a video as {suffix or 'a folder'}. Use {', '.join(ANIMATIONS)}."
+        )
     write = {".gif": _write_gif, ".webp": _write_webp, ".mp4": _write_mp4}[suffix]
     count = 0
 
@@ -40,7 +42,7 @@ def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: floa
         if not count:
             raise UserError(f"cannot write {path}: there are no frames.")
 
-    with blame_writing(path), staged(path) as partial, open(partial, "wb") as file:
+    with as_write_error(path), staged(path) as partial, open(partial, "wb") as file:
         write(images(), file, fps)
     return count
 
@@ -60,7 +62,9 @@ def _durations(fps: float, tick: int, least: int) -> Iterator[int]:
 
 
 def _write_gif(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> None:
-    for image, duration in zip(images, _durations(fps, tick=10, least=20)):  # players slow down anything shorter
+    for image, duration in zip(
+        images, _durations(fps, tick=10, least=20)
+    ):  # players slow down anything shorter
         indexed = image.quantize(256)
         if not file.tell():
             file.writelines(GifImagePlugin.getheader(indexed, info={"loop": 0})[0])
@@ -88,7 +92,9 @@ def _write_webp(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> No
         still = io.BytesIO()
         image.save(still, "WEBP", lossless=True, exact=True)
         pixels = still.getvalue()[12:]  # after its header, a lossless still is one VP8L chunk
-        file.write(_chunk(b"ANMF", _three_bytes(0, 0) + extent + _three_bytes(duration) + b"\x02" + pixels))  # no blend
+        file.write(
+            _chunk(b"ANMF", _three_bytes(0, 0) + extent + _three_bytes(duration) + b"\x02" + pixels)
+        )  # no blend
     length = file.tell() - 8
     file.seek(4)
     file.write(struct.pack("<I", length))
@@ -98,11 +104,19 @@ def _write_mp4(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> Non
     av = import_extra("av", "av", "writing MP4")
     first = next(images)
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "16"})
+        stream = container.add_stream(
+            "libx264", Fraction(fps).limit_denominator(1001), options={"crf": "16"}
+        )
         stream.width, stream.height = first.size
-        stream.pix_fmt = "yuv444p" if first.width % 2 or first.height % 2 else "yuv420p"  # 4:2:0 needs even sides
-        stream.codec_context.colorspace = 6  # BT.601, as converted below; untagged, players guess it from the size
+        stream.pix_fmt = (
+            "yuv444p" if first.width % 2 or first.height % 2 else "yuv420p"
+        )  # 4:2:0 needs even sides
+        stream.codec_context.colorspace = (
+            6  # BT.601, as converted below; untagged, players guess it from the size
+        )
         for image in itertools.chain([first], images):
-            frame = av.VideoFrame.from_image(image).reformat(format=stream.pix_fmt, dst_colorspace="ITU601")
+            frame = av.VideoFrame.from_image(image).reformat(
+                format=stream.pix_fmt, dst_colorspace="ITU601"
+            )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

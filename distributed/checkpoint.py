@@ -75,7 +75,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     except (OSError, RuntimeError) as error:
         # torch's writer raises an error of its own while the system's is under way.
         reason = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise CheckpointError(f"cannot write {path}: {getattr(reason, 'strerror', None) or reason}") from error
+        raise CheckpointError(
+            f"cannot write {path}: {getattr(reason, 'strerror', None) or reason}"
+        ) from error
     with suppress(OSError):  # not every file system can sync a folder
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -93,7 +95,9 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str]) -> None:
             file.flush()
             with torch.serialization.safe_globals([argparse.Namespace]):
                 if objects := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
-                    raise RuntimeError(f"it could not be opened again, as it holds a {objects[0]}. Use plain values.")
+                    raise RuntimeError(
+                        f"it could not be opened again, as it holds a {objects[0]}. Use plain values."
+                    )
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> Any:
@@ -102,13 +106,17 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Any:
         with open(path, "rb") as file:
             if file.read(2) == b"PK":
                 with zipfile.ZipFile(file) as archive:
-                    if record := archive.testzip():  # torch writes checksums, but does not read them
+                    if (
+                        record := archive.testzip()
+                    ):  # torch writes checksums, but does not read them
                         raise zipfile.BadZipFile(f"wrong checksum in {record}")
             file.seek(0)
             with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # damaged bytes can raise nearly anything, a seek to nowhere (EINVAL) included
+    except (
+        Exception
+    ) as error:  # damaged bytes can raise nearly anything, a seek to nowhere (EINVAL) included
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
@@ -118,4 +126,6 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Any:
                 f"{path} holds a Python object ({found[1]}), and opening it could run code. Save plain state dicts."
             ) from error
         reason = error if isinstance(error, zipfile.BadZipFile | OSError) else type(error).__name__
-        raise DamagedCheckpointError(f"{path} is damaged, cut short or not a checkpoint ({reason})") from error
+        raise DamagedCheckpointError(
+            f"{path} is damaged, cut short or not a checkpoint ({reason})"
+        ) from error

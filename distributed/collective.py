@@ -19,8 +19,12 @@ def call_site() -> str:
     return describe(traceback.walk_stack(sys._getframe()))
 
 
-def _checked(name: str, operation: Callable[[], object], site: str | None = None, any_line: bool = False) -> None:
-    if torch.compiler.is_compiling():  # decided here because the decorator would import the compiler at start-up
+def _checked(
+    name: str, operation: Callable[[], object], site: str | None = None, any_line: bool = False
+) -> None:
+    if (
+        torch.compiler.is_compiling()
+    ):  # decided here because the decorator would import the compiler at start-up
         return torch.compiler.disable(_checked)(name, operation, site, any_line)
     watchdog = job.watchdog
     if get_world_size() == 1:
@@ -74,8 +78,12 @@ def broadcast(value: T) -> T:
 def reduce_dict(values: Mapping[str, Tensor | float], average: bool = True) -> dict[str, Tensor]:
     """The mean, or the sum, of each scalar over the ranks. Every rank gets it."""
     keys = sorted(values)
-    scalars = [torch.as_tensor(values[key], device=job.device).detach().float().reshape(()) for key in keys]
-    total = sum_in_place(torch.stack(scalars) if keys else torch.zeros(0, device=job.device), f"reduce_dict{keys}")
+    scalars = [
+        torch.as_tensor(values[key], device=job.device).detach().float().reshape(()) for key in keys
+    ]
+    total = sum_in_place(
+        torch.stack(scalars) if keys else torch.zeros(0, device=job.device), f"reduce_dict{keys}"
+    )
     return dict(zip(keys, total / get_world_size() if average else total))
 
 

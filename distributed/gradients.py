@@ -14,18 +14,29 @@ class FlatGradients:
     """A copy of `gradients` in one tensor, followed by a used flag for each and by the caller's own `flags`."""
 
     def __init__(
-        self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], flags: Sequence[bool] = ()
+        self,
+        parameters: Sequence[Tensor],
+        gradients: Sequence[Tensor | None],
+        flags: Sequence[bool] = (),
     ) -> None:
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
-        dtype = functools.reduce(torch.promote_types, (parameter.dtype for parameter in parameters), torch.float32)
+        dtype = functools.reduce(
+            torch.promote_types, (parameter.dtype for parameter in parameters), torch.float32
+        )
         allocate = torch.zeros if any(grad is None for grad in gradients) else torch.empty
-        self.buffer = allocate(sum(sizes) + len(sizes) + len(flags), dtype=dtype, device=parameters[0].device)
+        self.buffer = allocate(
+            sum(sizes) + len(sizes) + len(flags), dtype=dtype, device=parameters[0].device
+        )
         self.values, self.flags = self.buffer[: sum(sizes)], self.buffer[sum(sizes) :]
         # Fused optimisers need a gradient with its parameter's strides, channels-last included.
         chunks = self.values.split(sizes)
-        self.views = [chunk.as_strided(p.shape, _dense_strides(p)) for chunk, p in zip(chunks, parameters)]
-        if used := [(view, grad.to_dense()) for view, grad in zip(self.views, gradients) if grad is not None]:
+        self.views = [
+            chunk.as_strided(p.shape, _dense_strides(p)) for chunk, p in zip(chunks, parameters)
+        ]
+        if used := [
+            (view, grad.to_dense()) for view, grad in zip(self.views, gradients) if grad is not None
+        ]:
             with torch.no_grad():
                 torch._foreach_copy_([view for view, _ in used], [grad for _, grad in used])
         marks = [*(grad is not None for grad in gradients), *flags]
@@ -38,7 +49,11 @@ class FlatGradients:
 
 
 def _dense_strides(parameter: Tensor) -> tuple[int, ...]:
-    return parameter.stride() if parameter.is_contiguous() else torch.empty_like(parameter, device="meta").stride()
+    return (
+        parameter.stride()
+        if parameter.is_contiguous()
+        else torch.empty_like(parameter, device="meta").stride()
+    )
 
 
 def average_gradients(module: nn.Module) -> None:

@@ -48,7 +48,11 @@ def get_local_rank() -> int:
 
 
 def get_world_size() -> int:
-    return c10d.get_world_size() if c10d.is_initialized() else _variable("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
+    return (
+        c10d.get_world_size()
+        if c10d.is_initialized()
+        else _variable("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
+    )
 
 
 def is_primary() -> bool:
@@ -80,12 +84,16 @@ def init(timeout: float = DEFAULT_TIMEOUT, device: str | None = None) -> torch.d
     if job.watchdog is None:
         rank, world_size = get_rank(), get_world_size()
         launched = "RANK" in os.environ or world_size > 1 or c10d.is_initialized()
-        host = None if not launched or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
+        host = (
+            None if not launched or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
+        )
         met = threading.Event()
         if launched and host is None and all(_master()):
             threading.Thread(target=_end_with_launcher, args=[met], daemon=True).start()
         try:
-            store, backend = _meet(job.device, host, max(timeout, 60)) if launched else (c10d.HashStore(), None)
+            store, backend = (
+                _meet(job.device, host, max(timeout, 60)) if launched else (c10d.HashStore(), None)
+            )
             # A client serves one call at a time, and torch's own calls block.
             job.watchdog = Watchdog(store.clone(), rank, world_size, timeout, host)
         finally:
@@ -98,7 +106,9 @@ def init(timeout: float = DEFAULT_TIMEOUT, device: str | None = None) -> torch.d
                 store=c10d.PrefixStore("torch", store),
                 rank=rank,
                 world_size=world_size,
-                timeout=timedelta(days=7, seconds=timeout),  # NCCL's own time-out would kill us without a report
+                timeout=timedelta(
+                    days=7, seconds=timeout
+                ),  # NCCL's own time-out would kill us without a report
                 device_id=None if backend == "gloo" else job.device,
             )
         if world_size > 1:
@@ -110,8 +120,12 @@ def init(timeout: float = DEFAULT_TIMEOUT, device: str | None = None) -> torch.d
 def _master() -> tuple[str | None, str | None]:
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):
-        address = address or re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).split(",")[0]  # gpu[07-09],cpu1 gives gpu07
-        port = port or str(15000 + (int(os.environ["SLURM_JOB_ID"]) * 7 + int(os.environ["SLURM_STEP_ID"])) % 15000)
+        address = (
+            address or re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).split(",")[0]
+        )  # gpu[07-09],cpu1 gives gpu07
+        port = port or str(
+            15000 + (int(os.environ["SLURM_JOB_ID"]) * 7 + int(os.environ["SLURM_STEP_ID"])) % 15000
+        )
     return address, port
 
 
@@ -120,10 +134,14 @@ def _connect(host: int | None, seconds: float) -> c10d.Store:
         return c10d.distributed_c10d._get_default_store()
     address, port = _master()
     if not (address and port):
-        sys.exit("error: RANK or WORLD_SIZE is set, but not MASTER_ADDR and MASTER_PORT. Start the job with torchrun.")
+        sys.exit(
+            "error: RANK or WORLD_SIZE is set, but not MASTER_ADDR and MASTER_PORT. Start the job with torchrun."
+        )
     try:
         limit = timedelta(seconds=seconds)
-        return c10d.TCPStore(address, int(port), is_master=get_rank() == host, timeout=limit, wait_for_workers=False)
+        return c10d.TCPStore(
+            address, int(port), is_master=get_rank() == host, timeout=limit, wait_for_workers=False
+        )
     except (OSError, RuntimeError) as error:
         sys.exit(_unreachable(error))
 
@@ -163,7 +181,9 @@ def _meet(device: torch.device, host: int | None, seconds: float) -> tuple[c10d.
     while True:
         if primary:
             store.set("attempt", f"{ticket} {store.add('tickets', 0)}")
-        name, last_ticket = store.get("attempt").split() if store.check(["attempt"]) else (b"0", b"0")
+        name, last_ticket = (
+            store.get("attempt").split() if store.check(["attempt"]) else (b"0", b"0")
+        )
         attempt = c10d.PrefixStore(name.decode(), store)
         if int(last_ticket) >= ticket:
             attempt.set(keys[get_rank()], gpu)
@@ -174,11 +194,20 @@ def _meet(device: torch.device, host: int | None, seconds: float) -> tuple[c10d.
             if attempt.check(["backend"]):
                 return attempt, attempt.get("backend").decode()
         if time.monotonic() > deadline + (0 if primary else 5):
-            missing = [f"rank {rank}" for rank, key in enumerate(keys) if not attempt.check([key])] if primary else []
-            sys.exit(f"Not every rank reached init() in {seconds:g} s.\nculprit: {', '.join(missing) or 'rank 0'}")
+            missing = (
+                [f"rank {rank}" for rank, key in enumerate(keys) if not attempt.check([key])]
+                if primary
+                else []
+            )
+            sys.exit(
+                f"Not every rank reached init() in {seconds:g} s.\nculprit: {', '.join(missing) or 'rank 0'}"
+            )
         if primary and time.monotonic() > complain:
             complain += seconds
-            print(f"Still waiting for all {len(keys)} ranks to start, for up to {seconds:g} s.", file=sys.stderr)
+            print(
+                f"Still waiting for all {len(keys)} ranks to start, for up to {seconds:g} s.",
+                file=sys.stderr,
+            )
         time.sleep(0.05)
 
 
@@ -188,7 +217,9 @@ def extra_time(seconds: float | None = None) -> Iterator[None]:
 
     Put it around each piece of a long job that has no collective, and the ranks that finish early wait for this one.
     """
-    deadline = time.monotonic() + (job.watchdog.timeout if seconds is None and job.watchdog else seconds or 0)
+    deadline = time.monotonic() + (
+        job.watchdog.timeout if seconds is None and job.watchdog else seconds or 0
+    )
     deadlines = job.watchdog.deadlines if job.watchdog else []
     deadlines.append(deadline)
     try:

@@ -8,18 +8,26 @@ import os
 import socket
 from contextlib import suppress
 
-_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 4}  # a lost node shows after 17 s
+_KEEPALIVE = {
+    "TCP_KEEPIDLE": 5,
+    "TCP_KEEPINTVL": 3,
+    "TCP_KEEPCNT": 4,
+}  # a lost node shows after 17 s
 
 
 class Lifeline:
     def __init__(self, master: str) -> None:
         family, *_, place = socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect(place)  # this sends nothing, and picks the interface by which the job's first node is reached
+            route.connect(
+                place
+            )  # this sends nothing, and picks the interface by which the job's first node is reached
             self._listener = socket.create_server((route.getsockname()[0], 0), family=family)
         self.address: tuple[str, int] = self._listener.getsockname()[:2]
         self._line: socket.socket | None = None
-        os.register_at_fork(after_in_child=self._listener.close)  # a loader worker must not keep it open
+        os.register_at_fork(
+            after_in_child=self._listener.close
+        )  # a loader worker must not keep it open
 
     def connect(self, address: tuple[str, int]) -> bool:
         try:

@@ -12,7 +12,10 @@ from .collective import call_site, sum_in_place
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str, site: str) -> Tensor:
-        ctx.name, ctx.site = name, site  # by the time of backward, the stack no longer shows the layer
+        ctx.name, ctx.site = (
+            name,
+            site,
+        )  # by the time of backward, the stack no longer shows the layer
         return sum_in_place(tensor.clone(), name, site)
 
     @staticmethod
@@ -24,7 +27,9 @@ def _sum_over_ranks(sums: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_sum_over_ranks)(sums)
     # An empty rank's input may be a fresh tensor with no history, yet that rank must join the backward sum.
-    return _Sum.apply(sums if sums.requires_grad else sums.requires_grad_(), "SyncBatchNorm", call_site())
+    return _Sum.apply(
+        sums if sums.requires_grad else sums.requires_grad_(), "SyncBatchNorm", call_site()
+    )
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -35,21 +40,31 @@ class SyncBatchNorm(_BatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not 2 <= input.dim() <= 5 or input.shape[1] != self.num_features:
-            raise ValueError(f"expected [N, {self.num_features}, ...] in 2 to 5 dimensions, got {list(input.shape)}")
+            raise ValueError(
+                f"expected [N, {self.num_features}, ...] in 2 to 5 dimensions, got {list(input.shape)}"
+            )
         if self.training or self.running_mean is None or self.running_var is None:
             mean, variance = self._statistics(input)
         else:
             mean, variance = self.running_mean, self.running_var
 
-        dtype, shape = torch.promote_types(input.dtype, torch.float32), (-1, *[1] * (input.dim() - 2))
+        dtype, shape = (
+            torch.promote_types(input.dtype, torch.float32),
+            (-1, *[1] * (input.dim() - 2)),
+        )
         scale = (variance + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
         pivot = mean.detach().to(dtype)  # subtracted first, so that a large mean costs no precision
         shift = (pivot - mean) * scale + (0 if self.bias is None else self.bias)
-        output = (input - pivot.view(shape)) * scale.to(dtype).view(shape) + shift.to(dtype).view(shape)
+        output = (input - pivot.view(shape)) * scale.to(dtype).view(shape) + shift.to(dtype).view(
+            shape
+        )
         return output.to(input.dtype)
 
     def _statistics(self, input: Tensor) -> tuple[Tensor, Tensor]:
-        exact, axes = input.double(), (0, *range(2, input.dim()))  # E[x²] - E[x]² would cancel in float32
+        exact, axes = (
+            input.double(),
+            (0, *range(2, input.dim())),
+        )  # E[x²] - E[x]² would cancel in float32
         rows = exact.new_full((self.num_features,), input.numel() // self.num_features)
         sums = torch.stack([rows, exact.sum(axes), exact.square().sum(axes)])
         count, total, squares = _sum_over_ranks(sums) if self.training else sums
@@ -58,20 +73,35 @@ class SyncBatchNorm(_BatchNorm):
         variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
 
         tracked = self.num_batches_tracked
-        if self.training and tracked is not None and self.running_mean is not None and self.running_var is not None:
+        if (
+            self.training
+            and tracked is not None
+            and self.running_mean is not None
+            and self.running_var is not None
+        ):
             with torch.no_grad():
                 enough = count[0] > 1  # for a variance
                 tracked += enough
-                rate = enough.double() * (1 / tracked.clamp(min=1) if self.momentum is None else self.momentum)
+                rate = enough.double() * (
+                    1 / tracked.clamp(min=1) if self.momentum is None else self.momentum
+                )
                 self.running_mean += rate * (mean - self.running_mean)
-                self.running_var += rate * (variance * count / (count - 1).clamp(min=1) - self.running_var)
+                self.running_var += rate * (
+                    variance * count / (count - 1).clamp(min=1) - self.running_var
+                )
         return mean, variance
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module) -> nn.Module:
         """`module` with each BatchNorm layer replaced. The tensors are shared, so an optimiser stays valid."""
         if isinstance(module, _BatchNorm):
-            layer = cls(module.num_features, module.eps, module.momentum, module.affine, module.track_running_stats)
+            layer = cls(
+                module.num_features,
+                module.eps,
+                module.momentum,
+                module.affine,
+                module.track_running_stats,
+            )
             for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
                 setattr(layer, name, getattr(module, name))
             return layer.train(module.training)

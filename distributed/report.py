@@ -13,7 +13,9 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PROJECT = os.path.dirname(_HERE)
 _STDLIB = sysconfig.get_path("stdlib")
 EXIT = "the end of the script"
-PLUMBING: set[str] = set()  # folders whose lines tell collectives apart, but would only clutter a report
+PLUMBING: set[str] = (
+    set()
+)  # folders whose lines tell collectives apart, but would only clutter a report
 
 
 @dataclass
@@ -23,17 +25,23 @@ class State:
     host: str = "?"
     pid: int = 0
     beats: int = 0
-    status: str = "running"  # or waiting, raised, lost, finished, terminated; `silent` is the others' finding
+    status: str = (
+        "running"  # or waiting, raised, lost, finished, terminated; `silent` is the others' finding
+    )
     place: str = ""
     detail: str = ""  # the collective that it waits in, or its exception
     calls: int = 0  # checked collectives entered
     torch_calls: int = 0  # all collectives entered, DDP's too
-    conflict: list = field(default_factory=list)  # number, this rank's call, the call of whoever came first
+    conflict: list = field(
+        default_factory=list
+    )  # number, this rank's call, the call of whoever came first
 
 
 @functools.cache
 def is_users(path: str) -> bool:
-    library = "-packages" + os.sep in path.removeprefix(_PROJECT)  # the project may itself be installed
+    library = "-packages" + os.sep in path.removeprefix(
+        _PROJECT
+    )  # the project may itself be installed
     python = path.startswith(_STDLIB) and not path.startswith(_PROJECT + os.sep)
     return not (library or python or path.startswith((_HERE + os.sep, "<frozen")))
 
@@ -61,7 +69,11 @@ def _ranks(ranks: list[int]) -> str:
 def _minority(sides: dict[int, str]) -> list[int]:
     """The ranks outside the largest side; none if there is no single largest."""
     (largest, size), *others = Counter(sides.values()).most_common()
-    return [] if others and others[0][1] == size else [rank for rank, side in sides.items() if side != largest]
+    return (
+        []
+        if others and others[0][1] == size
+        else [rank for rank, side in sides.items() if side != largest]
+    )
 
 
 def _verdict(states: list[State], timeout: float) -> tuple[str, str, str]:
@@ -72,7 +84,11 @@ def _verdict(states: list[State], timeout: float) -> tuple[str, str, str]:
 
     if ranks := having("silent"):
         cause = "It was killed (by the system, for want of memory?), crashed in native code, was stopped, or lost its "
-        return "A rank is dead or frozen", _ranks(ranks), cause + "network. Look at dmesg on its host."
+        return (
+            "A rank is dead or frozen",
+            _ranks(ranks),
+            cause + "network. Look at dmesg on its host.",
+        )
     if ranks := having("lost"):
         cause = "The system killed it for want of memory (see dmesg), or a decoder crashed. Try fewer --workers."
         return "A loader worker died", _ranks(ranks), cause
@@ -84,15 +100,25 @@ def _verdict(states: list[State], timeout: float) -> tuple[str, str, str]:
         number, _, first = min(conflicts)
         sides = {rank: first for rank, state in enumerate(states) if state.calls >= number}
         sides |= {rank: EXIT for rank in having("finished") if states[rank].calls < number}
-        sides |= {rank: state.conflict[1] for rank, state in enumerate(states) if state.conflict[:1] == [number]}
-        calls = {call: [rank for rank in sorted(sides) if sides[rank] == call] for call in sides.values()}
+        sides |= {
+            rank: state.conflict[1]
+            for rank, state in enumerate(states)
+            if state.conflict[:1] == [number]
+        }
+        calls = {
+            call: [rank for rank in sorted(sides) if sides[rank] == call] for call in sides.values()
+        }
         listing = "".join(f"\n  {_ranks(ranks)}: {call}" for call, ranks in calls.items())
         branch = (
             "A collective that only some ranks reach: under `if is_primary()`, or after an early return or a branch\n"
             "that depends on the data. Decide with any_rank(), so that all ranks take the same path."
         )
         culprit = _ranks(_minority(sides)) or "undecided, neither side is the minority"
-        return f"The ranks disagree about collective {number}:{listing}", culprit, early if EXIT in calls else branch
+        return (
+            f"The ranks disagree about collective {number}:{listing}",
+            culprit,
+            early if EXIT in calls else branch,
+        )
 
     progress = [(state.calls, state.torch_calls) for state in states]
     if ranks := [rank for rank in having("finished") if progress[rank] < max(progress)]:
@@ -110,14 +136,20 @@ def _verdict(states: list[State], timeout: float) -> tuple[str, str, str]:
     )
     if not behind:
         cause += "\nIf all ranks wait for each other, suspect the network or a GPU; NCCL_DEBUG=INFO tells more."
-    return f"No progress for {timeout:g} s", _ranks(behind) or "undecided, no rank is behind the others", cause
+    return (
+        f"No progress for {timeout:g} s",
+        _ranks(behind) or "undecided, no rank is behind the others",
+        cause,
+    )
 
 
 def compose(states: list[State], timeout: float) -> str:
     happened, culprit, cause = _verdict(states, timeout)
     groups: dict[str, list[int]] = {}
     for rank, state in enumerate(states):
-        place = state.place and f"{'last seen ' if state.status == 'silent' else ''}at {state.place}"
+        place = (
+            state.place and f"{'last seen ' if state.status == 'silent' else ''}at {state.place}"
+        )
         line = " ".join(filter(None, [f"on {state.host}: {state.status}", state.detail, place]))
         groups.setdefault(line, []).append(rank)
     places = "\n".join(f"  {_ranks(ranks)} {line}" for line, ranks in groups.items())

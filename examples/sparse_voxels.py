@@ -43,20 +43,28 @@ def loss_sum(stages: nn.ModuleList, voxels: Tensor, early_return: bool) -> Tenso
         half = 0.5 ** (level + 1)
         occupied = (voxels[:, :3] - voxels[:, 3:6]).norm(dim=1) < voxels[:, 6] + half
         logits = stage(voxels).squeeze(1)
-        loss = loss + F.binary_cross_entropy_with_logits(logits, occupied.float(), reduction="sum") / 8 ** (level + 1)
-        voxels = (voxels[occupied, None] + F.pad(CORNERS * half / 2, (0, 4)).to(voxels)).flatten(0, 1)
+        loss = loss + F.binary_cross_entropy_with_logits(
+            logits, occupied.float(), reduction="sum"
+        ) / 8 ** (level + 1)
+        voxels = (voxels[occupied, None] + F.pad(CORNERS * half / 2, (0, 4)).to(voxels)).flatten(
+            0, 1
+        )
     return loss
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--early_return", action="store_true", help="make the mistake")
     args = parser.parse_args()
     device, ranks = dist.init(), dist.get_world_size()
 
     torch.manual_seed(0)
     stages = nn.ModuleList(
-        nn.Sequential(nn.Linear(7, 32, bias=False), dist.SyncBatchNorm(32), nn.ReLU(), nn.Linear(32, 1))
+        nn.Sequential(
+            nn.Linear(7, 32, bias=False), dist.SyncBatchNorm(32), nn.ReLU(), nn.Linear(32, 1)
+        )
         for _ in range(STAGES)
     ).to(device)
     optimizer = torch.optim.SGD(stages.parameters(), lr=0.1, momentum=0.9)
@@ -64,7 +72,9 @@ def main() -> None:
     for step in range(41):
         scenes = torch.stack([scene(step, index) for index in range(SCENES)])
         voxels = scenes.tensor_split(ranks)[dist.get_rank()].flatten(0, 1).to(device)
-        loss = loss_sum(stages, voxels, args.early_return) * ranks / SCENES  # the mean over ranks is then that of all
+        loss = (
+            loss_sum(stages, voxels, args.early_return) * ranks / SCENES
+        )  # the mean over ranks is then that of all
         optimizer.zero_grad()
         loss.backward()
         dist.average_gradients(stages)

@@ -30,11 +30,18 @@ class VAE(nn.Module):
         self.encoder = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 256), nn.SiLU())
         self.mean, self.log_std = nn.Linear(256, config.latent), nn.Linear(256, config.latent)
         hidden = nn.Linear(config.latent, 256), nn.SiLU()
-        self.decoder = nn.Sequential(*hidden, nn.Linear(256, math.prod(shape)), nn.Unflatten(1, shape))
+        self.decoder = nn.Sequential(
+            *hidden, nn.Linear(256, math.prod(shape)), nn.Unflatten(1, shape)
+        )
 
-    def generate(self, seeds: Sequence[int], labels: Tensor | None = None, temperature: float = 1.0) -> Tensor:
+    def generate(
+        self, seeds: Sequence[int], labels: Tensor | None = None, temperature: float = 1.0
+    ) -> Tensor:
         """sample.py and evaluate.py call this, with --temp as `temperature`."""
-        z = [torch.randn(self.config.latent, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        z = [
+            torch.randn(self.config.latent, generator=torch.Generator().manual_seed(seed))
+            for seed in seeds
+        ]
         return self.decoder(temperature * torch.stack(z).to(self.mean.weight))
 
 
@@ -43,12 +50,21 @@ KINDS["vae"] = Kind(Config, VAE)
 
 @training.command
 def main() -> None:
-    parser = flags.TrainingParser(__doc__, "vae", demo={"size": (16, 16)}, batch=64, lr=1e-3, iter=1000)
+    parser = flags.TrainingParser(
+        __doc__, "vae", demo={"size": (16, 16)}, batch=64, lr=1e-3, iter=1000
+    )
     parser.add_picture_flags(resample="lanczos")
     parser.architecture.add_argument("--latent", type=flags.width, default=32, help="width of z")
     args = training.setup(parser)
 
-    data = Pictures(args.path, args.size, args.channels, crop=args.crop, mirror=args.mirror, resample=args.resample)
+    data = Pictures(
+        args.path,
+        args.size,
+        args.channels,
+        crop=args.crop,
+        mirror=args.mirror,
+        resample=args.resample,
+    )
     model = VAE(Config(**args.architecture)).to(args.device)
     optimizer = torch.optim.Adam(model.parameters(), args.lr)
     run = Run(args, data, model=model, optimizer=optimizer)
@@ -67,7 +83,9 @@ def main() -> None:
         if run.sample_due:
             run.save_image(model.generate(range(64)))
 
-    sample = training.command_line("sample", "--kinds", __file__, "--ckpt", run.checkpoint, "out.png")
+    sample = training.command_line(
+        "sample", "--kinds", __file__, "--ckpt", run.checkpoint, "out.png"
+    )
     training.notice(f"To draw from it:\n  {sample}")
 
 

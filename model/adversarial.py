@@ -20,7 +20,9 @@ __all__ = [
     "relativistic_loss",
 ]
 
-_Sum = Callable[[Sequence[Tensor], Sequence[int]], Tensor]  # adds up a step's parts, as `training.Run.sum` does
+_Sum = Callable[
+    [Sequence[Tensor], Sequence[int]], Tensor
+]  # adds up a step's parts, as `training.Run.sum` does
 
 
 def d_logistic_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
@@ -32,7 +34,7 @@ def g_nonsaturating_loss(fake_logits: Tensor) -> Tensor:
 
 
 def r1_penalty(logits: Tensor, inputs: Tensor) -> Tensor:
-    """Mescheder et al. 2018, eq. 9, without the factor gamma / 2. `inputs` are pictures or clips."""
+    """Mescheder et al. 2018, eq. 9, without the factor gamma / 2. `inputs` are images or clips."""
     (slope,) = torch.autograd.grad(logits.sum(), inputs, create_graph=True)
     return slope.square().sum(tuple(range(1, slope.dim()))).mean()
 
@@ -59,7 +61,7 @@ class _Conv(nn.Conv2d):
 
 
 class PatchDiscriminator(nn.Module):
-    """A logit for each patch of a picture (Isola et al. 2017). It has no norm, so no sample's depends on another."""
+    """A logit for each patch of an image (Isola et al. 2017). It has no norm, so no sample's depends on another."""
 
     def __init__(self, channels: int, size: tuple[int, int], width: int = 32) -> None:
         super().__init__()
@@ -109,7 +111,10 @@ class LeCam(_RunningPair):
     def __call__(self, real_score: Tensor, fake_score: Tensor) -> Tensor:
         self._parts.append(torch.stack([real_score.mean(), fake_score.mean()]).detach())
         usual_real, usual_fake = self._means
-        return F.relu(real_score - usual_fake).square().mean() + F.relu(usual_real - fake_score).square().mean()
+        return (
+            F.relu(real_score - usual_fake).square().mean()
+            + F.relu(usual_real - fake_score).square().mean()
+        )
 
 
 class AdaptiveWeight(_RunningPair):
@@ -123,15 +128,22 @@ class AdaptiveWeight(_RunningPair):
         self._share, self._limit = share, limit
 
     def _combine(self, parts: list[Tensor], total: _Sum) -> Tensor:
-        return total([norms.square() for norms in parts], (2,)).sqrt()  # the norms over the whole batch
+        return total(
+            [norms.square() for norms in parts], (2,)
+        ).sqrt()  # the norms over the whole batch
 
     @property
     def value(self) -> Tensor:
-        return (self._share * self._means[0] / self._means[1].clamp(min=1e-20)).clamp(max=self._limit)
+        return (self._share * self._means[0] / self._means[1].clamp(min=1e-20)).clamp(
+            max=self._limit
+        )
 
     def split(self, out: Tensor, ramp: float = 1) -> tuple[Tensor, Tensor]:
         """`out` for the other losses, and `out` for the discriminator. Add its loss with no weight but `ramp`."""
-        norms, weight = torch.zeros(2, device=out.device), self.value if ramp == 1 else ramp * self.value
+        norms, weight = (
+            torch.zeros(2, device=out.device),
+            self.value if ramp == 1 else ramp * self.value,
+        )
         self._parts.append(norms)
 
         def branch(index: int, factor: Tensor | None) -> Tensor:

@@ -17,11 +17,25 @@ _PIPES = {name: (name,) for name in _GROUPS} | {"bgcfnc"[:n]: _GROUPS[:n] for n 
 
 # The low-pass filter of Daubechies' symlet 6.
 _SYM6 = (
-    *(0.015404109327, 0.003490712084, -0.117990111148, -0.048311742586, 0.491055941927, 0.787641141030),
-    *(0.337929421728, -0.072637522786, -0.021060292512, 0.044724901771, 0.001767711864, -0.007800708325),
+    *(
+        0.015404109327,
+        0.003490712084,
+        -0.117990111148,
+        -0.048311742586,
+        0.491055941927,
+        0.787641141030,
+    ),
+    *(
+        0.337929421728,
+        -0.072637522786,
+        -0.021060292512,
+        0.044724901771,
+        0.001767711864,
+        -0.007800708325,
+    ),
 )
 
-# Each transform's parameters, a row per picture. All are scaled so that zero does nothing.
+# Each transform's parameters, a row per image. All are scaled so that zero does nothing.
 _Params = dict[str, Tensor]
 
 
@@ -32,10 +46,10 @@ class _Draws(Protocol):
 
 
 class Augment(nn.Module):
-    """Applies each transform of a pipe to each picture with probability `p`; twice differentiable.
+    """Applies each transform of a pipe to each image with probability `p`; twice differentiable.
 
     `pipe` is one group (blit, geom, color, filter, noise, cutout) or the initials of the first few (bg to bgcfnc).
-    It has nothing to save. It draws equally often for any `p`: from the global generator of the pictures' device, or
+    It has nothing to save. It draws equally often for any `p`: from the global generator of the images' device, or
     through `draws`, such as a `training.Run`.
     """
 
@@ -53,7 +67,9 @@ class Augment(nn.Module):
     def forward(self, images: Tensor, p: Tensor | float, draws: _Draws | None = None) -> Tensor:
         """Augment grey, RGB or RGBA `images` in [-1, 1]. The result is float32, or float64 if they are."""
         if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or min(images.shape[2:]) < 2:
-            raise ValueError(f"expected [batch, 1 or 3 or 4, height > 1, width > 1], got {list(images.shape)}")
+            raise ValueError(
+                f"expected [batch, 1 or 3 or 4, height > 1, width > 1], got {list(images.shape)}"
+            )
         images = images.to(torch.promote_types(images.dtype, torch.float32))
         return self._transform(images, _draw(_PIPES[self.pipe], images, p, draws))
 
@@ -79,7 +95,7 @@ class Augment(nn.Module):
 class AdaptiveP(nn.Module):
     """The probability `p`, steered so that r_t = E[sign(D(real))] stays at `target` (section 3).
 
-    It is adjusted every `every` steps, at a speed that would take it from 0 to 1 in `length` pictures.
+    It is adjusted every `every` steps, at a speed that would take it from 0 to 1 in `length` images.
     The state dict holds `p` and the unfinished tally, not the settings.
     """
 
@@ -89,7 +105,13 @@ class AdaptiveP(nn.Module):
     steps: Tensor
 
     def __init__(
-        self, p: float = 0.0, *, target: float = 0.6, length: float = 500_000, every: int = 4, cap: float = 1.0
+        self,
+        p: float = 0.0,
+        *,
+        target: float = 0.6,
+        length: float = 500_000,
+        every: int = 4,
+        cap: float = 1.0,
     ) -> None:
         super().__init__()
         if not 0 <= p <= cap <= 1:
@@ -121,8 +143,10 @@ class AdaptiveP(nn.Module):
         return bool(self.p >= self.cap)
 
 
-def _draw(groups: tuple[str, ...], images: Tensor, p: Tensor | float, draws: _Draws | None = None) -> _Params:
-    """The distributions of appendix B. Gains are in octaves, angles in radians and lengths in picture sizes."""
+def _draw(
+    groups: tuple[str, ...], images: Tensor, p: Tensor | float, draws: _Draws | None = None
+) -> _Params:
+    """The distributions of appendix B. Gains are in octaves, angles in radians and lengths in image sizes."""
 
     def rand(*shape: int) -> Tensor:
         return draws.rand(*shape).to(images) if draws else images.new_empty(shape).uniform_()
@@ -130,7 +154,7 @@ def _draw(groups: tuple[str, ...], images: Tensor, p: Tensor | float, draws: _Dr
     def randn(*shape: int) -> Tensor:
         return draws.randn(*shape).to(images) if draws else images.new_empty(shape).normal_()
 
-    # Each picture's numbers are one row of each kind, and the transforms take their columns in turn.
+    # Each image's numbers are one row of each kind, and the transforms take their columns in turn.
     chances, evens = rand(len(images), 30).split([19, 11], 1)
     columns_left = {"chosen": chances[:, 2:] < p, "even": evens, "normal": randn(len(images), 12)}
 
@@ -154,7 +178,9 @@ def _draw(groups: tuple[str, ...], images: Tensor, p: Tensor | float, draws: _Dr
         params["rotate90"] = chosen() * uniform(0, 4).floor()
         params["xint"] = chosen() * uniform(-0.125, 0.125, 2)
     if "geom" in groups:
-        p_rotate = 1 - ((p < 1) * (1 - p)) ** 0.5  # so that at least one of the two rotations has probability p
+        p_rotate = (
+            1 - ((p < 1) * (1 - p)) ** 0.5
+        )  # so that at least one of the two rotations has probability p
         params["scale"] = chosen() * normal(0.2)
         params["rotate_before"] = (chances[:, :1] < p_rotate) * uniform(-math.pi, math.pi)
         params["aniso"] = chosen() * normal(0.2)
@@ -189,7 +215,9 @@ def _source(params: _Params, height: int, width: int) -> Tensor:
 
     own = {name: value[:, :, None] for name, value in params.items()}
     if "xfrac" in own:
-        matrix = turn_clockwise(matrix.addcmul(own["xfrac"] * sides, one, value=-1), own["rotate_after"])
+        matrix = turn_clockwise(
+            matrix.addcmul(own["xfrac"] * sides, one, value=-1), own["rotate_after"]
+        )
         # The isotropic scale comes before the first rotation, but commutes with it.
         matrix = matrix / own["scale"].addcmul(own["aniso"], signs, value=-1).exp2()
         matrix = turn_clockwise(matrix, own["rotate_before"])
@@ -203,12 +231,15 @@ def _source(params: _Params, height: int, width: int) -> Tensor:
 def _recolor(images: Tensor, params: _Params) -> Tensor:
     """The paper's colour matrix, taken apart: each transform acts along the luma axis (1, 1, 1) or across it."""
     brightness, contrast, lumaflip, hue, saturation = (
-        params[name][:, :, None, None] for name in ("brightness", "contrast", "lumaflip", "hue", "saturation")
+        params[name][:, :, None, None]
+        for name in ("brightness", "contrast", "lumaflip", "hue", "saturation")
     )
     color, alpha = images[:, :3], images[:, 3:]
     luma = color.mean(1, keepdim=True)
     chroma = color - luma
-    turned = color.roll(1, dims=1) - color.roll(-1, dims=1)  # (1, 1, 1) x color, for Rodrigues' rotation
+    turned = color.roll(1, dims=1) - color.roll(
+        -1, dims=1
+    )  # (1, 1, 1) x color, for Rodrigues' rotation
 
     luma = (luma + brightness) * (contrast.exp2() * (1 - 2 * lumaflip))
     gain = torch.exp2(contrast + saturation)
@@ -218,7 +249,9 @@ def _recolor(images: Tensor, params: _Params) -> Tensor:
 
 def _octave_bands() -> Tensor:
     """Filters [4, 43] for the bands that end at pi/8, pi/4, pi/2 and pi. They add up to the identity."""
-    halfband = np.array([-1, 0, 9, 16, 9, 0, -1]) / 32  # symlet 2's low-pass, convolved with its mirror image
+    halfband = (
+        np.array([-1, 0, 9, 16, 9, 0, -1]) / 32
+    )  # symlet 2's low-pass, convolved with its mirror image
     lowpass = [np.ones(1)]
     for stride in 1, 2, 4:
         stretched = np.zeros(6 * stride + 1)
@@ -235,11 +268,13 @@ def _amplify_bands(images: Tensor, octaves: Tensor, bands: Tensor) -> Tensor:
     power = (1 + 10 * excess[:, :1]) * (1 + excess[:, 1:]).prod(1, keepdim=True)
     taps = ((gain * power.rsqrt())[:, :, None] * bands.to(images)).sum(1)
 
-    # Every picture has its own filter, so the batch becomes channels.
+    # Every image has its own filter, so the batch becomes channels.
     batch, channels, height, width = images.shape
     taps = taps[:, None].expand(-1, channels, -1).flatten(0, 1)
     reach = taps.shape[1] // 2
-    planes = reflect_pad(images.reshape(1, batch * channels, height, width), (reach, reach, reach, reach))
+    planes = reflect_pad(
+        images.reshape(1, batch * channels, height, width), (reach, reach, reach, reach)
+    )
     return upfirdn2d(upfirdn2d(planes, taps[:, None, :]), taps[:, :, None]).reshape(images.shape)
 
 

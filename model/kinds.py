@@ -45,7 +45,9 @@ def is_average(name: str) -> bool:
     return bool(re.search(r"(^|[^a-z])(ema|swa|avg|average)", name.lower()))
 
 
-def build(checkpoint: dict[str, Any], state: str | None = None, **changes: Any) -> tuple[Any, list[str]]:
+def build(
+    checkpoint: dict[str, Any], state: str | None = None, **changes: Any
+) -> tuple[Any, list[str]]:
     """The network, and the names of the saved states that fit it, first the one that it holds."""
     path, saved = checkpoint["path"], checkpoint["state"]
     if not (kind := KINDS.get(checkpoint["kind"])):
@@ -54,27 +56,39 @@ def build(checkpoint: dict[str, Any], state: str | None = None, **changes: Any) 
             "there, or give a script --kinds with a file that does (docs/editing.md)."
         )
     try:
-        with torch.random.fork_rng(devices=[]):  # opening a file leaves the caller's random numbers as they were
+        with torch.random.fork_rng(
+            devices=[]
+        ):  # opening a file leaves the caller's random numbers as they were
             network = kind.network(kind.config(**checkpoint["architecture"] | changes))
         keys = list(network.state_dict())
         fitting = {name: weights for name in saved if (weights := _weights(saved[name], keys))}
-        names = sorted(fitting, key=lambda name: (name != state, not is_average(name), name != kind.state))
+        names = sorted(
+            fitting, key=lambda name: (name != state, not is_average(name), name != kind.state)
+        )
         chosen = state or (names[0] if names else kind.state)
         if chosen not in saved or (names and chosen not in names):
-            has = f"Its network is saved as {' and '.join(names)}" if names else f"It has {', '.join(saved)}"
+            has = (
+                f"Its network is saved as {' and '.join(names)}"
+                if names
+                else f"It has {', '.join(saved)}"
+            )
             raise ValueError(f"it holds no such network as `{chosen}`. {has}.")
         network.load_state_dict(fitting.get(chosen, saved[chosen]))
     except (RuntimeError, TypeError) as error:
         if "can't allocate memory" in str(error):
             raise
-        raise ValueError(f"{path} does not fit the network in model/. Use the code that trained it. {error}") from error
+        raise ValueError(
+            f"{path} does not fit the network in model/. Use the code that trained it. {error}"
+        ) from error
     except ValueError as error:
         about_change = str(error).partition(" ")[0] in changes
         raise (error if about_change else ValueError(f"{path}: {error}")) from None
     network.eval().requires_grad_(False)
     if (usual := usual_labels(checkpoint.get("data", {}))) is not None:
         network.usual_labels = usual
-    if isinstance(network, Generator) and not checkpoint.get("upstream"):  # a published file keeps its authors' mean
+    if isinstance(network, Generator) and not checkpoint.get(
+        "upstream"
+    ):  # a published file keeps its authors' mean
         network.recentre()  # ours followed the live mapping, not the averaged one
     return network, names
 
@@ -82,7 +96,9 @@ def build(checkpoint: dict[str, Any], state: str | None = None, **changes: Any) 
 def _weights(saved: Any, keys: list[str]) -> dict[str, Tensor] | None:
     """The network's own tensors, also from inside a wrapper such as torch's AveragedModel."""
     for prefix in ("", "module.", "ema_model.") if isinstance(saved, dict) else ():
-        weights = {key.removeprefix(prefix): x for key, x in saved.items() if str(key).startswith(prefix)}
+        weights = {
+            key.removeprefix(prefix): x for key, x in saved.items() if str(key).startswith(prefix)
+        }
         if weights.keys() == set(keys):
             return weights
     return None

@@ -9,7 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .ops.causal import AdaptiveNorm, CausalConv, FrameNorm, Memory, ResBlock, SpaceAttention, TimeAttention, Upsample
+from .ops.causal import (
+    AdaptiveNorm,
+    CausalConv,
+    FrameNorm,
+    Memory,
+    ResBlock,
+    SpaceAttention,
+    TimeAttention,
+    Upsample,
+)
 from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer
 from .tokenizer import Levels, Tokenizer, check_quantizer, check_size
 
@@ -20,10 +29,18 @@ __all__ = ["MagViT", "MagViTConfig"]
 class MagViTConfig:
     """The defaults are the paper's shape: 17x128x128 pixels to 5x16x16 tokens of 18 bits."""
 
-    size: tuple[int, int] = (128, 128)  # what it is trained on; it runs on any multiple of `space_compression`
+    size: tuple[int, int] = (
+        128,
+        128,
+    )  # what it is trained on; it runs on any multiple of `space_compression`
     channels: int = 3
     channel: int = 128
-    channel_mult: tuple[int, ...] = (1, 2, 2, 4)  # for each level; the last holds for any further ones
+    channel_mult: tuple[int, ...] = (
+        1,
+        2,
+        2,
+        4,
+    )  # for each level; the last holds for any further ones
     n_res_block: int = 4
     space_compression: int = 8
     time_compression: int = 4
@@ -59,10 +76,15 @@ def _latent_width(config: MagViTConfig) -> int:
 
 def _levels(config: MagViTConfig) -> tuple[list[int], list[tuple[int, int]]]:
     """Each level's width, and the (time, space) strides between levels. Space is halved first and time last."""
-    in_space, in_time = config.space_compression.bit_length() - 1, config.time_compression.bit_length() - 1
+    in_space, in_time = (
+        config.space_compression.bit_length() - 1,
+        config.time_compression.bit_length() - 1,
+    )
     count = max(in_space, in_time)
     widths = [config.channel * config.channel_mult[: level + 1][-1] for level in range(count + 1)]
-    return widths, [(2 if n >= count - in_time else 1, 2 if n < in_space else 1) for n in range(count)]
+    return widths, [
+        (2 if n >= count - in_time else 1, 2 if n < in_space else 1) for n in range(count)
+    ]
 
 
 class _Blocks(nn.ModuleDict):
@@ -70,8 +92,15 @@ class _Blocks(nn.ModuleDict):
 
     recompute = False
 
-    def __init__(self, config: MagViTConfig, in_channel: int, channel: int, attend: bool = False) -> None:
-        super().__init__({str(n): ResBlock(channel if n else in_channel, channel) for n in range(config.n_res_block)})
+    def __init__(
+        self, config: MagViTConfig, in_channel: int, channel: int, attend: bool = False
+    ) -> None:
+        super().__init__(
+            {
+                str(n): ResBlock(channel if n else in_channel, channel)
+                for n in range(config.n_res_block)
+            }
+        )
         if attend and config.space_attention:
             self["space"] = SpaceAttention(channel)
         if attend and config.time_attention:
@@ -91,8 +120,12 @@ class _Encoder(nn.Module):
         super().__init__()
         widths, strides = _levels(config)
         self.stem = CausalConv(config.channels, widths[0])
-        self.levels = nn.ModuleList(_Blocks(config, a, b) for a, b in zip([widths[0], *widths], widths))
-        self.down = nn.ModuleList(CausalConv(width, width, *stride) for width, stride in zip(widths, strides))
+        self.levels = nn.ModuleList(
+            _Blocks(config, a, b) for a, b in zip([widths[0], *widths], widths)
+        )
+        self.down = nn.ModuleList(
+            CausalConv(width, width, *stride) for width, stride in zip(widths, strides)
+        )
         self.middle = _Blocks(config, widths[-1], widths[-1], attend=True)
         self.norm, self.head = FrameNorm(widths[-1]), nn.Linear(widths[-1], _latent_width(config))
 
@@ -101,7 +134,9 @@ class _Encoder(nn.Module):
         for level, down in zip(self.levels, self.down):
             x = down(level(x, memory), memory)
         x = F.silu(self.norm(self.middle(self.levels[-1](x, memory), memory))).movedim(1, -1)
-        with torch.autocast(x.device.type, enabled=False):  # the signs of these numbers are the tokens
+        with torch.autocast(
+            x.device.type, enabled=False
+        ):  # the signs of these numbers are the tokens
             return self.head(x.float()).movedim(-1, 1)
 
 
@@ -114,9 +149,13 @@ class _Decoder(nn.Module):
         times = itertools.accumulate(strides, lambda total, stride: total * stride[0], initial=1)
         self.stem = CausalConv(_latent_width(config), widths[0])
         self.middle = _Blocks(config, widths[0], widths[0], attend=True)
-        self.adapt = nn.ModuleList(AdaptiveNorm(a, _latent_width(config), time) for a, time in zip(inputs[:-1], times))
+        self.adapt = nn.ModuleList(
+            AdaptiveNorm(a, _latent_width(config), time) for a, time in zip(inputs[:-1], times)
+        )
         self.levels = nn.ModuleList(_Blocks(config, a, b) for a, b in zip(inputs, widths))
-        self.up = nn.ModuleList(Upsample(width, width, *stride) for width, stride in zip(widths, strides))
+        self.up = nn.ModuleList(
+            Upsample(width, width, *stride) for width, stride in zip(widths, strides)
+        )
         self.norm, self.head = FrameNorm(widths[-1]), CausalConv(widths[-1], config.channels)
 
     def forward(self, values: Tensor, memory: Memory) -> Tensor:
@@ -127,7 +166,7 @@ class _Decoder(nn.Module):
 
 
 class MagViT(Tokenizer):
-    """Clips [N, C, T, H, W] in [-1, 1] to integer tokens [N, T', H', W'], and back. A picture is a clip of one frame.
+    """Clips [N, C, T, H, W] in [-1, 1] to integer tokens [N, T', H', W'], and back. An image is a clip of one frame.
 
     The first frame has tokens of its own, and each `time_compression` frames after it share theirs.
     With `recompute`, the backward pass works out each block's activations again, to save memory.
@@ -198,7 +237,12 @@ class MagViT(Tokenizer):
 
     def _check(self, clip: Tensor) -> None:
         channels, cell = self.config.channels, self.config.space_compression
-        if clip.dim() != 5 or clip.shape[1] != channels or clip.shape[3] % cell or clip.shape[4] % cell:
+        if (
+            clip.dim() != 5
+            or clip.shape[1] != channels
+            or clip.shape[3] % cell
+            or clip.shape[4] % cell
+        ):
             raise ValueError(
                 f"a clip must be [N, {channels}, T, H, W] with H and W multiples of {cell}, not {list(clip.shape)}."
             )

@@ -30,7 +30,10 @@ class _Conv(nn.Conv3d):
 class _Halve(nn.Module):
     def __init__(self, in_channel: int, out_channel: int) -> None:
         super().__init__()
-        self.down, self.conv = _Conv(in_channel, out_channel, 3, stride=2), _Conv(out_channel, out_channel, 3)
+        self.down, self.conv = (
+            _Conv(in_channel, out_channel, 3, stride=2),
+            _Conv(out_channel, out_channel, 3),
+        )
         self.skip = _Conv(in_channel, out_channel, 1, stride=2)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,7 +42,7 @@ class _Halve(nn.Module):
 
 
 class ClipDiscriminator(nn.Module):
-    """One score for each clip [N, C, T, H, W]. No weight depends on T, so it too carries over from pictures."""
+    """One score for each clip [N, C, T, H, W]. No weight depends on T, so it too carries over from images."""
 
     def __init__(self, config: MagViTConfig) -> None:
         super().__init__()

@@ -38,7 +38,9 @@ class PriorConfig:
             raise ValueError(f"hier is {self.hier!r}: use 'top' or 'bottom'")
         grid = tuple(self.grid) if isinstance(self.grid, (tuple, list)) else ()
         if len(grid) != 2 or any(type(side) is not int or side < 1 for side in grid):
-            raise ValueError(f"grid is {self.grid!r}: give (height, width), two whole numbers of 1 or more")
+            raise ValueError(
+                f"grid is {self.grid!r}: give (height, width), two whole numbers of 1 or more"
+            )
         object.__setattr__(self, "grid", grid)
 
         least = dict.fromkeys(("n_embed", "channel", "n_block", "n_res_block", "n_res_channel"), 1)
@@ -64,7 +66,9 @@ class PriorConfig:
         return (self.grid[0] + 1) // 2, (self.grid[1] + 1) // 2
 
 
-def conv2d(x: Tensor, kernel: Tensor, bias: Tensor | None = None, padding: tuple[int, int] = (0, 0)) -> Tensor:
+def conv2d(
+    x: Tensor, kernel: Tensor, bias: Tensor | None = None, padding: tuple[int, int] = (0, 0)
+) -> Tensor:
     """Channels-last convolution of [N, H, W, in] by [out, h, w, in]."""
     return F.conv2d(x.movedim(3, 1), kernel.movedim(3, 1), bias, padding=padding).movedim(1, 3)
 
@@ -77,12 +81,18 @@ class Normed(nn.Module):
     def __init__(self, in_channel: int, out_channel: int, bias: bool = True) -> None:
         super().__init__()
         bound = (self.taps * in_channel) ** -0.5
-        self.direction = nn.Parameter(torch.empty(out_channel, self.taps * in_channel).uniform_(-bound, bound))
-        self.gain = nn.Parameter(torch.full((out_channel, 1), 3**-0.5))  # the direction's expected length
+        self.direction = nn.Parameter(
+            torch.empty(out_channel, self.taps * in_channel).uniform_(-bound, bound)
+        )
+        self.gain = nn.Parameter(
+            torch.full((out_channel, 1), 3**-0.5)
+        )  # the direction's expected length
         self.bias = nn.Parameter(torch.empty(out_channel).uniform_(-bound, bound)) if bias else None
 
     def kernel(self) -> Tensor:
-        return self.direction * (self.gain / torch.linalg.vector_norm(self.direction, dim=1, keepdim=True))
+        return self.direction * (
+            self.gain / torch.linalg.vector_norm(self.direction, dim=1, keepdim=True)
+        )
 
 
 class Dense(Normed):
@@ -104,7 +114,9 @@ class CausalConv(Normed):
     taps = rows * (2 * REACH + 1) + REACH
 
     def kernels(self) -> tuple[Tensor, Tensor]:
-        above, left = self.kernel().unflatten(1, (self.taps, -1)).split([self.taps - REACH, REACH], dim=1)
+        above, left = (
+            self.kernel().unflatten(1, (self.taps, -1)).split([self.taps - REACH, REACH], dim=1)
+        )
         return above.unflatten(1, (self.rows, -1)).contiguous(), left.unsqueeze(1).contiguous()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -123,8 +135,14 @@ class _Embedding(nn.Module):
         self.table = nn.Parameter(torch.randn(1 + n_embed, self.taps, channel) * 0.05)
 
     def forward(self, codes: Tensor) -> Tensor:
-        entries = F.pad(codes.long() + 1, self.padding).unfold(1, self.window[0], 1).unfold(2, self.window[1], 1)
-        index = entries.flatten(3)[..., : self.taps] * self.taps + torch.arange(self.taps, device=codes.device)
+        entries = (
+            F.pad(codes.long() + 1, self.padding)
+            .unfold(1, self.window[0], 1)
+            .unfold(2, self.window[1], 1)
+        )
+        index = entries.flatten(3)[..., : self.taps] * self.taps + torch.arange(
+            self.taps, device=codes.device
+        )
         return F.embedding(index, self.table.flatten(0, 1)).sum(3)
 
 
@@ -151,7 +169,9 @@ class CausalAttention(nn.Module):
         if size % 8:  # the fused CUDA kernels need aligned heads
             q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
         dropout = self.dropout if self.training else 0.0
-        out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, scale=size**-0.5)
+        out = F.scaled_dot_product_attention(
+            q, k, v, dropout_p=dropout, is_causal=True, scale=size**-0.5
+        )
         return F.pad(out[..., :size].transpose(1, 2).flatten(2), (0, 0, 1, -1)).reshape(query.shape)
 
 
@@ -159,7 +179,13 @@ class _Gated(nn.Module):
     """A gated residual unit. `side` joins its hidden layer; `context` its gate (van den Oord et al. 2016, eq. 4)."""
 
     def __init__(
-        self, layer: type[Normed], channel: int, hidden: int, dropout: float, side: int = 0, context: int = 0
+        self,
+        layer: type[Normed],
+        channel: int,
+        hidden: int,
+        dropout: float,
+        side: int = 0,
+        context: int = 0,
     ) -> None:
         super().__init__()
         self.to_hidden = layer(channel, hidden)
@@ -168,7 +194,9 @@ class _Gated(nn.Module):
         self.from_context = Dense(context, 2 * channel, bias=False) if context else None
         self.dropout = dropout
 
-    def forward(self, x: Tensor, side: Tensor | None = None, context: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, side: Tensor | None = None, context: Tensor | None = None
+    ) -> Tensor:
         hidden = self.to_hidden(F.elu(x))
         if self.from_side is not None and side is not None:
             hidden = hidden + self.from_side(F.elu(side))
@@ -186,14 +214,20 @@ class _AttentionMix(nn.Module):
         asking, asked, width = channel + 2, 2 * channel + 2, channel // 2
         self.asking = _Gated(Dense, asking, channel, dropout)
         self.asked = _Gated(Dense, asked, channel, dropout)
-        self.query, self.key, self.value = Dense(asking, width), Dense(asked, width), Dense(asked, width)
+        self.query, self.key, self.value = (
+            Dense(asking, width),
+            Dense(asked, width),
+            Dense(asked, width),
+        )
         self.attend = CausalAttention(dropout)
         self.merge = _Gated(Dense, channel, channel, dropout, side=width)
 
     def forward(self, before: Tensor, x: Tensor, place: Tensor) -> Tensor:
         asking = self.asking(torch.cat([x, place], 3))
         asked = self.asked(torch.cat([before, x, place], 3))
-        return self.merge(x, side=self.attend(self.query(asking), self.key(asked), self.value(asked)))
+        return self.merge(
+            x, side=self.attend(self.query(asking), self.key(asked), self.value(asked))
+        )
 
 
 class _Block(nn.Module):
@@ -202,9 +236,12 @@ class _Block(nn.Module):
         channel, hidden = config.channel, config.n_res_channel
         context = hidden if config.hier == "bottom" or config.n_class else 0
         self.units = nn.ModuleList(
-            _Gated(CausalConv, channel, hidden, dropout, context=context) for _ in range(config.n_res_block)
+            _Gated(CausalConv, channel, hidden, dropout, context=context)
+            for _ in range(config.n_res_block)
         )
-        self.mix = _AttentionMix(channel, dropout) if config.hier == "top" else Dense(channel + 2, channel)
+        self.mix = (
+            _AttentionMix(channel, dropout) if config.hier == "top" else Dense(channel + 2, channel)
+        )
 
     def forward(self, before: Tensor, place: Tensor, context: Tensor | None) -> Tensor:
         x = before
@@ -234,18 +271,28 @@ class PixelSNAIL(nn.Module):
             self.embed_label = nn.Embedding(config.n_class, hidden)
         self.embed = CausalEmbedding(config.n_embed, channel)
         self.blocks = nn.ModuleList(_Block(config, dropout) for _ in range(config.n_block))
-        self.head = nn.Sequential(*(_Gated(Dense, channel, hidden, dropout) for _ in range(config.n_out_res_block)))
+        self.head = nn.Sequential(
+            *(_Gated(Dense, channel, hidden, dropout) for _ in range(config.n_out_res_block))
+        )
         self.to_logits = Dense(channel, config.n_embed)
 
-    def forward(self, codes: Tensor, condition: Tensor | None = None, label: Tensor | None = None) -> Tensor:
+    def forward(
+        self, codes: Tensor, condition: Tensor | None = None, label: Tensor | None = None
+    ) -> Tensor:
         """Logits [N, n_embed, H, W] for codes [N, H, W]. `condition` holds the top codes, `label` the N classes."""
         self.check_shapes(codes, condition, label)
-        return self.logits_at(codes, self.place(codes), self.context(condition, label)).movedim(3, 1)
+        return self.logits_at(codes, self.place(codes), self.context(condition, label)).movedim(
+            3, 1
+        )
 
     def nats(self, codes: dict[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
         """The cross-entropy of each code on this prior's level."""
         own, above = codes[self.config.hier], codes["top"] if self.config.hier == "bottom" else None
-        return {self.config.hier: code_loss(self(own, above, labels if self.config.n_class else None), own)}
+        return {
+            self.config.hier: code_loss(
+                self(own, above, labels if self.config.n_class else None), own
+            )
+        }
 
     def logits_at(self, codes: Tensor, place: Tensor, context: Tensor | None) -> Tensor:
         x = self.embed(codes)
@@ -255,8 +302,14 @@ class PixelSNAIL(nn.Module):
 
     def place(self, codes: Tensor) -> Tensor:
         """Each position's row and column in [-0.5, 0.5), as [N, H, W, 2]."""
-        axes = [(torch.arange(side, device=codes.device) - side / 2) / side for side in self.config.grid]
-        return torch.stack(torch.meshgrid(axes, indexing="ij"), 2).to(self.embed.table.dtype).expand(*codes.shape, 2)
+        axes = [
+            (torch.arange(side, device=codes.device) - side / 2) / side for side in self.config.grid
+        ]
+        return (
+            torch.stack(torch.meshgrid(axes, indexing="ij"), 2)
+            .to(self.embed.table.dtype)
+            .expand(*codes.shape, 2)
+        )
 
     def context(self, condition: Tensor | None, label: Tensor | None) -> Tensor | None:
         """What every causal unit's gate is told beforehand; it broadcasts to [N, H, W, n_res_channel]."""
@@ -265,7 +318,12 @@ class PixelSNAIL(nn.Module):
             return context
         height, width = self.config.grid
         top = self.embed_condition(condition)
-        doubled = top[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).flatten(3, 4).flatten(1, 2)[:, :height, :width]
+        doubled = (
+            top[:, :, None, :, None]
+            .expand(-1, -1, 2, -1, 2, -1)
+            .flatten(3, 4)
+            .flatten(1, 2)[:, :height, :width]
+        )
         return doubled if context is None else doubled + context
 
     def check_shapes(self, codes: Tensor, condition: Tensor | None, label: Tensor | None) -> None:
@@ -273,16 +331,24 @@ class PixelSNAIL(nn.Module):
         config, batch = self.config, codes.shape[0]
         for name, given, shape in (
             ("codes", codes, (batch, *config.grid)),
-            ("condition", condition, (batch, *config.condition_grid) if config.hier == "bottom" else None),
+            (
+                "condition",
+                condition,
+                (batch, *config.condition_grid) if config.hier == "bottom" else None,
+            ),
             ("label", label, (batch,) if config.n_class else None),
         ):
             found = None if given is None else tuple(given.shape)
             if found != shape:
                 wanted = f"takes no {name}" if shape is None else f"needs {name} of shape {shape}"
-                raise ValueError(f"this {config.hier} prior with {config.n_class} classes {wanted}, but got {found}")
+                raise ValueError(
+                    f"this {config.hier} prior with {config.n_class} classes {wanted}, but got {found}"
+                )
 
 
 def code_loss(logits: Tensor, codes: Tensor) -> Tensor:
     """Each code's cross-entropy in nats, [N, H, W]. Unlike `F.cross_entropy`, it runs in CUDA's deterministic mode."""
-    log_p = F.log_softmax(logits.movedim(1, 3), 3, dtype=torch.promote_types(logits.dtype, torch.float32))
+    log_p = F.log_softmax(
+        logits.movedim(1, 3), 3, dtype=torch.promote_types(logits.dtype, torch.float32)
+    )
     return -log_p.gather(3, codes.long().unsqueeze(3)).squeeze(3)

@@ -16,7 +16,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .decoding import check_options, gumbel, labels_for, streams, truncate
-from .pixelsnail import N_HEAD, REACH, CausalAttention, CausalConv, CausalEmbedding, Dense, PixelSNAIL, conv2d
+from .pixelsnail import (
+    N_HEAD,
+    REACH,
+    CausalAttention,
+    CausalConv,
+    CausalEmbedding,
+    Dense,
+    PixelSNAIL,
+    conv2d,
+)
 
 __all__ = ["sample_codes"]
 
@@ -54,7 +63,9 @@ class _CachedEmbedding(nn.Module):
     def forward(self, codes: Tensor) -> Tensor:
         row, column = self.at.row, self.at.column
         top, left = max(row - self.rows, 0), max(column - REACH, 0)
-        return self.layer(codes[:, top : row + 1, left : column + REACH + 1])[:, -1:, column - left, None]
+        return self.layer(codes[:, top : row + 1, left : column + REACH + 1])[
+            :, -1:, column - left, None
+        ]
 
 
 class _CachedConv(nn.Module):
@@ -71,7 +82,9 @@ class _CachedConv(nn.Module):
         column = self.at.column
         if column == 0:
             self.seen = self.seen.roll(-1, 1)
-            self.from_above = conv2d(self.seen[:, :-1, REACH:], self.above, self.bias, padding=(0, REACH))[:, 0]
+            self.from_above = conv2d(
+                self.seen[:, :-1, REACH:], self.above, self.bias, padding=(0, REACH)
+            )[:, 0]
         self.seen[:, -1, REACH + column] = x.flatten(1)
         to_left = self.seen[:, -1, column : column + REACH].flatten(1)
         return torch.addmm(self.from_above[:, column], to_left, self.left)[:, None, None]
@@ -87,12 +100,16 @@ class _CachedAttention(nn.Module):
         position = at.row * at.width + at.column
         q, k, v = (x.reshape(at.batch, N_HEAD, 1, -1) for x in (query, key, value))
         if position == 0:
-            self.keys, self.values = q.new_empty(2, at.batch, N_HEAD, at.height * at.width, q.shape[3])
+            self.keys, self.values = q.new_empty(
+                2, at.batch, N_HEAD, at.height * at.width, q.shape[3]
+            )
         self.keys[:, :, position : position + 1] = k
         self.values[:, :, position : position + 1] = v
         if position == 0:
             return torch.zeros_like(query)
-        out = F.scaled_dot_product_attention(q, self.keys[:, :, :position], self.values[:, :, :position])
+        out = F.scaled_dot_product_attention(
+            q, self.keys[:, :, :position], self.values[:, :, :position]
+        )
         return out.reshape(query.shape)
 
 
@@ -131,7 +148,13 @@ def _scan(
     for row, column in product(range(at.height), range(at.width)):
         at.row, at.column = row, column
         here = slice(None), slice(row, row + 1), slice(column, column + 1)
-        yield row, column, network.logits_at(codes, place[here], None if context is None else context[here]).flatten(1)
+        yield (
+            row,
+            column,
+            network.logits_at(
+                codes, place[here], None if context is None else context[here]
+            ).flatten(1),
+        )
 
 
 def _check_range(name: str, values: Tensor | None, count: int) -> None:
@@ -141,11 +164,19 @@ def _check_range(name: str, values: Tensor | None, count: int) -> None:
 
 def _check_against_forward(prior: PixelSNAIL, cached: Tensor, *inputs: Tensor | None) -> None:
     """Compares the first sample's logits [H, W, n_embed] with the full forward's, which an edit may have changed."""
-    full = _eval_copy(prior, {})(*(None if x is None else x[:1] for x in inputs))[0].movedim(0, 2).float()
+    full = (
+        _eval_copy(prior, {})(*(None if x is None else x[:1] for x in inputs))[0]
+        .movedim(0, 2)
+        .float()
+    )
     if not full.isfinite().all():
-        raise ValueError("the prior's logits are not finite, so its training diverged: use an earlier checkpoint")
+        raise ValueError(
+            "the prior's logits are not finite, so its training diverged: use an earlier checkpoint"
+        )
     error, size = float((cached - full).norm()), float(full.norm())
-    if not error <= size * max(0.01, 8 * torch.finfo(cached.dtype).eps):  # leaves room for TF32 and half precision
+    if not error <= size * max(
+        0.01, 8 * torch.finfo(cached.dtype).eps
+    ):  # leaves room for TF32 and half precision
         raise RuntimeError(
             f"the sampler's logits are {error / size:.0%} off the prior's own. If the network was edited, give each "
             "new or changed layer that looks across positions a cached version in pixelsnail_sampler.py"
@@ -178,7 +209,9 @@ def sample_codes(
     _check_range("label", label, config.n_class)
     condition, label = (None if x is None else x.to(device) for x in (condition, label))
 
-    level = int(config.hier == "bottom")  # a picture's two priors share its seed, but not their noise
+    level = int(
+        config.hier == "bottom"
+    )  # an image's two priors share its seed, but not their noise
     noises = streams(seeds, level)
 
     with torch.inference_mode(), torch.autocast(device.type, enabled=False):
@@ -207,12 +240,23 @@ class PriorPair(nn.Module):
         return self.top.nats(codes, labels) | self.bottom.nats(codes, labels)
 
     def generate(
-        self, seeds: Sequence[int], labels: Any = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0
+        self,
+        seeds: Sequence[int],
+        labels: Any = None,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
     ) -> dict[str, Tensor]:
         def draw(prior: PixelSNAIL, above: Tensor | None) -> Tensor:
             usual = getattr(prior, "usual_labels", None)
-            own = labels_for(seeds, labels, prior.config.n_class, usual) if prior.config.n_class else None
-            return sample_codes(prior, seeds, above, own, temperature=temperature, top_k=top_k, top_p=top_p)
+            own = (
+                labels_for(seeds, labels, prior.config.n_class, usual)
+                if prior.config.n_class
+                else None
+            )
+            return sample_codes(
+                prior, seeds, above, own, temperature=temperature, top_k=top_k, top_p=top_p
+            )
 
         top = draw(self.top, None)
         return {"top": top, "bottom": draw(self.bottom, top)}

@@ -1,4 +1,4 @@
-"""Quantisers for pictures and video: each turns vectors [N, C, ...] into integer codes [N, ...] and back."""
+"""Quantisers for images and video: each turns vectors [N, C, ...] into integer codes [N, ...] and back."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 __all__ = ["FSQ", "LFQ", "VQ", "Quantized", "Quantizer"]
 
-_CPU_CELLS, _GPU_CELLS = 2**20, 2**24  # distances held at once: 4 MB stay in cache, and 64 MB spare kernel launches
+_CPU_CELLS, _GPU_CELLS = (
+    2**20,
+    2**24,
+)  # distances held at once: 4 MB stay in cache, and 64 MB spare kernel launches
 _SHARPNESS = 8.0  # LFQ's logit for each unit of input: a bit that sits on its code is 99.97% sure
 
 
@@ -62,7 +65,10 @@ class Quantizer(nn.Module, ABC):
     def update(self, seen: Sequence[Quantized], totals: Totals | None = None) -> dict[str, Tensor]:
         """Take in a step's micro-batches. Returns the share of the codes that it used, and their perplexity."""
         counts = self._learn(seen, totals or _OneProcess())
-        return {"use": counts.sign().mean(), "perplexity": torch.special.entr(counts / counts.sum()).sum().exp()}
+        return {
+            "use": counts.sign().mean(),
+            "perplexity": torch.special.entr(counts / counts.sum()).sum().exp(),
+        }
 
     def _learn(self, seen: Sequence[Quantized], totals: Totals) -> Tensor:
         return totals.sum([self._count(part.codes) for part in seen], (self.n_embed,))
@@ -83,7 +89,9 @@ class VQ(Quantizer):
     counts: Tensor
     sums: Tensor
 
-    def __init__(self, embed_dim: int, n_embed: int, decay: float = 0.99, restart_below: float = 0.1) -> None:
+    def __init__(
+        self, embed_dim: int, n_embed: int, decay: float = 0.99, restart_below: float = 0.1
+    ) -> None:
         super().__init__()
         self.n_embed, self.decay, self.restart_below = n_embed, decay, restart_below
         # Near zero, so that the one step before the data arrives has no huge loss for Adam to remember.
@@ -96,27 +104,43 @@ class VQ(Quantizer):
         rows = vectors.detach().flatten(0, -2)
         codes = self._nearest(rows).view(vectors.shape[:-1])
         chosen = F.embedding(codes, self.codebook)
-        values = chosen + (vectors - vectors.detach())  # exactly the codes, with the input's gradient
+        values = chosen + (
+            vectors - vectors.detach()
+        )  # exactly the codes, with the input's gradient
         return Quantized(values.movedim(-1, 1), codes, F.mse_loss(vectors, chosen), rows)
 
     def _nearest(self, rows: Tensor) -> Tensor:
-        with torch.autocast(rows.device.type, enabled=False):  # squares overflow fp16, and bf16 picks other codes
-            norms = self.codebook.square().sum(1)  # |x - e|² = |e|² - 2 x·e + a term that no code changes
+        with torch.autocast(
+            rows.device.type, enabled=False
+        ):  # squares overflow fp16, and bf16 picks other codes
+            norms = self.codebook.square().sum(
+                1
+            )  # |x - e|² = |e|² - 2 x·e + a term that no code changes
             chunks = rows.split(max(1, (_CPU_CELLS if rows.is_cpu else _GPU_CELLS) // self.n_embed))
-            codes = [torch.addmm(norms, chunk, self.codebook.T, alpha=-2).min(1).indices for chunk in chunks]
+            codes = [
+                torch.addmm(norms, chunk, self.codebook.T, alpha=-2).min(1).indices
+                for chunk in chunks
+            ]
         return torch.cat(codes) if len(codes) > 1 else codes[0]
 
     def lookup(self, codes: Tensor) -> Tensor:
         return F.embedding(codes, self.codebook).movedim(-1, 1)
 
     def mean(self) -> Tensor:
-        return self.sums.sum(0) / self.counts.sum().clamp(min=1e-5)  # by use: upstream's dead codes are huge
+        return self.sums.sum(0) / self.counts.sum().clamp(
+            min=1e-5
+        )  # by use: upstream's dead codes are huge
 
     def _learn(self, seen: Sequence[Quantized], totals: Totals) -> Tensor:
         n_embed, embed_dim = self.codebook.shape
-        shape = (n_embed, embed_dim + 1)  # for each code, the sum of its inputs and then their number
+        shape = (
+            n_embed,
+            embed_dim + 1,
+        )  # for each code, the sum of its inputs and then their number
         rows = ((part.codes.flatten(), F.pad(part.inputs, (0, 1), value=1)) for part in seen)
-        total = totals.sum([self.sums.new_zeros(shape).index_add_(0, *pair) for pair in rows], shape)
+        total = totals.sum(
+            [self.sums.new_zeros(shape).index_add_(0, *pair) for pair in rows], shape
+        )
         step_counts, trained = total[:, -1], self.sums.any()
         self.counts.lerp_(step_counts, 1 - self.decay)  # eq. 6
         self.sums.lerp_(total[:, :-1], 1 - self.decay)  # eq. 7
@@ -144,9 +168,14 @@ class FSQ(Quantizer):
     def __init__(self, embed_dim: int, levels: Sequence[int]) -> None:
         super().__init__()
         self.n_embed = math.prod(levels)
-        self.project_in, self.project_out = nn.Linear(embed_dim, len(levels)), nn.Linear(len(levels), embed_dim)
+        self.project_in, self.project_out = (
+            nn.Linear(embed_dim, len(levels)),
+            nn.Linear(len(levels), embed_dim),
+        )
         self.register_buffer("levels", torch.tensor(levels), persistent=False)
-        self.register_buffer("strides", torch.tensor([1, *levels[:-1]]).cumprod(0), persistent=False)
+        self.register_buffer(
+            "strides", torch.tensor([1, *levels[:-1]]).cumprod(0), persistent=False
+        )
 
     def forward(self, input: Tensor) -> Quantized:
         with torch.autocast(input.device.type, enabled=False):
@@ -154,7 +183,9 @@ class FSQ(Quantizer):
         bounded = (numbers.tanh() + 1) / 2 * (self.levels - 1)
         digits = bounded.detach().round()
         values = self._expand(digits + (bounded - bounded.detach()))
-        codes = (digits.long() * self.strides).sum(-1).clamp(0, self.n_embed - 1)  # NaN must not become an index
+        codes = (
+            (digits.long() * self.strides).sum(-1).clamp(0, self.n_embed - 1)
+        )  # NaN must not become an index
         return Quantized(values, codes, numbers.new_zeros(()), numbers.detach().flatten(0, -2))
 
     def lookup(self, codes: Tensor) -> Tensor:
@@ -183,7 +214,9 @@ class LFQ(Quantizer):
         with torch.autocast(input.device.type, enabled=False):
             numbers = self.project_in(input.movedim(1, -1).float())
             rows = numbers.flatten(0, -2)
-            entropies = _entropies(_SHARPNESS * rows) if self.training else ()  # coding has no use for them
+            entropies = (
+                _entropies(_SHARPNESS * rows) if self.training else ()
+            )  # coding has no use for them
         codes = ((numbers > 0).long() << self.places).sum(-1)  # eq. 4
         signs = torch.where(numbers > 0, 1.0, -1.0)
         values = self.project_out(signs + (numbers - numbers.detach())).movedim(-1, 1)
@@ -211,7 +244,9 @@ def _entropies(logits: Tensor) -> tuple[Tensor, Tensor]:
 
     def chances(on: Tensor, off: Tensor) -> Tensor:
         patterns = _binary(torch.arange(2 ** on.shape[1], device=on.device), on.shape[1]).T
-        return (on @ patterns + off @ (1 - patterns)).clamp(min=-30).exp()  # no zeros for the log, and no denormals
+        return (
+            (on @ patterns + off @ (1 - patterns)).clamp(min=-30).exp()
+        )  # no zeros for the log, and no denormals
 
     low, high = map(chances, log_on.tensor_split(2, 1), log_off.tensor_split(2, 1))
     mean = low.T @ high / len(logits)

@@ -2,7 +2,7 @@
 
 A forward changes no state and never waits for the device. Under `torch.autocast` the four finest levels run in half
 precision, while the rest, the mapping and every result stay in float32. Blocks are numbered by level, from the
-coarsest, so a tensor has the same name at every picture size.
+coarsest, so a tensor has the same name at every image size.
 """
 
 import math
@@ -23,7 +23,7 @@ __all__ = ["Discriminator", "GANConfig", "Generator", "mean_w"]
 
 
 class Generator(nn.Module):
-    """Turns z [batch, latent] into pictures [batch, channels, height, width], nominally in [-1, 1].
+    """Turns z [batch, latent] into images [batch, channels, height, width], nominally in [-1, 1].
 
     The two halves can be called alone: `mapping(z, labels)` gives w [batch, w_dim], and `synthesis(w, noise)` takes
     that, or a w for each layer [batch, config.n_style, w_dim].
@@ -40,12 +40,18 @@ class Generator(nn.Module):
     def __init__(self, config: GANConfig) -> None:
         super().__init__()
         self.config = config
-        self.mapping = _Mapping(config.latent, config.n_class, config.w_dim, config.n_mlp, config.lr_mlp)
+        self.mapping = _Mapping(
+            config.latent, config.n_class, config.w_dim, config.n_mlp, config.lr_mlp
+        )
         self.synthesis = _Synthesis(config)
         self.register_buffer("w_avg", torch.zeros(config.w_dim))
 
     def forward(
-        self, z: Tensor, labels: Tensor | None = None, truncation: float = 1, noise: str | Sequence[Tensor] = "random"
+        self,
+        z: Tensor,
+        labels: Tensor | None = None,
+        truncation: float = 1,
+        noise: str | Sequence[Tensor] = "random",
     ) -> Tensor:
         return self.synthesis(self.truncated_w(z, labels, truncation), noise)
 
@@ -62,31 +68,42 @@ class Generator(nn.Module):
         self.w_avg.copy_(mean_w(self, count=count))
         self.class_means = _ClassMeans(count) if self.config.n_class else None
 
-    def seeded_w(self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, nth: int = 0) -> Tensor:
+    def seeded_w(
+        self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, nth: int = 0
+    ) -> Tensor:
         """A seed's first latent is the one that NVlabs' script draws."""
-        z = np.stack([np.random.RandomState(seed).randn(nth + 1, self.config.latent)[nth] for seed in seeds])
-        classes = labels_for(seeds, labels, self.config.n_class, self.usual_labels).to(self.w_avg.device)
+        z = np.stack(
+            [np.random.RandomState(seed).randn(nth + 1, self.config.latent)[nth] for seed in seeds]
+        )
+        classes = labels_for(seeds, labels, self.config.n_class, self.usual_labels).to(
+            self.w_avg.device
+        )
         return self.truncated_w(torch.from_numpy(z).to(self.w_avg), classes, truncation)
 
     def draw_noise(self, streams: Sequence[torch.Generator | int]) -> list[Tensor]:
         """Fresh noise for each layer. Each sample has its own stream or seed, so the batch does not matter."""
         device = self.w_avg.device
-        own = [x if isinstance(x, torch.Generator) else torch.Generator(device).manual_seed(int(x)) for x in streams]
+        own = [
+            x if isinstance(x, torch.Generator) else torch.Generator(device).manual_seed(int(x))
+            for x in streams
+        ]
         return [
-            torch.stack([torch.randn(layer.shape[1:], generator=x, device=x.device) for x in own]).to(layer)
+            torch.stack(
+                [torch.randn(layer.shape[1:], generator=x, device=x.device) for x in own]
+            ).to(layer)
             for layer in self.synthesis.stored_noise()
         ]
 
     def generate(
         self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, noise: str = "stored"
     ) -> Tensor:
-        """The pictures that `sample.py` gives for these seeds. Random noise follows from the seed too."""
+        """The images that `sample.py` gives for these seeds. Random noise follows from the seed too."""
         w = self.seeded_w(seeds, labels, truncation)
         return self.synthesis(w, self.draw_noise(seeds) if noise == "random" else noise)
 
 
 class Discriminator(nn.Module):
-    """Turns pictures, and labels as the generator takes them, into logits [batch, 1].
+    """Turns images, and labels as the generator takes them, into logits [batch, 1].
 
     `mbstd` is the size of a minibatch-stddev group, and may be changed at any time. A smaller batch is one group.
     With `adjacent` a group's samples lie side by side, so the groups are the same however a batch is cut or joined.
@@ -99,21 +116,36 @@ class Discriminator(nn.Module):
         widths = level_widths(config, config.d_widths)
         finest = config.n_level - 1
         # Keyed by level too: at another size it would feed other features.
-        self.from_image = nn.ModuleDict({str(finest): ops.Conv(config.channels, widths[-1], 1, config.conv_clamp)})
+        self.from_image = nn.ModuleDict(
+            {str(finest): ops.Conv(config.channels, widths[-1], 1, config.conv_clamp)}
+        )
         self.blocks = nn.ModuleDict(
-            {str(level): _DownBlock(widths[level], widths[level - 1], config) for level in range(finest, 0, -1)}
+            {
+                str(level): _DownBlock(widths[level], widths[level - 1], config)
+                for level in range(finest, 0, -1)
+            }
         )
         self.conv = ops.Conv(widths[0] + 1, widths[0], 3, config.conv_clamp)
-        self.dense = ops.Dense(widths[0] * math.prod(level_size(config, 0)), widths[0], activate=True)
+        self.dense = ops.Dense(
+            widths[0] * math.prod(level_size(config, 0)), widths[0], activate=True
+        )
         self.out = ops.Dense(widths[0], widths[0] if config.n_class else 1)
         self.mapping = (
-            _Mapping(0, config.n_class, widths[0], config.d_n_mlp, config.d_lr_mlp) if config.n_class else None
+            _Mapping(0, config.n_class, widths[0], config.d_n_mlp, config.d_lr_mlp)
+            if config.n_class
+            else None
         )
 
     def forward(self, image: Tensor, labels: Tensor | None = None) -> Tensor:
-        shape, n_level, full = (self.config.channels, *self.config.size), self.config.n_level, self.out.weight.dtype
+        shape, n_level, full = (
+            (self.config.channels, *self.config.size),
+            self.config.n_level,
+            self.out.weight.dtype,
+        )
         if image.shape[1:] != shape:
-            raise ValueError(f"the discriminator takes a batch of {list(shape)} pictures, not {list(image.shape)}")
+            raise ValueError(
+                f"the discriminator takes a batch of {list(shape)} images, not {list(image.shape)}"
+            )
 
         with manual_precision(image.device) as half:
             x = ops.cast(image, ops.level_dtype(n_level - 1, n_level, half, full))
@@ -129,9 +161,14 @@ class Discriminator(nn.Module):
 
     def first_parameters(self, n_layer: int) -> list[nn.Parameter]:
         """Those of the first layers, for Freeze-D. NVlabs' count: the input layer, then each block's convolutions."""
-        layers = [*self.from_image.values(), *(layer for block in self.blocks.values() for layer in block.children())]
+        layers = [
+            *self.from_image.values(),
+            *(layer for block in self.blocks.values() for layer in block.children()),
+        ]
         if not 0 <= n_layer <= len(layers):
-            raise ValueError(f"cannot freeze {n_layer} layers of this discriminator; give 0 to {len(layers)}")
+            raise ValueError(
+                f"cannot freeze {n_layer} layers of this discriminator; give 0 to {len(layers)}"
+            )
         return [parameter for layer in layers[:n_layer] for parameter in layer.parameters()]
 
 
@@ -152,7 +189,9 @@ class _ClassMeans:
 
     def of(self, generator: Generator, labels: Tensor) -> Tensor:
         classes = labels.tolist()
-        self.known |= {label: mean_w(generator, label, self.count) for label in set(classes) - set(self.known)}
+        self.known |= {
+            label: mean_w(generator, label, self.count) for label in set(classes) - set(self.known)
+        }
         return torch.stack([self.known[label].to(generator.w_avg) for label in classes])
 
 
@@ -167,7 +206,10 @@ class _Mapping(nn.Module):
         self.embed = ops.Dense(n_class, width) if n_class else None
         n_in = latent + (width if n_class else 0)
         self.layers = nn.Sequential(
-            *(ops.Dense(width if index else n_in, width, activate=True, lr_scale=lr_scale) for index in range(depth))
+            *(
+                ops.Dense(width if index else n_in, width, activate=True, lr_scale=lr_scale)
+                for index in range(depth)
+            )
         )
 
     def forward(self, z: Tensor | None, labels: Tensor | None = None) -> Tensor:
@@ -179,8 +221,12 @@ class _Mapping(nn.Module):
             return self.layers(torch.cat([ops.normalize(part) for part in parts], 1))
 
     def _embedded(self, layer: ops.Dense, labels: Tensor | None) -> Tensor:
-        if labels is not None and labels.ndim == 1 and not labels.is_floating_point():  # the layer, on a one-hot vector
-            return layer.bias.add(F.embedding(labels.long(), layer.weight.T), alpha=self.n_class**-0.5)
+        if (
+            labels is not None and labels.ndim == 1 and not labels.is_floating_point()
+        ):  # the layer, on a one-hot vector
+            return layer.bias.add(
+                F.embedding(labels.long(), layer.weight.T), alpha=self.n_class**-0.5
+            )
         if labels is not None and labels.shape[1:] == (self.n_class,):
             return layer(labels.to(layer.weight.dtype))
         given = "none" if labels is None else f"{labels.dtype} {list(labels.shape)}"
@@ -191,27 +237,40 @@ class _Mapping(nn.Module):
 
 
 class _Synthesis(nn.Module):
-    """The skip generator of figure 7b: each level adds its own picture to the enlarged sum so far."""
+    """The skip generator of figure 7b: each level adds its own image to the enlarged sum so far."""
 
     def __init__(self, config: GANConfig) -> None:
         super().__init__()
         self.config = config
         widths = level_widths(config, config.g_widths)
         self.const = nn.Parameter(torch.randn(1, widths[0], *level_size(config, 0)))
-        self.blocks = nn.ModuleList(_UpBlock(level, widths, config) for level in range(config.n_level))
+        self.blocks = nn.ModuleList(
+            _UpBlock(level, widths, config) for level in range(config.n_level)
+        )
         self.enlarge = ops.Blur(config.channels, stride=2, up=True)
-        # A block's first layer reads the w that made the picture of the level before.
-        slots = [slot for level in range(config.n_level) for slot in range(max(0, 2 * level - 1), 2 * level + 2)]
+        # A block's first layer reads the w that made the image of the level before.
+        slots = [
+            slot
+            for level in range(config.n_level)
+            for slot in range(max(0, 2 * level - 1), 2 * level + 2)
+        ]
         self.styles = ops.Styles(self._style_layers(), slots)
 
     def _style_layers(self) -> list[ops.Dense]:
         blocks: Any = self.blocks
-        return [x.style for block in blocks for x in (block.up, block.conv, block.to_image) if x is not None]
+        return [
+            x.style
+            for block in blocks
+            for x in (block.up, block.conv, block.to_image)
+            if x is not None
+        ]
 
     def forward(self, w: Tensor, noise: str | Sequence[Tensor] = "random") -> Tensor:
         n_style, w_dim, full = self.config.n_style, self.config.w_dim, self.const.dtype
         if w.shape[1:] not in ((w_dim,), (n_style, w_dim)):
-            raise ValueError(f"w must be [batch, {w_dim}] or [batch, {n_style}, {w_dim}], not {list(w.shape)}")
+            raise ValueError(
+                f"w must be [batch, {w_dim}] or [batch, {n_style}, {w_dim}], not {list(w.shape)}"
+            )
         noises = iter(self._noises(noise, len(w)))
 
         with manual_precision(w.device) as half:
@@ -232,26 +291,42 @@ class _Synthesis(nn.Module):
         stored = self.stored_noise()
         if not isinstance(noise, str):
             if [item.shape[1:] for item in noise] != [item.shape[1:] for item in stored]:
-                raise ValueError(f"noise must be {len(stored)} tensors shaped like those of stored_noise()")
+                raise ValueError(
+                    f"noise must be {len(stored)} tensors shaped like those of stored_noise()"
+                )
             return noise
         if noise == "random":
-            return [torch.randn(batch, *item.shape[1:], device=item.device, dtype=item.dtype) for item in stored]
+            return [
+                torch.randn(batch, *item.shape[1:], device=item.device, dtype=item.dtype)
+                for item in stored
+            ]
         if noise == "stored":
             return stored
         if noise == "none":
             return [None] * len(stored)
-        raise ValueError(f"noise is {noise!r}; give 'random', 'stored', 'none' or a list of tensors")
+        raise ValueError(
+            f"noise is {noise!r}; give 'random', 'stored', 'none' or a list of tensors"
+        )
 
 
 class _UpBlock(nn.Module):
     def __init__(self, level: int, widths: Sequence[int], config: GANConfig) -> None:
         super().__init__()
-        width, size, w_dim, clamp = widths[level], level_size(config, level), config.w_dim, config.conv_clamp
-        self.up = ops.StyledConv(widths[level - 1], width, w_dim, size, clamp, up=True) if level else None
+        width, size, w_dim, clamp = (
+            widths[level],
+            level_size(config, level),
+            config.w_dim,
+            config.conv_clamp,
+        )
+        self.up = (
+            ops.StyledConv(widths[level - 1], width, w_dim, size, clamp, up=True) if level else None
+        )
         self.conv = ops.StyledConv(width, width, w_dim, size, clamp)
         self.to_image = ops.ToImage(width, config.channels, w_dim, clamp)
 
-    def forward(self, x: Tensor, styles: Iterator[Tensor], noises: Iterator[Tensor | None]) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, styles: Iterator[Tensor], noises: Iterator[Tensor | None]
+    ) -> tuple[Tensor, Tensor]:
         if self.up is not None:
             x = self.up(x, next(styles), next(noises))
         x = self.conv(x, next(styles), next(noises))

@@ -24,13 +24,17 @@ class GANConfig:
     channel_multiplier: float = 2  # a level has 4096 * this / 2^level feature maps...
     channel_max: int = 512  # ...or this many at most
     d_arch: str = "resnet"  # or "plain", with no skip connections
-    conv_clamp: float | None = None  # bounds the output of convolutions, which keeps float16 in range
+    conv_clamp: float | None = (
+        None  # bounds the output of convolutions, which keeps float16 in range
+    )
 
     # Published files need the rest.
     lr_mlp: float = 0.01  # learning-rate multiplier of the mapping layers
     d_n_mlp: int = 8  # depth of a conditional discriminator's label mapping
     d_lr_mlp: float = 0.01
-    g_widths: tuple[int, ...] = ()  # feature maps from level 0 on; levels past the end follow the formula
+    g_widths: tuple[
+        int, ...
+    ] = ()  # feature maps from level 0 on; levels past the end follow the formula
     d_widths: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
@@ -42,10 +46,15 @@ class GANConfig:
         for name in ("channels", "latent", "w_dim", "n_mlp", "channel_max", "n_class", "d_n_mlp"):
             least = 0 if name in ("n_class", "d_n_mlp") else 1
             if not _is_int(getattr(self, name), least):
-                raise ValueError(f"{name} is {getattr(self, name)!r}; give a whole number from {least} up")
+                raise ValueError(
+                    f"{name} is {getattr(self, name)!r}; give a whole number from {least} up"
+                )
         for name in ("channel_multiplier", "lr_mlp", "d_lr_mlp", "conv_clamp"):
             value = getattr(self, name)
-            if not (type(value) in (int, float) and 0 < value < math.inf) and (name, value) != ("conv_clamp", None):
+            if not (type(value) in (int, float) and 0 < value < math.inf) and (name, value) != (
+                "conv_clamp",
+                None,
+            ):
                 raise ValueError(f"{name} is {value!r}; give a number above 0")
         if self.d_arch not in ("resnet", "plain"):
             raise ValueError(f"d_arch is {self.d_arch!r}; give 'resnet' or 'plain'")
@@ -68,8 +77,14 @@ def level_size(config: GANConfig, level: int) -> tuple[int, int]:
 
 def level_widths(config: GANConfig, given: tuple[int, ...] = ()) -> tuple[int, ...]:
     """The feature maps of each level: those given, then the formula's."""
-    formula = (int(4096 * config.channel_multiplier) >> level for level in range(len(given), config.n_level))
-    return (*given[: config.n_level], *(max(1, min(width, config.channel_max)) for width in formula))
+    formula = (
+        int(4096 * config.channel_multiplier) >> level
+        for level in range(len(given), config.n_level)
+    )
+    return (
+        *given[: config.n_level],
+        *(max(1, min(width, config.channel_max)) for width in formula),
+    )
 
 
 def _is_int(value: Any, least: int) -> bool:
@@ -87,7 +102,10 @@ def _check_size(size: tuple[int, ...]) -> None:
     height, width = size
     step = 1 << _doublings(min(size))
     if height % step or width % step:
-        near = [(height // step * step, width // step * step), (-(-height // step) * step, -(-width // step) * step)]
+        near = [
+            (height // step * step, width // step * step),
+            (-(-height // step) * step, -(-width // step) * step),
+        ]
         raise ValueError(
             f"size {height}x{width} cannot be reached by doubling a grid whose short side is 4 to 7: both sides must "
             f"be multiples of {step}. Try {' or '.join(f'{h}x{w}' for h, w in near)}"

@@ -13,10 +13,10 @@ Levels = dict[str, Tensor]  # the codes of each level by its name, the coarsest 
 
 
 class Tokenizer(nn.Module):
-    """Pictures [N, C, H, W] in [-1, 1] to codes [N, h, w] on each level, and back. Clips and their codes have a T too.
+    """Images [N, C, H, W] in [-1, 1] to codes [N, h, w] on each level, and back. Clips and their codes have a T too.
 
     A subclass sets `config`, which has `size` and `channels`, and `n_embed`. Then it writes either `to_codes` and
-    `from_codes` for pictures, or the two streams. Each pair follows from the other.
+    `from_codes` for images, or the two streams. Each pair follows from the other.
     """
 
     config: Any
@@ -46,8 +46,12 @@ class Tokenizer(nn.Module):
 
 
 def codes_of(tokenizer: Tokenizer, x: Tensor) -> Levels:
-    """`to_codes` for pictures and clips alike, also where the tokenizer's own takes only pictures."""
-    return next(tokenizer.code_stream([x])) if x.dim() == 4 else stacked(tokenizer.code_stream(x.unbind(2)))
+    """`to_codes` for images and clips alike, also where the tokenizer's own takes only images."""
+    return (
+        next(tokenizer.code_stream([x]))
+        if x.dim() == 4
+        else stacked(tokenizer.code_stream(x.unbind(2)))
+    )
 
 
 def pixels_of(tokenizer: Tokenizer, codes: Levels, length: int | None = None) -> Tensor:
@@ -62,7 +66,7 @@ def stacked(stream: Iterable[Levels]) -> Levels:
 
 
 def unstacked(codes: Levels) -> Iterator[Levels]:
-    """A clip's codes a frame at a time. A picture is a clip of one frame."""
+    """A clip's codes a frame at a time. An image is a clip of one frame."""
     columns = (x.unbind(1) if x.dim() == 4 else [x] for x in codes.values())
     return (dict(zip(codes, frame)) for frame in zip(*columns))
 
@@ -81,23 +85,31 @@ def digest(tensors: Iterable[Tensor]) -> str:
 
 
 def psnr(out: Tensor, image: Tensor) -> Tensor:
-    """Decibels for each of [N, ...] in [-1, 1], with `out` clamped to that range. Equal pictures give 100."""
+    """Decibels for each of [N, ...] in [-1, 1], with `out` clamped to that range. Equal images give 100."""
     error = (out.float().clamp(-1, 1) - image).square().flatten(1).mean(1)
     return -10 * torch.log10((error / 4).clamp(min=1e-10))
 
 
 def check_size(size: Sequence[int], cell: int, what: str) -> None:
     if any(side < cell or side % cell for side in size):
-        sizes = ([cell * max(1, to(side / cell)) for side in size] for to in (math.floor, math.ceil))
+        sizes = (
+            [cell * max(1, to(side / cell)) for side in size] for to in (math.floor, math.ceil)
+        )
         given, *near = ("x".join(map(str, dict.fromkeys(sides))) for sides in (size, *sizes))
         near_text = " or ".join(dict.fromkeys(near))
-        raise ValueError(f"size {given} is not a multiple of {cell}, the pixels under {what}. Try {near_text}.")
+        raise ValueError(
+            f"size {given} is not a multiple of {cell}, the pixels under {what}. Try {near_text}."
+        )
 
 
 def check_quantizer(quantizer: str, bits: int, levels: Sequence[int]) -> None:
     if quantizer not in ("vq", "fsq", "lfq"):
         raise ValueError(f"quantizer must be vq, fsq or lfq, not {quantizer}.")
     if not 1 <= bits <= 24:
-        raise ValueError(f"bits must be from 1 to 24, not {bits}: the batch entropy visits every code.")
+        raise ValueError(
+            f"bits must be from 1 to 24, not {bits}: the batch entropy visits every code."
+        )
     if min(levels, default=0) < 2 or math.prod(levels) > 2**24:
-        raise ValueError("levels must each be at least 2, with a product of at most 2^24. Try 8,8,8 or 8,8,8,5,5,5.")
+        raise ValueError(
+            "levels must each be at least 2, with a product of at most 2^24. Try 8,8,8 or 8,8,8,5,5,5."
+        )

@@ -53,7 +53,9 @@ class _ResBlock(nn.Module):
 class _Encoder(nn.Module):
     def __init__(self, config: VQVAEConfig, widths: Sequence[int]) -> None:
         super().__init__()
-        self.down = nn.ModuleList(nn.Conv2d(a, b, 4, stride=2, padding=1) for a, b in pairwise(widths))
+        self.down = nn.ModuleList(
+            nn.Conv2d(a, b, 4, stride=2, padding=1) for a, b in pairwise(widths)
+        )
         self.conv = nn.Conv2d(widths[-1], config.channel, 3, padding=1)
         self.blocks = nn.Sequential(*(_ResBlock(config) for _ in range(config.n_res_block)))
 
@@ -82,9 +84,11 @@ def _doubling(in_channel: int, out_channel: int) -> nn.Module:
 
 
 class VQVAE(Tokenizer):
-    """Pictures [N, C, H, W] in [-1, 1] to top codes [N, H/8, W/8] and bottom codes [N, H/4, W/4], and back."""
+    """Images [N, C, H, W] in [-1, 1] to top codes [N, H/8, W/8] and bottom codes [N, H/4, W/4], and back."""
 
-    def __init__(self, config: VQVAEConfig, decay: float = 0.99, restart_below: float = 0.1) -> None:
+    def __init__(
+        self, config: VQVAEConfig, decay: float = 0.99, restart_below: float = 0.1
+    ) -> None:
         super().__init__()
         self.config = config
         channel, dim = config.channel, config.embed_dim
@@ -93,7 +97,9 @@ class VQVAE(Tokenizer):
             if config.quantizer == "lfq":
                 return LFQ(dim, config.bits)
             return (
-                FSQ(dim, config.levels) if config.quantizer == "fsq" else VQ(dim, config.n_embed, decay, restart_below)
+                FSQ(dim, config.levels)
+                if config.quantizer == "fsq"
+                else VQ(dim, config.n_embed, decay, restart_below)
             )
 
         self.bottom_encoder = _Encoder(config, [config.channels, channel // 2, channel])
@@ -113,7 +119,9 @@ class VQVAE(Tokenizer):
         """Unit gain, and blocks near the identity. With torch's default, hardly any signal reaches the top codes."""
         for name, layer in self.named_modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) and layer.bias is not None:
-                taps = math.prod(layer.kernel_size) / (math.prod(layer.stride) if layer.transposed else 1)
+                taps = math.prod(layer.kernel_size) / (
+                    math.prod(layer.stride) if layer.transposed else 1
+                )
                 gain = 0.1 if name.endswith("widen") else 1
                 nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.in_channels * taps))
                 nn.init.zeros_(layer.bias)
@@ -130,7 +138,9 @@ class VQVAE(Tokenizer):
     def decode(self, top: Tensor, bottom: Tensor | None) -> Tensor:
         """With no bottom codes, their mean stands everywhere, which shows what the top codes hold alone."""
         if bottom is None:
-            values = self.bottom_quantizer.mean()[:, None, None].expand(len(top), -1, *(2 * n for n in top.shape[1:]))
+            values = self.bottom_quantizer.mean()[:, None, None].expand(
+                len(top), -1, *(2 * n for n in top.shape[1:])
+            )
         else:
             values = self.bottom_quantizer.lookup(bottom)
         return self._render(self.top_quantizer.lookup(top), values)
@@ -141,11 +151,15 @@ class VQVAE(Tokenizer):
     def frame_stream(self, codes: Iterable[Levels]) -> Iterator[Tensor]:
         return (self.decode(frame["top"], frame["bottom"]) for frame in codes)
 
-    def update_codebooks(self, seen: Sequence[_Pair], totals: Totals | None = None) -> dict[str, Tensor]:
+    def update_codebooks(
+        self, seen: Sequence[_Pair], totals: Totals | None = None
+    ) -> dict[str, Tensor]:
         """Call once a step with each micro-batch's levels. Returns each level's code use and perplexity."""
         top = self.top_quantizer.update([levels[0] for levels in seen], totals)
         bottom = self.bottom_quantizer.update([levels[1] for levels in seen], totals)
-        return {f"top_{key}": top[key] for key in top} | {f"bottom_{key}": bottom[key] for key in bottom}
+        return {f"top_{key}": top[key] for key in top} | {
+            f"bottom_{key}": bottom[key] for key in bottom
+        }
 
     def _quantize(self, image: Tensor) -> _Pair:
         features = self.bottom_encoder(image)

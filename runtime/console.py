@@ -22,12 +22,16 @@ def notice(text: str) -> None:
 
 def some(names: Sequence[object], most: int = 20) -> str:
     """A list for a message."""
-    return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
+    return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (
+        len(names) > most
+    )
 
 
 class _Bar(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if not self.delay or self.format_dict["elapsed"] >= self.delay:  # a notice would show it before its time
+        if (
+            not self.delay or self.format_dict["elapsed"] >= self.delay
+        ):  # a notice would show it before its time
             super().display(msg, pos)
 
 

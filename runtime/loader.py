@@ -26,7 +26,9 @@ from .stop import SIGNALS, GaveUp, stop
 
 _TRIES = 64  # unreadable samples in a row that stop a run
 
-Errand = list[tuple[int, int]]  # a micro-batch: each sample's index, and the seed for its crop and flip
+BatchIndices = list[
+    tuple[int, int]
+]  # a micro-batch: each sample's index, and the seed for its crop and flip
 
 
 class WorkerDiedError(RuntimeError):
@@ -40,7 +42,7 @@ class Reader(Dataset):
     data: Any
     replace: bool
 
-    def __getitem__(self, errand: Errand) -> tuple[Any, list[int], list[str]]:
+    def __getitem__(self, errand: BatchIndices) -> tuple[Any, list[int], list[str]]:
         samples, indices, failures = [], [], []
         for index, seed in errand:
             for attempt in range(_TRIES if self.replace else 1):
@@ -69,7 +71,9 @@ def _unchanged(item: Any) -> Any:
 
 
 @contextmanager
-def in_workers(reader: Dataset, tasks: Iterable, workers: int, ahead: int = 2, pin: bool = False) -> Iterator[Iterator]:
+def in_workers(
+    reader: Dataset, tasks: Iterable, workers: int, ahead: int = 2, pin: bool = False
+) -> Iterator[Iterator]:
     """`reader[task]` for each task in order, from workers that outlive a stop signal but not their parent."""
     if workers and multiprocessing.get_start_method() != "fork":
         multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock the signals
@@ -127,21 +131,29 @@ def _results(iterator: Iterator, processes: list[multiprocessing.Process]) -> It
             return
         except (OSError, EOFError, RuntimeError) as error:
             wait([process.sentinel for process in processes], timeout=1 if processes else 0)
-            if dead := next((process for process in processes if process.exitcode is not None), None):
-                how = signal.Signals(-code).name if (code := dead.exitcode or 0) < 0 else f"exit code {code}"
+            if dead := next(
+                (process for process in processes if process.exitcode is not None), None
+            ):
+                how = (
+                    signal.Signals(-code).name
+                    if (code := dead.exitcode or 0) < 0
+                    else f"exit code {code}"
+                )
                 raise WorkerDiedError(f"its worker, process {dead.pid}, by {how}") from error
             raise
         yield result
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Pictures travel as uint8, and become channels-last floats in [-1, 1] on the device."""
+    """Images travel as uint8, and become channels-last floats in [-1, 1] on the device."""
 
     def move(tensor: Tensor) -> Tensor:
         tensor = tensor.to(device, non_blocking=True)
         if tensor.dtype != torch.uint8 or tensor.dim() not in (4, 5):
             return tensor
         layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-        return torch.div(tensor, 127.5, out=torch.empty_like(tensor, dtype=torch.float32, memory_format=layout)).sub_(1)
+        return torch.div(
+            tensor, 127.5, out=torch.empty_like(tensor, dtype=torch.float32, memory_format=layout)
+        ).sub_(1)
 
     return tree_map_only(Tensor, move, batch)

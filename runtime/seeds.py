@@ -9,7 +9,9 @@ import torch
 
 def derive(*place: object) -> int:
     """A 63-bit seed for this place, such as (seed, step, phase, index)."""
-    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest(), "little") >> 1
+    return (
+        int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest(), "little") >> 1
+    )
 
 
 def seed_all(device: torch.device | None, *place: object) -> None:

@@ -29,7 +29,11 @@ class _Stop:
     def reason(self) -> str | None:
         if self.signal is not None:
             return self.signal.name
-        return "--time_limit" if self._deadline is not None and time.monotonic() > self._deadline else None
+        return (
+            "--time_limit"
+            if self._deadline is not None and time.monotonic() > self._deadline
+            else None
+        )
 
     @contextmanager
     def listening(self, deadline: float | None) -> Iterator[None]:
@@ -46,7 +50,9 @@ class _Stop:
                 signal.signal(number, handler)
 
     def _note(self, number: int, _: object) -> None:
-        if number == self.signal == signal.SIGINT:  # SIGTERM may come twice unasked: from SLURM and from torchrun
+        if (
+            number == self.signal == signal.SIGINT
+        ):  # SIGTERM may come twice unasked: from SLURM and from torchrun
             raise KeyboardInterrupt
         self._before.setdefault(signal.SIGALRM, signal.signal(signal.SIGALRM, self._give_up))
         self.signal = signal.Signals(number)

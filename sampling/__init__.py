@@ -1,3 +1,3 @@
-"""The ways in which `sample.py` makes pictures. Each is a class whose fields are its flags."""
+"""The ways in which `sample.py` makes images. Each is a class whose fields are its flags."""
 
 __all__: list[str] = []

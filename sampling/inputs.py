@@ -1,4 +1,4 @@
-"""What a tokenizer is given, as streams of frames: pictures or windows in batches, or whole videos one at a time."""
+"""What a tokenizer is given, as streams of frames: images or windows in batches, or whole videos one at a time."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.data import Subset
 
-from checkpoints import Trained
+from checkpoints import LoadedModel
 from clips import Clips, play
 from dataset import Pictures
 from errors import UserError
 from runtime.console import counted, notice, progress_bar
+from runtime.evaluation import EvalContext, check_readable, shares
 from runtime.loader import to_device
-from runtime.work import Work, check_readable, shares
 from sources.base import Label
 from sources.packed import is_packed
-from sources.video import MOVIES
-from sources.videos import Videos
+from sources.video_index import Videos
+from sources.video_reader import MOVIES
 
 from .way import flag
 
@@ -36,7 +36,7 @@ class Inputs:
     classes: Sequence[str] = ()
     batched = False
 
-    def __init__(self, count: int, work: Work) -> None:
+    def __init__(self, count: int, work: EvalContext) -> None:
         self.count, self.work = count, work
 
     def item(self, index: int) -> Item:
@@ -49,15 +49,21 @@ class Inputs:
     def batches(self, chosen: Sequence[int]) -> Iterator[tuple[list[int], Iterator[Any]]]:
         """This rank's share of the samples `chosen`, as their places in that list and a stream of their frames."""
         own = [place for (place,) in shares(len(chosen))]
-        with progress_bar(sum(self.item(chosen[place]).length for place in own), "frame", aside="coding") as bar:
+        with progress_bar(
+            sum(self.item(chosen[place]).length for place in own), "frame", aside="coding"
+        ) as bar:
             for place in own:
                 yield [place], counted(self.stream(chosen[place]), bar)
 
 
 class WholeVideos(Inputs):
-    def __init__(self, path: str, fit: dict[str, Any], stills: bool, labels: bool, work: Work) -> None:
+    def __init__(
+        self, path: str, fit: dict[str, Any], stills: bool, labels: bool, work: EvalContext
+    ) -> None:
         found = Videos(path, fit["size"], stills, together=True, labels=labels)
-        broken = [f"cannot read {name} in {path}: {why}" for name, why in sorted(found.broken.items())]
+        broken = [
+            f"cannot read {name} in {path}: {why}" for name, why in sorted(found.broken.items())
+        ]
         if not found.videos:
             raise UserError(f"{broken[0]}. Repair it, or give another video.")
         for note in (*found.notes, *(f"{line}; left out" for line in broken)):
@@ -70,15 +76,18 @@ class WholeVideos(Inputs):
         return Item(video.name, video.label if self.classes else 0, video.length, video.fps)
 
     def stream(self, index: int) -> Iterator[Tensor]:
-        return (frame[None].to(self.work.device) for frame in counted(play(self._videos[index], **self._fit)))
+        return (
+            frame[None].to(self.work.device)
+            for frame in counted(play(self._videos[index], **self._fit))
+        )
 
 
 class Batched(Inputs):
-    """Pictures, or windows of `length` frames, which loader workers read."""
+    """Images, or windows of `length` frames, which loader workers read."""
 
     batched = True
 
-    def __init__(self, data: Pictures | Clips, work: Work, length: int = 1) -> None:
+    def __init__(self, data: Pictures | Clips, work: EvalContext, length: int = 1) -> None:
         check_readable(data)
         for note in data.notes:
             notice(note)
@@ -88,34 +97,52 @@ class Batched(Inputs):
     def item(self, index: int) -> Item:
         data = self._data
         return Item(
-            data.name(index), data.label(index), self._length, data.fps(index) if isinstance(data, Clips) else 25
+            data.name(index),
+            data.label(index),
+            self._length,
+            data.fps(index) if isinstance(data, Clips) else 25,
         )
 
     def stream(self, index: int) -> Iterator[Tensor]:
         sample = self._data[index]
-        yield from _frames(to_device((sample if isinstance(sample, Tensor) else sample[0])[None], self.work.device))
+        yield from _frames(
+            to_device((sample if isinstance(sample, Tensor) else sample[0])[None], self.work.device)
+        )
 
     def batches(self, chosen: Sequence[int]) -> Iterator[tuple[list[int], Iterator[Tensor]]]:
-        return ((places, _frames(batch)) for places, batch in self.work.pictures(Subset(self._data, chosen), "coding"))
+        return (
+            (places, _frames(batch))
+            for places, batch in self.work.images(Subset(self._data, chosen), "coding")
+        )
 
 
 def _frames(batch: Tensor) -> Iterator[Tensor]:
     return iter(batch.unbind(2) if batch.dim() == 5 else [batch])
 
 
-def fit_for(tokenizer: Trained) -> dict[str, Any]:
+def fit_for(tokenizer: LoadedModel) -> dict[str, Any]:
     """The arguments with which a dataset fits its samples as in the tokenizer's training."""
-    return {"size": tokenizer.network.config.size, "channels": tokenizer.network.config.channels, **tokenizer.fitting}
+    return {
+        "size": tokenizer.network.config.size,
+        "channels": tokenizer.network.config.channels,
+        **tokenizer.fitting,
+    }
 
 
 @dataclass(kw_only=True)
 class Reading:
     """A video tokenizer's input."""
 
-    stills: bool = flag("each picture is a sample, and not a frame of its folder's video", False, action="store_true")
+    stills: bool = flag(
+        "each image is a sample, and not a frame of its folder's video", False, action="store_true"
+    )
 
-    def open_inputs(self, path: str, tokenizer: Trained, work: Work, labels: bool = False) -> Inputs:
-        if not (tokenizer.network.video or (os.path.isfile(path) and path.lower().endswith(MOVIES))):
+    def open_inputs(
+        self, path: str, tokenizer: LoadedModel, work: EvalContext, labels: bool = False
+    ) -> Inputs:
+        if not (
+            tokenizer.network.video or (os.path.isfile(path) and path.lower().endswith(MOVIES))
+        ):
             data = Pictures(path, **fit_for(tokenizer), labels=None if labels else False)
             data.notes = data.notes if labels else []
             return Batched(data, work)

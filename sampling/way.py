@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, TypeVar
 
-from checkpoints import Trained
-from runtime.work import Work
+from checkpoints import LoadedModel
+from runtime.evaluation import EvalContext
 from training import flags
 
 _Flags = TypeVar("_Flags")
@@ -24,7 +24,9 @@ def add_flags(parser: ArgumentParser, classes: Iterable[type]) -> dict[str, str]
     for cls in dict.fromkeys(base for leaf in classes for base in reversed(leaf.__mro__[:-1])):
         heading = (cls.__doc__ or "").partition("\n")[0].rstrip(".")
         group = parser.add_argument_group(heading)
-        for own in (x for x in fields(cls) if x.name in inspect.get_annotations(cls) and x.metadata):
+        for own in (
+            x for x in fields(cls) if x.name in inspect.get_annotations(cls) and x.metadata
+        ):
             options = dict(own.metadata)
             names = options.pop("names") or [f"--{own.name}"]
             group.add_argument(*names, dest=own.name, default=own.default, **options)
@@ -43,20 +45,24 @@ class Way:
     title: ClassVar[str]  # what a message calls this way
 
     out: str
-    n_sample: int | None = flag("how many (default: 16; with a folder as OUT, every input)", type=flags.samples)
-    format: str | None = flag("of each clip in a folder (default: PNG frames)", choices=("png", "gif", "webp", "mp4"))
+    n_sample: int | None = flag(
+        "how many (default: 16; with a folder as OUT, every input)", type=flags.samples
+    )
+    format: str | None = flag(
+        "of each clip in a folder (default: PNG frames)", choices=("png", "gif", "webp", "mp4")
+    )
 
-    def suits(self, model: Trained) -> bool:
+    def suits(self, model: LoadedModel) -> bool:
         """Whether the model and the flags call for this way. `sample.py` takes the first that does."""
         raise NotImplementedError
 
-    def idle(self, model: Trained) -> Iterable[tuple[str, object, str]]:
+    def idle(self, model: LoadedModel) -> Iterable[tuple[str, object, str]]:
         """Rows of: some of its flags, whether they could not work just now, and why."""
         return ()
 
-    def harmless(self, model: Trained) -> list[str]:
+    def harmless(self, model: LoadedModel) -> list[str]:
         """The flags that would change nothing, and only get a warning."""
         return ["workers"]
 
-    def run(self, model: Trained, work: Work) -> None:
+    def run(self, model: LoadedModel, work: EvalContext) -> None:
         raise NotImplementedError

@@ -25,16 +25,26 @@ def rate_of(fps: float) -> np.ndarray:
 
 def save_arrays(codes: Any, folder: Path, whole_videos: bool) -> None:
     """One array for each level, written a row at a time. Whole videos differ in length, so each gets its own."""
-    kinds = dict.fromkeys(codes.grids, np.int16 if codes.n_embed <= 2**15 and not whole_videos else np.int32)
+    kinds = dict.fromkeys(
+        codes.grids, np.int16 if codes.n_embed <= 2**15 and not whole_videos else np.int32
+    )
     listed: list[Any] = []
     with ExitStack() as stack:
-        files = {x: stack.enter_context(open(folder / f"{x}.npy", "wb")) for x in [*kinds, "label"] if not whole_videos}
+        files = {
+            x: stack.enter_context(open(folder / f"{x}.npy", "wb"))
+            for x in [*kinds, "label"]
+            if not whole_videos
+        }
         for index in range(len(codes)):
             row = codes.row(index)
             for key, file in files.items():
                 array = row[key].astype(kinds.get(key, row[key].dtype))
                 if index == 0:
-                    header = {"descr": array.dtype.str, "fortran_order": False, "shape": (len(codes), *array.shape)}
+                    header = {
+                        "descr": array.dtype.str,
+                        "fortran_order": False,
+                        "shape": (len(codes), *array.shape),
+                    }
                     np.lib.format.write_array_header_1_0(file, header)
                 file.write(array.tobytes())
             if not whole_videos:
@@ -49,11 +59,16 @@ def save_arrays(codes: Any, folder: Path, whole_videos: bool) -> None:
                 "label": row["label"].tolist(),
             }
             listed.append({"file": name, "name": str(row["name"]), **facts})
-    (folder / "meta.json").write_text(json.dumps(codes.meta | {"clips" if whole_videos else "names": listed}))
+    (folder / "meta.json").write_text(
+        json.dumps(codes.meta | {"clips" if whole_videos else "names": listed})
+    )
 
 
 def _files(name: str, levels: list[str]) -> dict[str, str]:
-    return {level: f"{Path(name).stem}.{level}.npy" if n else Path(name).name for n, level in enumerate(levels)}
+    return {
+        level: f"{Path(name).stem}.{level}.npy" if n else Path(name).name
+        for n, level in enumerate(levels)
+    }
 
 
 class Arrays:
@@ -67,7 +82,9 @@ class Arrays:
             self._names = self.meta.pop("names", [])
             self.length = len(self._clips or self._open(f"{self._levels[0]}.npy"))
         except (OSError, ValueError, LookupError, TypeError, EOFError) as error:
-            raise UserError(f"{path} is not a folder that extract_code.py --npy wrote: {error!r}") from error
+            raise UserError(
+                f"{path} is not a folder that extract_code.py --npy wrote: {error!r}"
+            ) from error
         if not self.length:
             raise UserError(f"{path} has no rows. Run extract_code.py again.")
 
@@ -77,9 +94,15 @@ class Arrays:
     def row(self, index: int) -> dict[str, Any]:
         if self._clips:
             clip = self._clips[index]
-            row = {level: np.array(self._open(name)) for level, name in _files(clip["file"], self._levels).items()}
+            row = {
+                level: np.array(self._open(name))
+                for level, name in _files(clip["file"], self._levels).items()
+            }
             return row | {"label": 0, **clip, "rate": rate_of(clip["fps"])}
         row = {level: np.array(self._open(f"{level}.npy")[index]) for level in self._levels}
         labels = self._open("label.npy") if (self._folder / "label.npy").exists() else np.zeros(0)
         name = self._names[index] if len(self._names) == self.length else ""
-        return row | {"name": name, "label": np.array(labels[index]) if len(labels) == self.length else 0}
+        return row | {
+            "name": name,
+            "label": np.array(labels[index]) if len(labels) == self.length else 0,
+        }

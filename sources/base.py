@@ -1,4 +1,4 @@
-"""What every store of pictures offers."""
+"""What every store of images offers."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from PIL import Image
 
 import media
 from errors import UnreadableError
-from runtime.work import spread
+from runtime.evaluation import spread
 
 from .listing import PROBES, Listing, probe
 
@@ -43,11 +43,13 @@ class Source(ABC):
     def read(self, index: int) -> bytes:
         """Raises ValueError with the reason if it cannot."""
 
-    def picture(self, index: int, channels: int) -> Image.Image:
+    def image(self, index: int, channels: int) -> Image.Image:
         try:
             return media.decode(self.read(index), channels)
         except ValueError as error:
-            raise UnreadableError(f"cannot read {self.name(index)} in {self.path}: {error}") from error
+            raise UnreadableError(
+                f"cannot read {self.name(index)} in {self.path}: {error}"
+            ) from error
 
     def measure(self, index: int) -> tuple[int, int, int]:
         """Its own height, width and channels (1 or 3), without decoding it. Raises ValueError if it cannot."""

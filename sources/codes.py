@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from errors import UnreadableError, UserError
 from model.importers.unpickle import unpickle
-from runtime.work import spread
+from runtime.evaluation import spread
 
 from .arrays import Arrays, is_arrays
 from .base import Label
@@ -24,8 +24,15 @@ _SURVEYED_ROWS = 256
 
 def code_row(index: int, name: str, label: Label, **codes: np.ndarray) -> dict[str, bytes]:
     file = io.BytesIO()
-    arrays: dict[str, Any] = {key: array.astype(np.min_scalar_type(array.max())) for key, array in codes.items()}
-    np.savez(file, name=name, label=np.asarray(label, np.float32 if isinstance(label, list) else np.int64), **arrays)
+    arrays: dict[str, Any] = {
+        key: array.astype(np.min_scalar_type(array.max())) for key, array in codes.items()
+    }
+    np.savez(
+        file,
+        name=name,
+        label=np.asarray(label, np.float32 if isinstance(label, list) else np.int64),
+        **arrays,
+    )
     return {str(index): file.getvalue()}
 
 
@@ -46,36 +53,57 @@ class Codes(Dataset[tuple[Tensor, ...]]):
     `n_embed` is for upstream's LMDBs, which do not record it. Without it, it is the power of two above the codes seen.
     """
 
-    def __init__(self, path: str | os.PathLike[str], labels: bool | None = False, n_embed: int | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], labels: bool | None = False, n_embed: int | None = None
+    ) -> None:
         self._path = path = os.fspath(path)
         make = "Make one with extract_code.py --ckpt TOKENIZER --name LMDB DATA."
         if not (is_lmdb(path) or is_arrays(path)):
-            raise UserError(f"{path} {'is not an LMDB of codes' if os.path.exists(path) else 'does not exist'}. {make}")
+            raise UserError(
+                f"{path} {'is not an LMDB of codes' if os.path.exists(path) else 'does not exist'}. {make}"
+            )
         self._store = _Rows(path, "extract_code.py") if is_lmdb(path) else Arrays(path)
         self.meta = meta = self._store.meta
-        if "grids" not in meta and (meta or not isinstance(self._store, _Rows) or self._store.get("0") is None):
+        if "grids" not in meta and (
+            meta or not isinstance(self._store, _Rows) or self._store.get("0") is None
+        ):
             raise UserError(f"{path} does not hold codes. {make}")
         if labels and not meta.get("classes"):
-            raise UserError(f"{path} has no labels. Extract the codes from class folders, or drop --cond.")
+            raise UserError(
+                f"{path} has no labels. Extract the codes from class folders, or drop --cond."
+            )
         self.classes: list[str] = meta.get("classes", []) if labels is not False else []
         self._numbers: list[int] = []
         self.tokenizer: dict[str, Any] | None = meta.get("tokenizer")
         if self.tokenizer and "size" in meta:
             self.tokenizer = {"size": meta["size"], **self.tokenizer}
-        self.notes = [f"{path} has labels, which are unused here"] if meta.get("classes") and not self.classes else []
+        self.notes = (
+            [f"{path} has labels, which are unused here"]
+            if meta.get("classes") and not self.classes
+            else []
+        )
 
-        self._sides = {level: tuple(grid) for level, grid in meta.get("grids", {"top": (), "bottom": ()}).items()}
+        self._sides = {
+            level: tuple(grid)
+            for level, grid in meta.get("grids", {"top": (), "bottom": ()}).items()
+        }
         rows = self._survey()
         self.grids: dict[str, Any] = {level: rows[0][level].shape for level in self._sides}
         self._sides = {level: grid[-2:] for level, grid in self.grids.items()}
-        self.uniform = all(row[level].shape[:-2] == grid[:-2] for row in rows for level, grid in self.grids.items())
+        self.uniform = all(
+            row[level].shape[:-2] == grid[:-2] for row in rows for level, grid in self.grids.items()
+        )
         largest = max(int(row[level].max()) for row in rows for level in self.grids)
         self.n_embed: int = meta.get("n_embed") or n_embed or 2 ** largest.bit_length()
         if not (meta or n_embed):
-            self.notes.append(f"{path} records no vocabulary; {self.n_embed} fits its codes. --n_embed sets another.")
+            self.notes.append(
+                f"{path} records no vocabulary; {self.n_embed} fits its codes. --n_embed sets another."
+            )
         self._check_range(largest)
         for level in self.grids:
-            counts = np.unique(np.concatenate([row[level].ravel() for row in rows]), return_counts=True)[1]
+            counts = np.unique(
+                np.concatenate([row[level].ravel() for row in rows]), return_counts=True
+            )[1]
             if counts.max() >= 0.95 * counts.sum():
                 self.notes.append(
                     f"warning: the {level} codes have collapsed: one code fills {counts.max() / counts.sum():.0%} of "
@@ -88,10 +116,20 @@ class Codes(Dataset[tuple[Tensor, ...]]):
             for level, sides in self._sides.items():
                 codes = row[level]
                 if codes.ndim not in (2, 3) or codes.shape[-2:] != (sides or codes.shape):
-                    raise ValueError(f"its {level} codes have the shape {list(codes.shape)}, not {list(sides)}")
+                    raise ValueError(
+                        f"its {level} codes have the shape {list(codes.shape)}, not {list(sides)}"
+                    )
                 if codes.dtype.kind not in "iu" or codes.min() < 0:
                     raise ValueError(f"its {level} codes are not whole numbers from 0 up")
-        except (ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, zipfile.BadZipFile) as error:
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            EOFError,
+            OSError,
+            MemoryError,
+            zipfile.BadZipFile,
+        ) as error:
             raise UnreadableError(f"cannot read row {index} of {self._path}: {error}") from error
         return row
 
@@ -109,7 +147,9 @@ class Codes(Dataset[tuple[Tensor, ...]]):
     def _check_range(self, code: int) -> None:
         if code >= self.n_embed:
             fix = "Extract the codes again." if self.meta else "Correct --n_embed."
-            raise UserError(f"{self._path} has the code {code}, past a vocabulary of {self.n_embed}. {fix}")
+            raise UserError(
+                f"{self._path} has the code {code}, past a vocabulary of {self.n_embed}. {fix}"
+            )
 
     def __len__(self) -> int:
         return self._store.length
@@ -126,7 +166,9 @@ class Codes(Dataset[tuple[Tensor, ...]]):
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         row = self.row(index)
         if self.uniform and any(row[level].shape != grid for level, grid in self.grids.items()):
-            raise UnreadableError(f"row {index} of {self._path} is not a grid of codes like the first row")
+            raise UnreadableError(
+                f"row {index} of {self._path} is not a grid of codes like the first row"
+            )
         levels = (torch.from_numpy(row[level].astype(np.int64)) for level in self.grids)
         return *levels, torch.as_tensor(self._label(row))
 
@@ -138,7 +180,11 @@ class Codes(Dataset[tuple[Tensor, ...]]):
     def renumber(self, classes: list[str]) -> None:
         """Take another dataset's numbers for the classes, if it has them all."""
         numbers = {name: number for number, name in enumerate(classes)}
-        if self.classes != classes and set(self.classes) <= numbers.keys() and not self.label_vectors(1):
+        if (
+            self.classes != classes
+            and set(self.classes) <= numbers.keys()
+            and not self.label_vectors(1)
+        ):
             self._numbers, self.classes = [numbers[name] for name in self.classes], classes
 
     def used_classes(self) -> list[int]:
@@ -149,7 +195,7 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         return [labels[n].tolist() for n in spread(len(labels), count) if np.ndim(labels[n])]
 
     def name(self, index: int) -> str:
-        """The picture or video that this row was made from."""
+        """The image or video that this row was made from."""
         return str(self._read(index)["name"])
 
     def fingerprint(self) -> str:
@@ -159,6 +205,8 @@ class Codes(Dataset[tuple[Tensor, ...]]):
     def earlier_fingerprints(self) -> list[str]:
         """What earlier releases stored, which left out the labels."""
         digest = hashlib.sha256(b"%d" % len(self))
-        for row in self._survey():  # not the rows' bytes: an .npz may hold the time at which it was written
+        for row in (
+            self._survey()
+        ):  # not the rows' bytes: an .npz may hold the time at which it was written
             digest.update(b"".join(row[level].astype(np.int64).tobytes() for level in self.grids))
         return [digest.hexdigest()[:16]]

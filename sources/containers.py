@@ -9,7 +9,13 @@ _SEGMENT = 0x08538067  # the Matroska element that holds the whole movie, withou
 
 def is_cut(file: IO[bytes], kind: str, size: int) -> bool:
     """`kind` is FFmpeg's name for the container, and `size` the file's length."""
-    ends = {"avi": _avi_end, "matroska,webm": _matroska_end, "asf": _asf_end, "mpegts": _ts_end, "ogg": _ogg_end}
+    ends = {
+        "avi": _avi_end,
+        "matroska,webm": _matroska_end,
+        "asf": _asf_end,
+        "mpegts": _ts_end,
+        "ogg": _ogg_end,
+    }
     return kind in ends and ends[kind](file, size) > size
 
 
@@ -18,7 +24,10 @@ def _avi_end(file: IO[bytes], size: int) -> int:
     while end + 8 <= size:  # a long AVI has a chunk for each GiB
         file.seek(end)
         name, length = struct.unpack("<4sI", file.read(8))
-        if name != b"RIFF" or length in (0, 2**32 - 1):  # one that was written to a pipe states no length
+        if name != b"RIFF" or length in (
+            0,
+            2**32 - 1,
+        ):  # one that was written to a pipe states no length
             break
         end += 8 + length
     return end

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from distributed.checkpoint import staged
-from errors import UserError, blame_writing
+from errors import UserError, as_write_error
 
 FORMAT = 1
-_LSUN_KEY = re.compile(rb"[0-9a-f]{32,}(\.\w+)?")  # a hash of the picture
+_LSUN_KEY = re.compile(rb"[0-9a-f]{32,}(\.\w+)?")  # a hash of the image
 
 # lmdb refuses a second open of one path in a process, also after a fork, so readers share one handle for each file.
 _handles: dict[tuple[int, int], Any] = {}
@@ -43,16 +43,20 @@ class Reader:
             self._file = (stat.st_dev, stat.st_ino)
             handle = self._handle()
             if stat.st_size < (handle.info()["last_pgno"] + 1) * handle.stat()["psize"]:
-                raise UserError(f"{path} is cut short. Copy it again. Or: {rebuild}")  # reading on would be a SIGBUS
+                raise UserError(
+                    f"{path} is cut short. Copy it again. Or: {rebuild}"
+                )  # reading on would be a SIGBUS
             length = self.get("length")
             self.meta: dict[str, Any] = json.loads(self.get("meta") or b"{}")
             if length is None and _LSUN_KEY.fullmatch(self.key_from(b"") or b""):
                 raise UserError(
-                    f"{path} is one of LSUN's LMDBs, which are not read. Export its pictures to a folder with "
+                    f"{path} is one of LSUN's LMDBs, which are not read. Export its images to a folder with "
                     "LSUN's data.py, and give that folder."
                 )
             if length is None:
-                raise UserError(f"{path} is incomplete: it has no `length` key, which is written last. {rebuild}")
+                raise UserError(
+                    f"{path} is incomplete: it has no `length` key, which is written last. {rebuild}"
+                )
             self.length = int(length)
         except (lmdb.Error, OSError, ValueError) as error:
             raise UserError(f"{path} cannot be read as an LMDB ({error}). {rebuild}") from error
@@ -108,11 +112,16 @@ class Writer:
                 with self._handle.begin(write=True) as transaction:
                     transaction.cursor().putmulti(self._pending)
                 self._pending, self._bytes = [], 0
-            except lmdb.MapFullError:  # a huge map from the start fails under limits on file size or address space
+            except (
+                lmdb.MapFullError
+            ):  # a huge map from the start fails under limits on file size or address space
                 self._handle.set_mapsize(2 * self._handle.info()["map_size"])
 
     def finish(self, meta: dict[str, Any]) -> None:
-        self._pending += [(b"meta", json.dumps({"format": FORMAT, **meta}).encode()), (b"length", b"%d" % self.length)]
+        self._pending += [
+            (b"meta", json.dumps({"format": FORMAT, **meta}).encode()),
+            (b"length", b"%d" % self.length),
+        ]
         self._commit()
         self._handle.sync(True)
 
@@ -121,7 +130,7 @@ class Writer:
 def new_output(path: str, flag: str) -> Iterator[Path]:
     """A hidden name for a dataset that is being written. It takes the place of nothing but an empty folder."""
     target = Path(os.path.realpath(path))
-    with blame_writing(f"{flag} {path}"):
+    with as_write_error(f"{flag} {path}"):
         if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{flag} {path} exists already. Remove it, or choose another name.")
         with staged(target) as partial:

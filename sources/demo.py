@@ -1,4 +1,4 @@
-"""Generated pictures that need no download: a coloured shape on a gradient, labelled by its shape."""
+"""Generated images that need no download: a coloured shape on a gradient, labelled by its shape."""
 
 import io
 import random
@@ -36,9 +36,15 @@ class Demo(Source):
         sky, ground, colour = (np.array([draw(), draw(), draw()]) for _ in range(3))
         column = np.linspace(20 + 110 * sky, 20 + 110 * ground, height).astype(np.uint8)
         image = Image.fromarray(column[:, None]).resize((width, height), Image.Resampling.NEAREST)
-        circle = (width * (0.3 + 0.4 * draw()), height * (0.3 + 0.4 * draw()), min(height, width) * (2 + draw()) / 9)
+        circle = (
+            width * (0.3 + 0.4 * draw()),
+            height * (0.3 + 0.4 * draw()),
+            min(height, width) * (2 + draw()) / 9,
+        )
         fill = tuple(int(255 * part / colour.max()) for part in colour)
-        ImageDraw.Draw(image).regular_polygon(circle, (40, 4, 3)[self.label(index)], 360 * draw(), fill)
+        ImageDraw.Draw(image).regular_polygon(
+            circle, (40, 4, 3)[self.label(index)], 360 * draw(), fill
+        )
         file = io.BytesIO()
         image.reduce(2).save(file, "PPM")
         return file.getvalue()
@@ -51,24 +57,27 @@ class Demo(Source):
 
 
 class DemoCodes(Dataset[tuple[Tensor, Tensor, Tensor]]):
-    """Codes that need no VQ-VAE: the demo's pictures at 4 and 8 pixels, with two bits for each colour."""
+    """Codes that need no VQ-VAE: the demo's images at 4 and 8 pixels, with two bits for each colour."""
 
     n_embed, tokenizer, uniform = 64, None, True
 
     def __init__(self, labels: bool | None) -> None:
-        self._pictures, self.grids = Demo((8, 8)), {"top": (4, 4), "bottom": (8, 8)}
+        self._images, self.grids = Demo((8, 8)), {"top": (4, 4), "bottom": (8, 8)}
         self.classes = list(Demo.classes) if labels is not False else []
 
     def __str__(self) -> str:
         return "demo"
 
     def __len__(self) -> int:
-        return len(self._pictures)
+        return len(self._images)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
-        picture = self._pictures.picture(range(len(self))[index], 3)
-        top, bottom = (torch.from_numpy(np.asarray(picture.reduce(n)) // 64 @ np.array([16, 4, 1])) for n in (2, 1))
-        return top, bottom, torch.tensor(self._pictures.label(index) if self.classes else 0)
+        image = self._images.image(range(len(self))[index], 3)
+        top, bottom = (
+            torch.from_numpy(np.asarray(image.reduce(n)) // 64 @ np.array([16, 4, 1]))
+            for n in (2, 1)
+        )
+        return top, bottom, torch.tensor(self._images.label(index) if self.classes else 0)
 
     def fingerprint(self) -> str:
         return "demo"

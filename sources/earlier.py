@@ -18,20 +18,37 @@ from typing import IO, Any
 import media
 from errors import UserError
 from runtime.console import counted
-from runtime.work import spread
+from runtime.evaluation import spread
 
-from .movie import open_movie
+from .pyav_reader import open_movie
 from .tree import common_folder, is_hidden, is_visible, path_order, portable
-from .video import MOVIES, Opener, back_off, reasons
-from .videos import probe_video
+from .video_index import probe_video
+from .video_reader import MOVIES, Opener, back_off, reasons
 
-_MOVIES = (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv")
+_MOVIES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".3gp",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".mts",
+    ".flv",
+    ".wmv",
+)
 
 
 def earlier_fingerprints(path: str, stills: bool | None = None) -> list[str]:
-    """For a folder, a zip or one file: as pictures, or as videos if `stills` is given. Empty if it was refused."""
-    with suppress(ValueError, LookupError, TypeError, OSError, RecursionError, UserError), _files(path) as found:
-        return [_pictures(*found) if stills is None else _videos(*found, stills)]
+    """For a folder, a zip or one file: as images, or as videos if `stills` is given. Empty if it was refused."""
+    with (
+        suppress(ValueError, LookupError, TypeError, OSError, RecursionError, UserError),
+        _files(path) as found,
+    ):
+        return [_images(*found) if stills is None else _videos(*found, stills)]
     return []
 
 
@@ -42,7 +59,7 @@ def _files(path: str) -> Iterator[tuple[list[str], Opener]]:
 
     if os.path.isdir(path):
         yield list(_walk(path, "", (), Counter())), opener
-    elif media.is_picture(path) or path.lower().endswith(MOVIES):
+    elif media.is_image(path) or path.lower().endswith(MOVIES):
         yield [os.path.basename(path)], opener
     else:
         with zipfile.ZipFile(path) as archive:
@@ -57,30 +74,39 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...], visits: Counter[str]
             raise ValueError("that release would not have come to an end")
         for entry in [entry for entry in os.scandir(real) if not is_hidden(entry.name)]:
             name = prefix + entry.name
-            yield from _walk(entry.path, f"{name}/", (*above, real), visits) if entry.is_dir() else [name]
+            yield from (
+                _walk(entry.path, f"{name}/", (*above, real), visits) if entry.is_dir() else [name]
+            )
 
 
 def _digest(text: str, files: list[str], opener: Opener, length: int) -> str:
     digest = hashlib.sha256(text.encode(errors="surrogateescape"))
     for index in spread(len(files), 16):
         with suppress(ValueError), reasons(), opener(files[index]) as stream:
-            if length > 0 or stream.seek(0, os.SEEK_END) <= 2**30:  # a larger picture was not read
+            if length > 0 or stream.seek(0, os.SEEK_END) <= 2**30:  # a larger image was not read
                 stream.seek(0)
                 digest.update(stream.read(length))
     return digest.hexdigest()[:16]
 
 
-def _pictures(files: list[str], opener: Opener) -> str:
+def _images(files: list[str], opener: Opener) -> str:
     files = sorted(files, key=path_order)
-    pictures = list(filter(media.is_picture, files))
-    names = list(map(portable, pictures))
+    images = list(filter(media.is_image, files))
+    names = list(map(portable, images))
     root = common_folder(names)
     below = [name[len(root) :] for name in names]
-    labels: list[Any] = [name.partition("/")[0] for name in below] if all("/" in name for name in below) else []
-    for table in sorted((file for file in files if posixpath.basename(portable(file)) == "dataset.json"), key=len):
+    labels: list[Any] = (
+        [name.partition("/")[0] for name in below] if all("/" in name for name in below) else []
+    )
+    for table in sorted(
+        (file for file in files if posixpath.basename(portable(file)) == "dataset.json"), key=len
+    ):
         if root.startswith(folder := portable(table).removesuffix("dataset.json")):
             with reasons(), opener(table) as stream:
-                rows = {folder + portable(name): label for name, label in json.load(stream)["labels"] or []}
+                rows = {
+                    folder + portable(name): label
+                    for name, label in json.load(stream)["labels"] or []
+                }
             labels = [rows[name] for name in names] if rows.keys() >= set(names) else []
             if not any(isinstance(x, str) and not x.isdecimal() for x in labels):
                 labels = [list(map(float, x)) if isinstance(x, list) else int(x) for x in labels]
@@ -88,12 +114,14 @@ def _pictures(files: list[str], opener: Opener) -> str:
     if labels and isinstance(labels[0], str):
         numbers = {word: number for number, word in enumerate(sorted(set(labels)))}
         labels = [numbers[word] for word in labels]
-    return _digest("\n".join(below) + repr(labels), pictures, opener, -1)
+    return _digest("\n".join(below) + repr(labels), images, opener, -1)
 
 
 def _videos(files: list[str], opener: Opener, stills: bool) -> str:
     def natural(name: str) -> tuple[list[Any], str]:
-        return [int(x) if n % 2 else x for n, x in enumerate(re.split(r"([0-9]+)", path_order(name)))], name
+        return [
+            int(x) if n % 2 else x for n, x in enumerate(re.split(r"([0-9]+)", path_order(name)))
+        ], name
 
     files, lengths, moving, folders = sorted(files, key=natural), [], [], defaultdict(list)
     movies = {os.path.splitext(file)[0] for file in files if file.lower().endswith(_MOVIES)}
@@ -102,15 +130,23 @@ def _videos(files: list[str], opener: Opener, stills: bool) -> str:
             warnings.simplefilter("ignore")
             if file.lower().endswith((*_MOVIES, ".gif", ".webp")):
                 is_movie = file.lower().endswith(_MOVIES)
-                length = _length(file, opener) if is_movie else getattr(probe_video(file, opener), "length", 1)
+                length = (
+                    _length(file, opener)
+                    if is_movie
+                    else getattr(probe_video(file, opener), "length", 1)
+                )
                 moving.append(file)
                 if is_movie or length > 1:
                     lengths.append(length)
                     continue
-            if media.is_picture(file) and os.path.splitext(file)[0] not in movies:
-                folders[portable(file) if stills else posixpath.dirname(portable(file))].append(file)
+            if media.is_image(file) and os.path.splitext(file)[0] not in movies:
+                folders[portable(file) if stills else posixpath.dirname(portable(file))].append(
+                    file
+                )
     frames = [file for folder in folders.values() for file in folder]
-    return _digest(repr(sorted([*lengths, *map(len, folders.values())])), moving + frames, opener, 2**16)
+    return _digest(
+        repr(sorted([*lengths, *map(len, folders.values())])), moving + frames, opener, 2**16
+    )
 
 
 def _length(file: str, opener: Opener) -> int:
@@ -120,7 +156,9 @@ def _length(file: str, opener: Opener) -> int:
             float(1 / ((stream.average_rate or stream.guessed_rate) * stream.time_base)),
             stream.start_time or 0,
         )
-        promised = round((stream.duration or (container.duration or 0) / 1e6 / stream.time_base) / ticks)
+        promised = round(
+            (stream.duration or (container.duration or 0) / 1e6 / stream.time_base) / ticks
+        )
         for start in back_off(promised):
             container.seek(origin + round(start * ticks), stream=stream)
             packets = (x for x in container.demux(stream) if x.size and not x.is_discard)

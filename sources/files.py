@@ -1,4 +1,4 @@
-"""Pictures in a folder or a zip, at any depth."""
+"""Images in a folder or a zip, at any depth."""
 
 import os
 from collections import Counter
@@ -14,22 +14,30 @@ from .tree import Names, Tree, is_table, path_order, portable
 
 class Files(Source):
     def __init__(self, path: str, need_labels: bool | None, held_out: str | None = None) -> None:
-        self.path, single = path, media.is_picture(path) and not os.path.isdir(path)
+        self.path, single = path, media.is_image(path) and not os.path.isdir(path)
         self._tree = Tree(
-            path, single, "is not a zip, or is cut short. Give a folder of pictures, a zip or an LMDB's folder."
+            path,
+            single,
+            "is not a zip, or is cut short. Give a folder of images, a zip or an LMDB's folder.",
         )
-        leave_out(self._tree, held_out, media.is_picture)
-        files = sorted(sorted(self._tree.files), key=path_order)  # two spellings of one name keep their order too
-        self._files = Names(filter(media.is_picture, files))
-        others = [file for file in files if not (media.is_picture(file) or is_table(file))]
+        leave_out(self._tree, held_out, media.is_image)
+        files = sorted(
+            sorted(self._tree.files), key=path_order
+        )  # two spellings of one name keep their order too
+        self._files = Names(filter(media.is_image, files))
+        others = [file for file in files if not (media.is_image(file) or is_table(file))]
         kinds = Counter(os.path.splitext(file)[1].lower() or "no extension" for file in others)
         strays = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common(4))
         if not self._files:
             found = f"only other files ({strays})" if strays else "it is empty"
-            raise UserError(f"{path} holds no pictures: {found}. Give a folder or zip with PNG, JPEG or the like.")
+            raise UserError(
+                f"{path} holds no images: {found}. Give a folder or zip with PNG, JPEG or the like."
+            )
         self._labels = Labels(self._tree, [portable(file) for file in self._files], need_labels)
         self.classes = self._labels.classes
-        self.notes = [f"{path}: passing over files that are not pictures ({strays})"] if strays else []
+        self.notes = (
+            [f"{path}: passing over files that are not images ({strays})"] if strays else []
+        )
         self.notes += [*self._tree.notes, *self._labels.notes]
 
     def __len__(self) -> int:

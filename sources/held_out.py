@@ -11,14 +11,23 @@ from .tree import Names, Tree, walk
 
 def leave_out(tree: Tree, held_out: str | None, is_sample: Callable[[str], bool]) -> None:
     """Take from `tree` every file that `held_out` has too, as if it had never been there. DATA itself is allowed."""
-    if not held_out or held_out == "demo" or not os.path.exists(held_out) or os.path.samefile(tree.path, held_out):
+    if (
+        not held_out
+        or held_out == "demo"
+        or not os.path.exists(held_out)
+        or os.path.samefile(tree.path, held_out)
+    ):
         return
     try:
         shared = _shared(tree.path, held_out)
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
     # Both sets may use one dataset.json.
-    kept = [file for file in tree.files if file not in shared or os.path.basename(file) == "dataset.json"]
+    kept = [
+        file
+        for file in tree.files
+        if file not in shared or os.path.basename(file) == "dataset.json"
+    ]
     count = sum(map(is_sample, tree.files)) - sum(map(is_sample, kept))
     if count and not any(map(is_sample, kept)):
         raise UserError(
@@ -28,7 +37,9 @@ def leave_out(tree: Tree, held_out: str | None, is_sample: Callable[[str], bool]
     tree.files = Names(kept)
     if count:
         files = "1 file is" if count == 1 else f"{count:,} files are"
-        tree.notes.append(f"{tree.path}: {files} left out of training, since --val {held_out} has the same")
+        tree.notes.append(
+            f"{tree.path}: {files} left out of training, since --val {held_out} has the same"
+        )
 
 
 def _shared(path: str, other: str) -> set[str]:

@@ -17,7 +17,9 @@ from .tree import Tree, common_folder, is_table, portable
 _MAX_CLASSES = 1_000_000
 _MANY = 2**16  # more classes than this are IDs with gaps
 _FORM = '{"labels": [["cat/1.png", 0], ["dog/2.png", 1]]}'
-_ROWS = re.compile(r"""labels["']?\s*:\s*\[\s*[\[(]""")  # how a table begins, even one with a mistake
+_ROWS = re.compile(
+    r"""labels["']?\s*:\s*\[\s*[\[(]"""
+)  # how a table begins, even one with a mistake
 
 
 class _Unrelated(UserError):
@@ -38,13 +40,21 @@ class _Numbers(Sequence[str]):
         return len(self._range)
 
     def __getitem__(self, index: Any) -> Any:
-        return list(map(str, self._range[index])) if isinstance(index, slice) else str(self._range[index])
+        return (
+            list(map(str, self._range[index]))
+            if isinstance(index, slice)
+            else str(self._range[index])
+        )
 
     def __iter__(self) -> Iterator[str]:
         return map(str, self._range)
 
     def __eq__(self, other: Any) -> bool:
-        return isinstance(other, Sequence) and len(other) == len(self) and all(a == b for a, b in zip(self, other))
+        return (
+            isinstance(other, Sequence)
+            and len(other) == len(self)
+            and all(a == b for a, b in zip(self, other))
+        )
 
 
 def class_numbers(count: int) -> Sequence[str]:
@@ -74,10 +84,15 @@ class Labels:
     an error only if the file is meant as a table of labels; with `gaps`, not even if that table misses a sample.
     """
 
-    def __init__(self, tree: Tree, names: list[str], needed: bool | None, gaps: bool = False) -> None:
+    def __init__(
+        self, tree: Tree, names: list[str], needed: bool | None, gaps: bool = False
+    ) -> None:
         self.root, self.notes = common_folder(names), list[str]()
         tables = sorted(filter(is_table, tree.files), key=len)
-        table = next((t for t in tables if self.root.startswith(portable(t).removesuffix("dataset.json"))), None)
+        table = next(
+            (t for t in tables if self.root.startswith(portable(t).removesuffix("dataset.json"))),
+            None,
+        )
         found: tuple[list[Any], Sequence[str]] | None = None
         try:
             found = _from_table(tree, table, names) if table else None
@@ -107,8 +122,12 @@ def _number(words: list[str], order: list[str] | None = None) -> tuple[list[int]
 
 
 def _from_folders(names: list[str]) -> tuple[list[Any], Sequence[str]]:
-    """The labels and class names, if every picture lies in a folder."""
-    return _number([name.partition("/")[0] for name in names]) if all("/" in name for name in names) else ([], [])
+    """The labels and class names, if every image lies in a folder."""
+    return (
+        _number([name.partition("/")[0] for name in names])
+        if all("/" in name for name in names)
+        else ([], [])
+    )
 
 
 def _from_table(tree: Tree, table: str, names: list[str]) -> tuple[list[Any], Sequence[str]]:
@@ -116,11 +135,15 @@ def _from_table(tree: Tree, table: str, names: list[str]) -> tuple[list[Any], Se
     try:
         text = tree.read(table)
     except ValueError as error:
-        raise UserError(f"cannot read {where}: {error}. Replace it, or remove it and use class folders.") from error
+        raise UserError(
+            f"cannot read {where}: {error}. Replace it, or remove it and use class folders."
+        ) from error
     try:
         return _from_json(text, [name[start:] for name in names], where)
     except MemoryError as error:
-        raise UserError(f"{where} does not fit into memory. Remove it, and use class folders.") from error
+        raise UserError(
+            f"{where} does not fit into memory. Remove it, and use class folders."
+        ) from error
     except UserError as error:
         if _ROWS.search(text.decode(json.detect_encoding(text), "replace")):
             raise
@@ -138,36 +161,56 @@ def _from_json(text: bytes, names: list[str], where: str) -> tuple[list[Any], Se
             "with no comments and no comma before ] or }."
         ) from error
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{where} is not JSON in UTF-8 ({error}). Save it again as UTF-8.") from error
+        raise UserError(
+            f"{where} is not JSON in UTF-8 ({error}). Save it again as UTF-8."
+        ) from error
 
     rows = document.get("labels", False) if isinstance(document, dict) else False
     if rows is None:
         return [], []
     if not isinstance(rows, list):
-        raise UserError(f'{where} has no list under "labels". Write it as {_FORM}, with null for no labels.')
+        raise UserError(
+            f'{where} has no list under "labels". Write it as {_FORM}, with null for no labels.'
+        )
     table: dict[str, Any] = {}
     for row in rows:
-        if not (isinstance(row, list) and len(row) == 2 and isinstance(row[0], str) and _kind(row[1])):
-            raise UserError(f"{where}: {row!r:.80} is not a file name and a class from 0 up. Write it as {_FORM}.")
+        if not (
+            isinstance(row, list) and len(row) == 2 and isinstance(row[0], str) and _kind(row[1])
+        ):
+            raise UserError(
+                f"{where}: {row!r:.80} is not a file name and a class from 0 up. Write it as {_FORM}."
+            )
         if _kind(row[1]) != _kind(rows[0][1]):
-            raise UserError(f"{where}: {row[0]} has {_kind(row[1])}, but {rows[0][0]} has {_kind(rows[0][1])}.")
+            raise UserError(
+                f"{where}: {row[0]} has {_kind(row[1])}, but {rows[0][0]} has {_kind(rows[0][1])}."
+            )
         label = unicodedata.normalize("NFC", row[1]) if isinstance(row[1], str) else row[1]
         if table.setdefault(portable(row[0]), label) != label:
             raise UserError(f"{where} gives {row[0]} two different labels. Keep one.")
 
     if missing := [name for name in names if name not in table]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise _Incomplete(f"{where} has no label for {missing[0]}{more}. Add it there, or remove the picture.")
+        raise _Incomplete(
+            f"{where} has no label for {missing[0]}{more}. Add it there, or remove the image."
+        )
     labels = [table[name] for name in names]
     if isinstance(labels[0], list):
         return [[float(x) for x in label] for label in labels], class_numbers(len(labels[0]))
-    if isinstance(labels[0], str) and not all(label.isdecimal() and len(label) < 100 for label in labels):
+    if isinstance(labels[0], str) and not all(
+        label.isdecimal() and len(label) < 100 for label in labels
+    ):
         return _number(labels)
     labels = [int(label) for label in labels]
     if max(labels) >= _MAX_CLASSES:
-        raise UserError(f"{where} has the class {max(labels)}. Number the classes from 0 up, or give them names.")
+        raise UserError(
+            f"{where} has the class {max(labels)}. Number the classes from 0 up, or give them names."
+        )
     named = document.get("class_names")
-    if isinstance(named, list) and len(named) > max(labels) and all(isinstance(name, str) for name in named):
+    if (
+        isinstance(named, list)
+        and len(named) > max(labels)
+        and all(isinstance(name, str) for name in named)
+    ):
         return _number([named[label] for label in labels], named)
     return labels, class_numbers(max(labels) + 1)
 

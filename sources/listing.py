@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from runtime.work import spread
+from runtime.evaluation import spread
 
 from .tree import common_folder
 
@@ -32,7 +32,9 @@ class Listing(NamedTuple):
         return zlib.compress(json.dumps(self).encode())
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps([list(self.places(True)), self.facts, self.digests]).encode()).hexdigest()[:16]
+        return hashlib.sha256(
+            json.dumps([list(self.places(True)), self.facts, self.digests]).encode()
+        ).hexdigest()[:16]
 
     def places(self, strip: bool) -> dict[str, int]:
         """Each name's index. A zip of a folder has that folder's name before everything, which `strip` removes."""
@@ -45,7 +47,9 @@ class Listing(NamedTuple):
             before = Listing(*json.loads(zlib.decompress(packed)))
         except (zlib.error, ValueError, TypeError):
             return None
-        pairs = [(before.places(old), self.places(new)) for old in (False, True) for new in (False, True)]
+        pairs = [
+            (before.places(old), self.places(new)) for old in (False, True) for new in (False, True)
+        ]
         then, now = min(pairs, key=lambda pair: len(pair[0].keys() ^ pair[1].keys()))
         gone = [before.names[index] for name, index in then.items() if name not in now]
         added = [self.names[index] for name, index in now.items() if name not in then]
@@ -65,4 +69,8 @@ class Listing(NamedTuple):
                 return f"{self.names[index]} has changed"
         if changed := sorted(before.facts.keys() ^ self.facts.keys()):
             return f"{self.names[0]} {'now has a' if changed[0] in self.facts else 'no longer has a'} {changed[0]}"
-        return None if len(before.names) == len(self.names) else "the number of samples with one name has changed"
+        return (
+            None
+            if len(before.names) == len(self.names)
+            else "the number of samples with one name has changed"
+        )

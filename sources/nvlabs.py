@@ -1,4 +1,4 @@
-"""Writes pictures as NVlabs' training reads them: numbered PNGs and a dataset.json, in a zip or a folder."""
+"""Writes images as NVlabs' training reads them: numbered PNGs and a dataset.json, in a zip or a folder."""
 
 import json
 import zipfile
@@ -11,7 +11,9 @@ from .labels import class_numbers
 
 
 @contextmanager
-def writing_pngs(path: str, as_zip: bool, classes: Sequence[str]) -> Iterator[Callable[[int, bytes, Label], None]]:
+def writing_pngs(
+    path: str, as_zip: bool, classes: Sequence[str]
+) -> Iterator[Callable[[int, bytes, Label], None]]:
     """Gives a function that stores a PNG with its label, under its index in the source."""
     with new_output(path, "--out") as partial, ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(partial, "w")) if as_zip else None
@@ -19,7 +21,9 @@ def writing_pngs(path: str, as_zip: bool, classes: Sequence[str]) -> Iterator[Ca
 
         def write(name: str, data: bytes) -> None:
             if archive:
-                member = zipfile.ZipInfo(name)  # with a fixed date, so that the same data gives the same zip
+                member = zipfile.ZipInfo(
+                    name
+                )  # with a fixed date, so that the same data gives the same zip
                 member.external_attr = 0o100644 << 16
                 archive.writestr(member, data)
             else:
@@ -31,5 +35,9 @@ def writing_pngs(path: str, as_zip: bool, classes: Sequence[str]) -> Iterator[Ca
             write(name, png)
 
         yield add
-        named = {"class_names": list(classes)} if classes and classes != class_numbers(len(classes)) else {}
+        named = (
+            {"class_names": list(classes)}
+            if classes and classes != class_numbers(len(classes))
+            else {}
+        )
         write("dataset.json", json.dumps({"labels": rows if classes else None, **named}).encode())

@@ -1,9 +1,9 @@
-"""The stores whose pictures are no files of their own: LMDBs, and the CIFAR and MNIST archives."""
+"""The stores whose images are no files of their own: LMDBs, and the CIFAR and MNIST archives."""
 
 from .archives import Archive, is_archive
 from .base import Source
 from .database import is_lmdb
-from .picture_lmdb import PictureLMDB
+from .image_lmdb import ImageLMDB
 
 
 def is_packed(path: str) -> bool:
@@ -11,4 +11,4 @@ def is_packed(path: str) -> bool:
 
 
 def open_packed(path: str, size: tuple[int, int] | None, need_labels: bool | None) -> Source:
-    return PictureLMDB(path, size) if is_lmdb(path) else Archive(path, need_labels)
+    return ImageLMDB(path, size) if is_lmdb(path) else Archive(path, need_labels)

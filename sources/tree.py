@@ -19,11 +19,22 @@ import numpy as np
 import media
 from errors import UserError
 
-_PICTURE_BYTES = 2**30  # more than any picture within Pillow's limit; a file is read whole before that is checked
+_IMAGE_BYTES = (
+    2**30
+)  # more than any image within Pillow's limit; a file is read whole before that is checked
 _TABLE_BYTES = 2**27  # four million of NVlabs' rows, which take several times that to parse
 _UTF8 = 0x800  # among a member's flags
-_MEMBER_FIELDS = ("header_offset", "compress_type", "compress_size", "file_size", "CRC", "flag_bits")
-_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of two fields that lie before the data
+_MEMBER_FIELDS = (
+    "header_offset",
+    "compress_type",
+    "compress_size",
+    "file_size",
+    "CRC",
+    "flag_bits",
+)
+_LOCAL_HEADER = struct.Struct(
+    "<26xHH"
+)  # it ends with the lengths of two fields that lie before the data
 
 
 class Names(Sequence[str]):
@@ -92,8 +103,12 @@ def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.D
             continue
         seen.add(real)
         for entry in [entry for entry in os.scandir(real) if not is_hidden(entry.name)]:
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # the latter fails on a loop
-                heapq.heappush(waiting, (links + entry.is_symlink(), f"{prefix}{entry.name}/", entry.path))
+            if (
+                os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            ):  # the latter fails on a loop
+                heapq.heappush(
+                    waiting, (links + entry.is_symlink(), f"{prefix}{entry.name}/", entry.path)
+                )
             else:
                 yield prefix + entry.name, entry
 
@@ -115,15 +130,25 @@ class _Zip:
     def __init__(self, path: str) -> None:
         self._path = path
         with zipfile.ZipFile(path) as archive:
-            listed = [(_member_name(member), member) for member in archive.infolist() if is_visible(member.filename)]
+            listed = [
+                (_member_name(member), member)
+                for member in archive.infolist()
+                if is_visible(member.filename)
+            ]
         members = dict(listed)
-        self.repeats = [name for name, count in Counter(name for name, _ in listed).items() if count > 1]
+        self.repeats = [
+            name for name, count in Counter(name for name, _ in listed).items() if count > 1
+        ]
         self.files = Names(sorted(members))
-        self._members = np.array([*map(attrgetter(*_MEMBER_FIELDS), map(members.get, self.files))], np.int64)
+        self._members = np.array(
+            [*map(attrgetter(*_MEMBER_FIELDS), map(members.get, self.files))], np.int64
+        )
 
     def member(self, file: str) -> zipfile.ZipInfo:
         member = zipfile.ZipInfo(file)
-        for field, value in zip(_MEMBER_FIELDS, self._members[bisect.bisect_left(self.files, file)].tolist()):
+        for field, value in zip(
+            _MEMBER_FIELDS, self._members[bisect.bisect_left(self.files, file)].tolist()
+        ):
             setattr(member, field, value)
         return member
 
@@ -133,8 +158,15 @@ class _Zip:
         with ExitStack() as on_failure:
             stream = on_failure.enter_context(open(self._path, "rb"))
             stream.seek(member.header_offset)
-            stream.seek(sum(_LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size))), 1)
-            unpacked = zipfile.ZipExtFile(stream, "r", member, close_fileobj=True)  # it checks the CRC
+            stream.seek(
+                sum(
+                    _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size))
+                ),
+                1,
+            )
+            unpacked = zipfile.ZipExtFile(
+                stream, "r", member, close_fileobj=True
+            )  # it checks the CRC
             on_failure.pop_all()
         return unpacked  # type: ignore[return-value]
 
@@ -157,7 +189,9 @@ class Tree:
         except OSError as error:
             raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
         if links:
-            self.notes.append(f"{path}: passing over links to folders that are read already ({_and_more(links)})")
+            self.notes.append(
+                f"{path}: passing over links to folders that are read already ({_and_more(links)})"
+            )
         if self._zip and self._zip.repeats:
             self.notes.append(
                 f"{path} has several files under one name ({_and_more(self._zip.repeats)}), of which only the last is "
@@ -165,13 +199,20 @@ class Tree:
             )
 
     def open(self, file: str) -> IO[bytes]:
-        """A picture or a dataset.json that is past its limit, unpacked, is a ValueError."""
-        path, member = os.path.join(self._folder, file), self._zip.member(file) if self._zip else None
+        """An image or a dataset.json that is past its limit, unpacked, is a ValueError."""
+        path, member = (
+            os.path.join(self._folder, file),
+            self._zip.member(file) if self._zip else None,
+        )
         size = member.file_size if member else os.path.getsize(path)
-        if size > _PICTURE_BYTES and media.is_picture(file):
-            raise ValueError(f"it has {size / 2**30:.1f} GiB, and the limit is {_PICTURE_BYTES >> 30}; scale it down")
+        if size > _IMAGE_BYTES and media.is_image(file):
+            raise ValueError(
+                f"it has {size / 2**30:.1f} GiB, and the limit is {_IMAGE_BYTES >> 30}; scale it down"
+            )
         if size > _TABLE_BYTES and is_table(file):
-            raise ValueError(f"it has {size / 2**20:,.0f} MiB, and the limit is {_TABLE_BYTES >> 20} MiB")
+            raise ValueError(
+                f"it has {size / 2**20:,.0f} MiB, and the limit is {_TABLE_BYTES >> 20} MiB"
+            )
         return self._zip.open(member) if self._zip and member else open(path, "rb")
 
     def read(self, file: str, limit: int = -1) -> bytes:
@@ -182,4 +223,6 @@ class Tree:
         except MemoryError:
             raise
         except Exception as error:  # each of a zip's ways of packing has its own kind
-            raise ValueError(getattr(error, "strerror", None) or str(error) or "it is cut short") from error
+            raise ValueError(
+                getattr(error, "strerror", None) or str(error) or "it is cut short"
+            ) from error

@@ -14,10 +14,10 @@ RELEASE = "15fae97"
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder with upstream's golden files (`upstream/`) and real pictures (`data/`)."""
+    """The folder with upstream's golden files (`upstream/`) and real images (`data/`)."""
     folder = os.environ.get("LOCKSTEP_TEST_DATA")
     if not folder or not Path(folder, "upstream").is_dir():
-        pytest.skip("LOCKSTEP_TEST_DATA does not name the folder of golden files and real pictures")
+        pytest.skip("LOCKSTEP_TEST_DATA does not name the folder of golden files and real images")
     return Path(folder).resolve()
 
 
@@ -54,7 +54,7 @@ def jobs(zygote, tmp_path, tmp_path_factory):
 
 
 @pytest.fixture
-def pictures(tmp_path):
+def write_images(tmp_path):
     """Writes random PNGs under `tmp_path`, and returns their folder."""
 
     def write(folder="data", names=6, size=(16, 16), seed=0):

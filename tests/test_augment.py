@@ -34,7 +34,7 @@ def deterministic(on=True):
 
 
 def transform(pipe, images, **values):
-    """Apply the named parameters to every picture, and leave the pipe's others at rest."""
+    """Apply the named parameters to every image, and leave the pipe's others at rest."""
     params = _draw(_PIPES[pipe], images, 0.0)
     for name, value in values.items():
         params[name][:] = torch.as_tensor(value, dtype=images.dtype)
@@ -42,7 +42,7 @@ def transform(pipe, images, **values):
 
 
 def r1_gradients(augment, images, p):
-    """The gradient of a toy discriminator at the pictures, and that of its R1 penalty at its weight."""
+    """The gradient of a toy discriminator at the images, and that of its R1 penalty at its weight."""
     images = images.detach().requires_grad_()
     weight = images.new_ones(images.shape[1:]).requires_grad_()
     (grad,) = torch.autograd.grad((augment(images, p) * weight).tanh().sum(), images, create_graph=True)
@@ -112,7 +112,7 @@ def test_a_shift_uncovers_mirror_images_however_far_it_goes(right, down):
     assert_close(transform("geom", images, xfrac=[right / 12, down / 8]), expected, atol=1e-6, rtol=0)
 
 
-def test_order_of_geometry_on_a_wide_picture():
+def test_order_of_geometry_on_a_wide_image():
     """A blob's centre moves as the paper's matrices say; in pixels from the centre, with y pointing down."""
     y, x = torch.meshgrid(torch.arange(64) - 31.5, torch.arange(96) - 47.5, indexing="ij")
     blob = torch.exp(-((x - 5) ** 2 + (y + 3) ** 2) / 8)[None, None]
@@ -129,14 +129,14 @@ def test_order_of_geometry_on_a_wide_picture():
 
 
 @pytest.mark.parametrize("pipe", _PIPES)
-def test_each_picture_gets_its_own_parameters(pipe):
+def test_each_image_gets_its_own_parameters(pipe):
     images = torch.randn(3, 3, 8, 8)
     params = _draw(_PIPES[pipe], images, 1.0)
     alone = [Augment(pipe)._transform(images[[i]], {k: v[[i]] for k, v in params.items()}) for i in range(3)]
     assert_close(Augment(pipe)._transform(images, params), torch.cat(alone), atol=1e-4, rtol=0)
 
 
-def test_alpha_moves_with_the_picture_and_keeps_its_values():
+def test_alpha_moves_with_the_image_and_keeps_its_values():
     images = torch.randn(4, 4, 8, 8)
     params = _draw(_PIPES["bgc"], images, 1.0)
     result = Augment("bgc")._transform(images, params)
@@ -319,7 +319,7 @@ def test_mistakes_are_explained():
 # The adaptive p
 
 
-def test_p_moves_by_the_pictures_seen_in_the_direction_of_their_mean_sign():
+def test_p_moves_by_the_images_seen_in_the_direction_of_their_mean_sign():
     ada, history = AdaptiveP(0.5, length=1000, every=2), []
     # r_t is 0.8, 0.4, exactly the target, and undefined.
     for sign_sum, count in (2, 10), (30, 30), (10, 10), (-2, 10), (24, 30), (0, 10), (0, 0), (0, 0):

@@ -108,7 +108,7 @@ def test_full_range_movies_keep_their_levels(tmp_path):
     assert numbers(Clips(path, (8, 8), frames=9)[0]) == list(range(9))
 
 
-def test_a_folder_is_one_video_or_with_one_frame_a_sample_for_each_picture(tmp_path):
+def test_a_folder_is_one_video_or_with_one_frame_a_sample_for_each_image(tmp_path):
     write_frames(tmp_path / "data" / "take10", counting(12))
     write_frames(tmp_path / "data" / "take2", counting(12))
     archive = shutil.make_archive(tmp_path / "data", "zip", tmp_path / "data")
@@ -207,7 +207,7 @@ def test_ranks_share_a_scan_of_headers_that_outlasts_the_timeout(jobs):
     script = """
         import threading, time, distributed as dist
         from clips import Clips
-        from sources import videos
+        from sources import video_index as videos
 
         probe, one_at_a_time, opened = videos._probe, threading.Lock(), []
 

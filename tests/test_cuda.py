@@ -24,8 +24,8 @@ def reports(result):
 @pytest.mark.parametrize(
     ("models", "amp"), [(["vqvae", "gan", "magvit"], "fp16"), (["transformer", "pixelsnail"], "bf16")]
 )
-def test_each_script_runs_on_two_gpus_and_a_rank_keeps_to_its_own(jobs, pictures, stand_in, models, amp):
-    pictures(names=[f"{('circle', 'square')[n % 2]}/{n}.png" for n in range(4)])
+def test_each_script_runs_on_two_gpus_and_a_rank_keeps_to_its_own(jobs, write_images, stand_in, models, amp):
+    write_images(names=[f"{('circle', 'square')[n % 2]}/{n}.png" for n in range(4)])
     write_codes(jobs.cwd / "codes")
     tour, runs = [["extract_code.py", "--ckpt", VQVAE, "data", "--name lmdb --workers 0", "then"]], {}
     for model in models:

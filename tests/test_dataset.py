@@ -21,7 +21,7 @@ from errors import UnreadableError, UserError
 from runtime.loader import Reader, in_workers
 from sources.codes import code_row
 from sources.database import writing
-from training.plan import Plan, errands
+from training.plan import Plan, batch_indices
 
 CLASSES = ["cat/1.png", "cat/deep/2.PNG", "dog/1.png"]
 
@@ -45,8 +45,8 @@ def test_upstreams_datasets(shared):
         Pictures(folder / "images_lmdb", (64, 64))
 
 
-def test_a_folder_and_its_zips_are_the_same_data(pictures, tmp_path):
-    folder = pictures(names=[*CLASSES, ".hidden/3.png", "cat/._1.png", "__MACOSX/cat/1.png"])
+def test_a_folder_and_its_zips_are_the_same_data(write_images, tmp_path):
+    folder = write_images(names=[*CLASSES, ".hidden/3.png", "cat/._1.png", "__MACOSX/cat/1.png"])
     (folder / "Thumbs.db").write_text("stray")
     (folder / "dog/loop").symlink_to(folder)
     with zipfile.ZipFile(tmp_path / "windows.zip", "w") as archive:
@@ -61,13 +61,13 @@ def test_a_folder_and_its_zips_are_the_same_data(pictures, tmp_path):
         assert data.classes == ["cat", "dog"] and data.fingerprint() == plain.fingerprint()
         assert torch.equal(everything(path)[0], everything(folder)[0])
         assert everything(path, labels=True)[1].tolist() == [0, 0, 1]
-    assert Pictures(pictures("other", CLASSES, seed=1), (16, 16)).fingerprint() != plain.fingerprint()
+    assert Pictures(write_images("other", CLASSES, seed=1), (16, 16)).fingerprint() != plain.fingerprint()
 
 
 @pytest.mark.parametrize("packing", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
-def test_a_zips_damaged_and_locked_members_are_named(pictures, tmp_path, packing):
+def test_a_zips_damaged_and_locked_members_are_named(write_images, tmp_path, packing):
     names = ["a.png", "b é.png", "c.png", "d.png"]
-    folder, path = pictures(names=names), tmp_path / "data.zip"
+    folder, path = write_images(names=names), tmp_path / "data.zip"
     with zipfile.ZipFile(path, "w", packing) as archive:
         for name in reversed(names):
             with archive.open(name, "w", force_zip64=True) as member:  # a longer header than the index shows
@@ -96,8 +96,8 @@ def test_a_zips_index_is_no_object_for_each_file(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_label_file_saved_on_windows(pictures, encoding):
-    folder = pictures(names=["a/cafe\u0301.png", "b/2.png"])
+def test_a_label_file_saved_on_windows(write_images, encoding):
+    folder = write_images(names=["a/cafe\u0301.png", "b/2.png"])
     text = json.dumps({"labels": [["b\\2.png", 0], ["a\\café.png", 2]]}, indent=2, ensure_ascii=False)
     (folder / "dataset.json").write_text(text, encoding=encoding, newline="\r\n")
     assert everything(folder, labels=True)[1].tolist() == [2, 0]
@@ -111,8 +111,8 @@ def test_a_label_file_saved_on_windows(pictures, encoding):
         ([[0.5, 1], [1, 0]], [[0.5, 1], [1, 0]], ["0", "1"]),
     ],
 )
-def test_kinds_of_label(pictures, values, labels, classes):
-    folder = pictures(names=2)
+def test_kinds_of_label(write_images, values, labels, classes):
+    folder = write_images(names=2)
     (folder / "dataset.json").write_text(json.dumps({"labels": list(zip(["0.png", "1.png"], values))}))
     assert everything(folder, labels=True)[1].tolist() == labels
     assert Pictures(folder, (8, 8), labels=True).classes == classes
@@ -130,15 +130,15 @@ def test_kinds_of_label(pictures, values, labels, classes):
         ('{"labels": null}', "has no labels"),
     ],
 )
-def test_bad_label_files(pictures, text, message):
-    folder = pictures(names=2)
+def test_bad_label_files(write_images, text, message):
+    folder = write_images(names=2)
     (folder / "dataset.json").write_text(text)
     with pytest.raises(UserError, match=message):
         Pictures(folder, (8, 8), labels=True)
 
 
-def test_labels_that_are_not_needed_only_get_a_notice(pictures):
-    folder = pictures(names=CLASSES)
+def test_labels_that_are_not_needed_only_get_a_notice(write_images):
+    folder = write_images(names=CLASSES)
     assert "unused" in Pictures(folder, (8, 8)).notes[0]
     (folder / "dataset.json").write_text('{"labels": [["cat/1.png", 0], ["cat/deep/2.PNG", 0]]}')
     assert "dog/1.png" in Pictures(folder, (8, 8)).notes[0]
@@ -155,8 +155,8 @@ def names(data):
 
 @pytest.mark.parametrize("by", ["folders", "table", "macOS zip"])
 @pytest.mark.parametrize("other", ["cafe\u0301", "Café", "café ", " café", "\uff43afé"])
-def test_class_names_that_look_alike(pictures, tmp_path, by, other):
-    path = pictures(names=["café/0.png", f"{other}/1.png", "tea/2.png"] if by != "table" else 3)
+def test_class_names_that_look_alike(write_images, tmp_path, by, other):
+    path = write_images(names=["café/0.png", f"{other}/1.png", "tea/2.png"] if by != "table" else 3)
     if by == "table":
         label(path, {"0.png": "café", "1.png": other, "2.png": "tea"})
     if by == "macOS zip":
@@ -179,8 +179,8 @@ def test_class_names_that_look_alike(pictures, tmp_path, by, other):
         *(b'{"a": 1}\n{"a": 2}', b"\xff\xfe\x00", b"\x89\xab", pytest.param(b"[" * 10**5, id="deep")),
     ],
 )
-def test_an_unrelated_dataset_json_stops_only_a_run_that_needs_labels(pictures, text):
-    before = Pictures(folder := pictures(names=CLASSES), (8, 8)).fingerprint()
+def test_an_unrelated_dataset_json_stops_only_a_run_that_needs_labels(write_images, text):
+    before = Pictures(folder := write_images(names=CLASSES), (8, 8)).fingerprint()
     (folder / "dataset.json").write_bytes(text)
     data = Pictures(folder, (8, 8))
     assert len(data) == 3 and "dataset.json" in data.notes[0] and data.fingerprint() == before
@@ -191,16 +191,16 @@ def test_an_unrelated_dataset_json_stops_only_a_run_that_needs_labels(pictures, 
 
 
 @pytest.mark.parametrize("rows", ['["0.png", 0],', '["0.png", -1]', f'["0.png", [{10**400}]]'], ids=range(3))
-def test_a_table_with_a_mistake_is_not_dropped_where_labels_are_kept(pictures, rows):
-    ((folder := pictures(names=1)) / "dataset.json").write_text(f'{{"labels": [{rows}]}}')
+def test_a_table_with_a_mistake_is_not_dropped_where_labels_are_kept(write_images, rows):
+    ((folder := write_images(names=1)) / "dataset.json").write_text(f'{{"labels": [{rows}]}}')
     assert "Labels are unused" in Pictures(folder, (8, 8)).notes[0]
     with pytest.raises(UserError, match=r"dataset\.json"):
         Pictures(folder, (8, 8), labels=None)
 
 
 @pytest.mark.parametrize("kind", [Pictures, lambda *given, **more: Clips(*given, frames=1, **more)])
-def test_the_classes_and_vectors_that_the_data_has(pictures, kind):
-    folder = label(pictures(names=3), {"0.png": 999_999, "1.png": 0, "2.png": 0})
+def test_the_classes_and_vectors_that_the_data_has(write_images, kind):
+    folder = label(write_images(names=3), {"0.png": 999_999, "1.png": 0, "2.png": 0})
     tracemalloc.start()
     data = kind(folder, (8, 8), labels=True)
     found = data.used_classes(), len(data.classes), data.classes[-1], data.label_vectors(2)
@@ -215,9 +215,9 @@ def test_the_classes_and_vectors_that_the_data_has(pictures, kind):
     assert (data.classes, data.used_classes()) == (list("zyxw"), [0, 2])
 
 
-def test_a_warning_when_most_pictures_are_enlarged(pictures):
-    folder = pictures(names=["a.png", "b.png"], size=(16, 32))
-    pictures(names=["c.png"], size=(64, 64))
+def test_a_warning_when_most_images_are_enlarged(write_images):
+    folder = write_images(names=["a.png", "b.png"], size=(16, 32))
+    write_images(names=["c.png"], size=(64, 64))
     (folder / "d.png").write_bytes(b"no")
     assert Pictures(folder, (16, 32)).enlarged() is None and Pictures(folder, (32, 32), crop="pad").enlarged() is None
     data = Pictures(folder, (32, 32))
@@ -230,8 +230,8 @@ def test_a_warning_when_most_pictures_are_enlarged(pictures):
         assert Pictures(folder / name, (32, 16)).enlarged() is None and Pictures(folder / name, (16, 32)).enlarged()
 
 
-def test_a_zip_with_one_name_twice(pictures, tmp_path):
-    folder = pictures(names=2)
+def test_a_zip_with_one_name_twice(write_images, tmp_path):
+    folder = write_images(names=2)
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive, pytest.warns(UserWarning, match="Duplicate"):
         for name in ("0.png", "1.png"):
             archive.write(folder / name, "a.png")
@@ -239,9 +239,9 @@ def test_a_zip_with_one_name_twice(pictures, tmp_path):
         assert len(data) == 1 and "one name (a.png)" in data.notes[0]
 
 
-def test_each_folder_is_read_once_and_by_its_own_name(pictures, tmp_path):
+def test_each_folder_is_read_once_and_by_its_own_name(write_images, tmp_path):
     files = [f"{n:02d}/a.png" for n in range(12)]
-    folder, outside = pictures(names=files), pictures("outside", ["b.png"])
+    folder, outside = write_images(names=files), write_images("outside", ["b.png"])
     for source in range(12):
         for target in range(12):
             (folder / f"{source:02d}/to{target}").symlink_to(folder / f"{target:02d}")
@@ -261,8 +261,8 @@ def test_data_that_is_a_link_to_itself(tmp_path, name):
             kind(tmp_path / name, (8, 8))
 
 
-def test_prepare_data_keeps_order_pixels_and_labels_under_a_limit_on_file_size(jobs, pictures):
-    folder = pictures(names=[f"{'ab'[n % 2]}/{n}.png" for n in range(8)], size=(256, 256))
+def test_prepare_data_keeps_order_pixels_and_labels_under_a_limit_on_file_size(jobs, write_images):
+    folder = write_images(names=[f"{'ab'[n % 2]}/{n}.png" for n in range(8)], size=(256, 256))
     (folder / "a/3broken.jpg").write_bytes(b"no")
     limit = "    __import__('resource').setrlimit(1, (10**8, 10**8))  # RLIMIT_FSIZE\n    _main()"
     script = jobs.edited("prepare_data.py", ("    _main()", limit))
@@ -282,7 +282,7 @@ def test_prepare_data_keeps_order_pixels_and_labels_under_a_limit_on_file_size(j
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 def test_an_interrupted_prepare_data_leaves_no_dataset(jobs, name):
     job = jobs.start("prepare_data.py", "demo", "--out db --size 1024 --n_worker 1")
-    wait_for(lambda: "picture/s" in job.text)
+    wait_for(lambda: "image/s" in job.text)
     os.kill(job.rank_pids[0], getattr(signal, name))
     assert all(job.wait().codes) and not (jobs.cwd / "db").exists() and "Traceback" not in job.text
     assert name == "SIGKILL" or not os.listdir(jobs.cwd)
@@ -297,15 +297,15 @@ def test_broken_lmdbs(tmp_path):
     os.truncate(tmp_path / "short/data.mdb", 16384)
     (tmp_path / "junk").mkdir()
     (tmp_path / "junk/data.mdb").write_bytes(b"junk" * 4096)
-    messages = {"incomplete": "incomplete.*prepare_data", "short": "cut short", "codes": "no pictures", "junk": "LMDB"}
+    messages = {"incomplete": "incomplete.*prepare_data", "short": "cut short", "codes": "no images", "junk": "LMDB"}
     for name, message in messages.items():
         with pytest.raises(UserError, match=message):
             Pictures(tmp_path / name, (8, 8))
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_workers_give_the_same_batches_as_none(jobs, pictures, method):
-    folder = pictures(names=CLASSES, size=(20, 30))
+def test_workers_give_the_same_batches_as_none(jobs, write_images, method):
+    folder = write_images(names=CLASSES, size=(20, 30))
     jobs.run("prepare_data.py", folder, "--out db --size 16 --n_worker 0").ok()
     (folder / "cat/broken.png").write_bytes(b"no")
     paths = [folder, shutil.make_archive(jobs.cwd / "data", "zip", folder), jobs.cwd / "db", "demo"]
@@ -329,7 +329,9 @@ def test_spawned_workers_give_the_same_clips_and_codes_as_none(tmp_path):
 
 def same_batches(data, method):
     def batches(workers):
-        with in_workers(Reader(data, replace=True), errands(len(data), 0, 0, 6, Plan(8, 4, 1), 0), workers) as loader:
+        with in_workers(
+            Reader(data, replace=True), batch_indices(len(data), 0, 0, 6, Plan(8, 4, 1), 0), workers
+        ) as loader:
             return list(loader)
 
     before = multiprocessing.get_start_method()

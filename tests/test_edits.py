@@ -296,9 +296,9 @@ def test_a_copy_of_a_network_starts_from_the_loaded_weights(jobs, flag, average)
     assert_same_bits(saved, torch.load(source)["state"]["model"])
 
 
-def test_best_starts_over_when_a_flag_of_its_measure_changes_and_only_then(jobs, pictures):
+def test_best_starts_over_when_a_flag_of_its_measure_changes_and_only_then(jobs, write_images):
     script = vqvae(jobs, ("val_loss=mse +", "val_loss=run.images + mse +"))
-    best = train(jobs, "run", "--iter 1 --val", pictures(), script=script).with_name("best.pt")
+    best = train(jobs, "run", "--iter 1 --val", write_images(), script=script).with_name("best.pt")
     assert "replaces" not in run(jobs, script, "--iter 2 --lr 0.01 --decay 0.5 --crop random").ok().text
     assert torch.load(best)["step"] == 1
     for step, flags in ((3, "--latent_weight 2"), (4, "--resample box")):

@@ -18,8 +18,8 @@ VQVAE = "--size 16 --channel 8 --n_res_channel 4 --embed_dim 4 --n_embed 16 --ba
 # Stands in for timm's import, which takes longer than these tests, and for its weights.
 SMALL_NETWORKS = """
     import runpy, sys, torch
-    from scoring.features import Distance, Features
-    from scoring import networks
+    from metrics.features import Distance, Features
+    from metrics import networks
 
     class Small(Features):
         name, resize = "small", "none"
@@ -44,7 +44,7 @@ SMALL_NETWORKS = """
 """
 
 
-def write_pictures(folder, count, start=0, size=24):
+def write_images(folder, count, start=0, size=24):
     data = Pictures("demo", (size, size))
     for index in range(start, start + count):
         media.save_image(data[index][0] / 127.5 - 1, folder / data.name(index))
@@ -70,8 +70,8 @@ def on_one_and_three_ranks(jobs, *arguments, batch=4):
     return one, settings, text
 
 
-def test_a_set_against_itself_then_another_filter_then_a_changed_picture(jobs):
-    write_pictures(jobs.cwd / "real", 40)
+def test_a_set_against_itself_then_another_filter_then_a_changed_image(jobs):
+    write_images(jobs.cwd / "real", 40)
     flags = ["real", "real", "--features none --size 16"]
     scores, settings, text = evaluate(jobs, flags)
     assert scores["fd_pixels"] < 1e-4 and scores["precision_pixels"] == scores["recall_pixels"] == 1
@@ -93,7 +93,7 @@ def test_a_set_against_itself_then_another_filter_then_a_changed_picture(jobs):
 
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(jobs):
-    flags = [write_pictures(jobs.cwd / "real", 3), write_pictures(jobs.cwd / "fake", 1, 3), "--features none"]
+    flags = [write_images(jobs.cwd / "real", 3), write_images(jobs.cwd / "fake", 1, 3), "--features none"]
     scores, _, text = evaluate(jobs, flags)
     assert set(scores.values()) == {None} and "Distances need 2" in text
     (file,) = (jobs.cwd / ".cache").iterdir()
@@ -102,8 +102,8 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(jobs):
     assert "LOCKSTEP_CACHE" in jobs.run("evaluate.py", flags, env={"LOCKSTEP_CACHE": str(file)}).ok().text
 
 
-def test_two_sets_count_each_readable_picture_once_on_any_ranks(jobs):
-    write_pictures(jobs.cwd / "real", 101), write_pictures(jobs.cwd / "fake", 23, 200)
+def test_two_sets_count_each_readable_image_once_on_any_ranks(jobs):
+    write_images(jobs.cwd / "real", 101), write_images(jobs.cwd / "fake", 23, 200)
     (jobs.cwd / "fake/cut.png").write_bytes(b"\x89PNG")
     scores, settings, text = on_one_and_three_ranks(jobs, "real", "fake", "--features small")
     assert (settings["n_real"], settings["n_sample"], settings["size"]) == (101, 23, [24, 24])
@@ -112,7 +112,7 @@ def test_two_sets_count_each_readable_picture_once_on_any_ranks(jobs):
 
 
 def test_a_vqvae_scores_alike_in_training_on_any_ranks_and_from_its_saved_reconstructions(jobs):
-    val, flags = write_pictures(jobs.cwd / "val", 5, size=16), ["demo", VQVAE, "--iter 4 --deterministic"]
+    val, flags = write_images(jobs.cwd / "val", 5, size=16), ["demo", VQVAE, "--iter 4 --deterministic"]
     run(jobs, "train_vqvae", flags, "--out plain")
     run(jobs, "train_vqvae", flags, "--out scored --val val --eval_every 2 --features small", ranks=2)
     last = jobs.cwd / "scored/checkpoint/000004.pt"
@@ -152,7 +152,7 @@ def test_with_no_network_the_default_goes_on_and_a_typed_choice_stops_at_the_sta
     ],
 )
 def test_mistakes_get_one_message(jobs, arguments, words):
-    write_pictures(jobs.cwd / "few", 2)
+    write_images(jobs.cwd / "few", 2)
     assert jobs.run("evaluate.py", arguments).refused(*words)
 
 
@@ -160,7 +160,7 @@ GAN = "--size 8 --channel_max 8 --latent 8 --n_mlp 1 --batch 4 --sample_every 0 
 
 
 def test_a_gan_scores_alike_in_training_on_any_ranks_and_from_its_saved_samples(jobs):
-    val, flags = write_pictures(jobs.cwd / "val", 24, size=8), ["demo", GAN, "--cond --iter 4 --augment"]
+    val, flags = write_images(jobs.cwd / "val", 24, size=8), ["demo", GAN, "--cond --iter 4 --augment"]
     run(jobs, "train_gan", flags, "--out plain")
     run(jobs, "train_gan", flags, "--out scored --val val --eval_every 2 --features small", ranks=2)
     last = jobs.cwd / "scored/checkpoint/000004.pt"
@@ -172,7 +172,7 @@ def test_a_gan_scores_alike_in_training_on_any_ranks_and_from_its_saved_samples(
     assert scores.pop("ppl_small") > 0
     assert {name: rows[-1][f"val_{name}"] for name in scores} == pytest.approx(scores, rel=1e-5)
 
-    write_pictures(jobs.cwd / "all", 30)
+    write_images(jobs.cwd / "all", 30)
     shutil.rmtree(jobs.cwd / "all/circle"), shutil.rmtree(jobs.cwd / "all/square")
     flags = ["--features small --n_sample 21 --seed 1 --truncation 0.7"]
     scores, settings, _ = on_one_and_three_ranks(jobs, "--ckpt", last, "all", flags, batch=7)
@@ -185,7 +185,7 @@ def test_a_gan_scores_alike_in_training_on_any_ranks_and_from_its_saved_samples(
 
 def test_a_gan_trains_with_val_where_there_is_no_network(jobs):
     jobs.script("raise ImportError", "torch_fidelity.py")
-    val = write_pictures(jobs.cwd / "val", 5)
+    val = write_images(jobs.cwd / "val", 5)
     text = run(jobs, "train_gan", "demo", GAN, "--channels 1 --iter 1 --out run --val", val).text
     assert text.index("going on with --features none") < text.index("steps ")
     assert log_rows(jobs.cwd / "run")[0]["val_fd_pixels"] > 0 and (jobs.cwd / "run/checkpoint/best.pt").exists()
@@ -222,9 +222,9 @@ def test_priors_give_upstreams_loss_in_bits_and_score_with_their_vqvae(jobs, sha
 
 def test_a_video_tokenizer_scores_each_frame_once_in_training_and_on_any_ranks(jobs):
     for name, start in (("a", 0), ("b", 40), ("short", 80)):
-        pictures = Pictures("demo", (16, 16))
+        images = Pictures("demo", (16, 16))
         for n in range(2 if name == "short" else 10):
-            media.save_image(pictures[start + n][0] / 127.5 - 1, jobs.cwd / f"val/{name}/{n}.png")
+            media.save_image(images[start + n][0] / 127.5 - 1, jobs.cwd / f"val/{name}/{n}.png")
     flags = ["demo", "--size 16 --frames 3 --time_compression 2 --batch 2 --iter 2 --sample_every 0 --deterministic"]
     run(jobs, "train_magvit", flags, "--out plain")
     run(jobs, "train_magvit", flags, "--out scored --val val --eval_every 1 --features small")
@@ -244,13 +244,13 @@ def test_a_video_tokenizer_scores_each_frame_once_in_training_and_on_any_ranks(j
 def test_measuring_turns_tf32_off_and_back_on_whichever_way_a_script_chose_it(jobs):
     script = """
         import torch
-        from runtime.work import measuring
+        from runtime.evaluation import eval_context
 
         conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
         compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
         for name, value in (("fp32_precision", "tf32"), ("allow_tf32", True)):
             setattr(matmul, name, value)
-            with measuring(torch.device("cpu")):
+            with eval_context(torch.device("cpu")):
                 print(conv.fp32_precision, matmul.fp32_precision, int(compiled(torch.zeros(1))))
             print(conv.fp32_precision, getattr(matmul, name), int(compiled(torch.zeros(1))))
     """

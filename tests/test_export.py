@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from test_stylegan2_upstream import generator, picture, restored, tensorflow_networks, tensorflow_pickle
+from test_stylegan2_upstream import generator, image, restored, tensorflow_networks, tensorflow_pickle
 from test_tools import FILES
 
 import model
@@ -39,7 +39,7 @@ def test_a_pickle_comes_back_whole(tmp_path, changes):
     d = Discriminator(g.config, 8)
     gan = reread(to_nvlabs(g_ema, g, d), tmp_path)
     torch.testing.assert_close([gan.g_ema, gan.g, gan.d], [dict(x.state_dict()) for x in (g_ema, g, d)])
-    torch.testing.assert_close(picture(restored(gan)), picture(g_ema))
+    torch.testing.assert_close(image(restored(gan)), image(g_ema))
     assert gan.mbstd == 8 and gan.config.d_arch == g.config.d_arch
 
 

@@ -15,14 +15,12 @@ V1 = ROOT / "tests/formats"
 
 
 def test_lmdbs():
-    pictures, codes = Pictures(V1 / "pictures", (8, 8), labels=True), Codes(V1 / "codes", labels=True)
-    for data in (pictures, codes):
+    images, codes = Pictures(V1 / "pictures", (8, 8), labels=True), Codes(V1 / "codes", labels=True)
+    for data in (images, codes):
         assert [(data.name(n), data[n][-1].item()) for n in range(len(data))] == [("blue/0.png", 0), ("red/0.png", 1)]
         assert data.classes == ["blue", "red"]
-    assert pictures[1][0][:, 0, 0].tolist() == [255, 0, 0]
-    top, bottom = build_vqvae(open_checkpoint(V1 / "vqvae/checkpoint/000002.pt")).encode(
-        pictures[1][0][None] / 127.5 - 1
-    )
+    assert images[1][0][:, 0, 0].tolist() == [255, 0, 0]
+    top, bottom = build_vqvae(open_checkpoint(V1 / "vqvae/checkpoint/000002.pt")).encode(images[1][0][None] / 127.5 - 1)
     assert torch.equal(codes[1][0], top[0]) and torch.equal(codes[1][1], bottom[0])
 
 
@@ -37,7 +35,7 @@ def test_run_folders_resume(jobs, kind, data):
     assert 0 < max((old - new).abs().max() for old, new in zip(before, after)) < 0.02
 
 
-def test_a_snapshot_gives_the_picture_that_it_gave(jobs):
+def test_a_snapshot_gives_the_image_that_it_gave(jobs):
     jobs.run("sample.py", "--ckpt", V1 / "gan/snapshot/000002.pt", "--seeds 0-3 out.png").ok()
     now, then = (np.asarray(Image.open(path), int) for path in (jobs.cwd / "out.png", V1 / "gan.png"))
     assert np.abs(now - then).max() <= 1

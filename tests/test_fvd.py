@@ -11,9 +11,9 @@ from test_metrics import CPU, Payload, isolated  # noqa: F401
 from clips import Clips
 from dataset import Pictures
 from errors import UserError
+from metrics import Scorer, networks
+from metrics.i3d import I3D
 from sampling.output import write_frames
-from scoring import Scorer, networks
-from scoring.i3d import I3D
 from video import save_video
 
 CAMERA = """
@@ -37,7 +37,7 @@ def demo(videos, frames, size=(16, 16)):
 
 
 def against(scorer, clips):
-    return scorer.samples(len(clips), scorer.work.pictures(clips, "samples"))
+    return scorer.samples(len(clips), scorer.work.write_images(clips, "samples"))
 
 
 @pytest.mark.parametrize("length", [5, 16])
@@ -54,17 +54,17 @@ def test_shuffled_or_frozen_frames_score_at_least_twice_as_far_with_no_network(l
 
 def test_the_cache_tells_frames_from_clips_and_one_length_from_another(capsys):
     long = demo(range(12), 4)
-    short, pictures = torch.cat(long.split(2, 2)), long.transpose(1, 2).flatten(0, 1)
+    short, images = torch.cat(long.split(2, 2)), long.transpose(1, 2).flatten(0, 1)
 
     def scores():
-        return [against(Scorer(data=x, generative=True), x // 2) for x in (pictures, short, long)]
+        return [against(Scorer(data=x, generative=True), x // 2) for x in (images, short, long)]
 
     fresh = scores()
     assert "come from" not in capsys.readouterr().out
     assert scores() == fresh and capsys.readouterr().out.count("come from") == 3
     assert [x["fd_pixels"] for x in fresh] == pytest.approx([fresh[0]["fd_pixels"]] * 3)
     assert "fvd_pixels" not in fresh[0] and fresh[1]["fvd_pixels"] != fresh[2]["fvd_pixels"]
-    stills = pictures[:, :, None]
+    stills = images[:, :, None]
     assert against(Scorer(data=stills, generative=True), stills // 2) == pytest.approx(fresh[0])
 
 
@@ -131,7 +131,7 @@ def test_i3d_earns_the_published_names_and_refuses_what_it_cannot_see(i3d_file):
     tally.add(clips.flip(2) / 127.5 - 1, clips / 127.5 - 1)
     scores = tally.finish()
     assert scores.keys() == {"psnr", "ssim", "rfvd"} and scores["rfvd"] > 0 and scorer.measure == "fvd"
-    for data, words in ((clips[:, :, :8], "these have 8"), (Pictures("demo", (8, 8)), "these are pictures")):
+    for data, words in ((clips[:, :, :8], "these have 8"), (Pictures("demo", (8, 8)), "these are images")):
         with pytest.raises(UserError, match=f"9 frames or more, and {words}"):
             Scorer(data=data, features=features)
 

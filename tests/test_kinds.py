@@ -15,12 +15,12 @@ from test_train_gan import train as train_gan
 
 import media
 from dataset import Codes, Pictures
+from metrics import Scorer
 from model import load
 from model.tokenizer import tokenizer_id
-from runtime.work import Work
+from runtime.evaluation import EvalContext
 from sampling.draw import Draw
 from sampling.models import Models
-from scoring import Scorer
 
 GREYS = """
     from dataclasses import dataclass
@@ -115,13 +115,13 @@ def test_an_added_average_is_used_and_named_and_codes_keep_the_weights_that_made
     assert torch.equal(*(sample(jobs, path, "--codes codes") for path in (plain, "both.pt")))
 
 
-def test_load_gives_the_pictures_of_sample_py_with_truncation_by_class(jobs):
+def test_load_gives_the_images_of_sample_py_with_truncation_by_class(jobs):
     path = train_gan(jobs, "run", "--iter 2 --cond --lr 0.1")
     for state in (None, "g"):
-        g, pictures = load(path, state), sample(jobs, path, "--seeds 0-3 --trunc 0.5", ["--state", state] * bool(state))
-        assert_within_a_level(pictures, g.generate(range(4), truncation=0.5))
+        g, images = load(path, state), sample(jobs, path, "--seeds 0-3 --trunc 0.5", ["--state", state] * bool(state))
+        assert_within_a_level(images, g.generate(range(4), truncation=0.5))
         z = torch.from_numpy(np.concatenate([np.random.RandomState(seed).randn(1, 8) for seed in range(4)]))
-        assert_within_a_level(pictures, g(z, torch.arange(4) % 3, truncation=0.5, noise="stored"))
+        assert_within_a_level(images, g(z, torch.arange(4) % 3, truncation=0.5, noise="stored"))
 
 
 def test_load_opens_upstreams_files(shared):
@@ -150,20 +150,20 @@ def test_load_refuses_damaged_files_and_files_with_code(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["vqvae", "magvit"])
-def test_a_picture_is_a_clip_of_one_frame(kind):
+def test_an_image_is_a_clip_of_one_frame(kind):
     tokenizer = load(FILES[kind])
     clip = torch.rand(2, 3, 3, *tokenizer.config.size, generator=torch.Generator().manual_seed(0))
-    of_clip, of_picture = tokenizer.to_codes(clip), tokenizer.to_codes(clip[:, :, 0])
-    assert {level: x.shape[1:] for level, x in of_picture.items()} == tokenizer.grids
-    assert all(torch.equal(x, of_clip[level][:, 0]) and x.max() < tokenizer.n_embed for level, x in of_picture.items())
-    torch.testing.assert_close(tokenizer.from_codes(of_picture), tokenizer.from_codes(of_clip)[:, :, 0])
+    of_clip, of_image = tokenizer.to_codes(clip), tokenizer.to_codes(clip[:, :, 0])
+    assert {level: x.shape[1:] for level, x in of_image.items()} == tokenizer.grids
+    assert all(torch.equal(x, of_clip[level][:, 0]) and x.max() < tokenizer.n_embed for level, x in of_image.items())
+    torch.testing.assert_close(tokenizer.from_codes(of_image), tokenizer.from_codes(of_clip)[:, :, 0])
 
 
 def test_scoring_and_the_priors_need_no_flags(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path))
-    data = Pictures(ROOT / "tests/formats/pictures", (8, 8))
+    data = Pictures(ROOT / "tests/formats/images", (8, 8))
     assert Scorer(data=data).tokenizer(load(FILES["vqvae"]))["psnr"] > 0
     assert Scorer(data=data, generative=True).generator(load(FILES["vqvae"].parents[2] / "gan/snapshot/000002.pt"))
     cpu = torch.device("cpu")
-    Draw(out=str(tmp_path / "out"), seeds=[3]).run(Models(ckpt=FILES["gan"]).open(cpu), Work(cpu))
+    Draw(out=str(tmp_path / "out"), seeds=[3]).run(Models(ckpt=FILES["gan"]).open(cpu), EvalContext(cpu))
     assert (tmp_path / "out/seed000003.png").exists()

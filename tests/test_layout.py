@@ -18,7 +18,8 @@ LAYERS = [  # each imports only from those before it
     {"checkpoints", "sources", "video"},
     {"dataset", "clips"},
     {"training"},
-    {"sampling", "scoring", "gan_presets"},
+    {"metrics"},
+    {"sampling", "upstream", "gan_presets"},
     {*SCRIPTS, "examples"},
 ]
 

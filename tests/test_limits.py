@@ -48,7 +48,7 @@ def sparse(path, start=b""):
 
 
 @pytest.mark.parametrize("script", ["train_vqvae", "prepare_data"])
-def test_a_picture_with_too_many_pixels_or_bytes(jobs, script):
+def test_an_image_with_too_many_pixels_or_bytes(jobs, script):
     (jobs.cwd / "data").mkdir()
     Image.new("1", (20000, 20000)).save(jobs.cwd / "data/wide.png")
     sparse(jobs.cwd / "data/slide.tif", b"II*\0")
@@ -57,7 +57,7 @@ def test_a_picture_with_too_many_pixels_or_bytes(jobs, script):
 
 
 @pytest.mark.parametrize("sides", [(80_000_000, 1), (1, 80_000_000)])
-def test_a_picture_with_too_long_a_side(tmp_path, sides):
+def test_an_image_with_too_long_a_side(tmp_path, sides):
     Image.new("RGBA", (1, 1)).save(path := tmp_path / "strip.png")
     png = bytearray(path.read_bytes())
     png[16:24] = struct.pack(">2I", *sides)
@@ -69,8 +69,8 @@ def test_a_picture_with_too_long_a_side(tmp_path, sides):
 
 
 @pytest.mark.parametrize("name", ["1.png", "1.gif", "1.webp"])
-def test_a_frame_with_too_many_bytes(pictures, name):
-    sparse((folder := pictures(names=["0.png", "2.png"])) / name)
+def test_a_frame_with_too_many_bytes(write_images, name):
+    sparse((folder := write_images(names=["0.png", "2.png"])) / name)
     try:
         data = Clips(folder, (8, 8), frames=2)
         said = data.notes[0] if data.notes else data[0]
@@ -79,8 +79,8 @@ def test_a_frame_with_too_many_bytes(pictures, name):
     assert name in said and "3.0 GiB, and the limit is 1" in said
 
 
-def test_a_huge_dataset_json(pictures):
-    with open((folder := pictures()) / "dataset.json", "wb") as file:
+def test_a_huge_dataset_json(write_images):
+    with open((folder := write_images()) / "dataset.json", "wb") as file:
         file.truncate(180 * 10**6)
     assert "the limit is 128 MiB" in Pictures(folder, (8, 8)).notes[0]
     with pytest.raises(UserError, match=r"dataset\.json: it has 172 MiB, and the limit is 128 MiB"):

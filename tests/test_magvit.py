@@ -81,7 +81,7 @@ def test_coding_in_chunks_equals_the_forward_pass_on_the_whole_clip(changes):
     assert tokens.shape == (2, 1 + 16 // config.time_compression, 8 // cell, 16 // cell)
     assert torch.equal(tokens, quantized.codes)
     assert torch.allclose(model.decode(tokens), out, atol=1e-4)
-    assert torch.equal(model(clip[:, :, :1])[1].codes, tokens[:, :1])  # a picture is a clip's first frame
+    assert torch.equal(model(clip[:, :, :1])[1].codes, tokens[:, :1])  # an image is a clip's first frame
 
 
 @pytest.mark.parametrize("frames", [1, 2, 4, 5, 7])
@@ -108,14 +108,14 @@ def test_time_attention_sees_only_its_window():
     assert x.grad.abs().sum((0, 1, 3, 4)).nonzero().flatten().tolist() == [2, 3, 4]
 
 
-def test_a_network_trained_on_pictures_shows_a_still_clip_as_it_shows_the_picture():
+def test_a_network_trained_on_images_shows_a_still_clip_as_it_shows_the_image():
     torch.manual_seed(0)
-    model, picture = MagViT(MagViTConfig(**TINY)), torch.randn(2, 3, 1, 8, 8)
+    model, image = MagViT(MagViTConfig(**TINY)), torch.randn(2, 3, 1, 8, 8)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     for _ in range(3):
-        (model(picture)[0] - picture).square().mean().backward()
+        (model(image)[0] - image).square().mean().backward()
         optimizer.step()
-    assert torch.allclose(model(picture.expand(-1, -1, 9, -1, -1))[0], model(picture)[0], atol=1e-3)
+    assert torch.allclose(model(image.expand(-1, -1, 9, -1, -1))[0], model(image)[0], atol=1e-3)
 
 
 def test_activation_checkpointing_keeps_less_and_gives_the_same_gradients():

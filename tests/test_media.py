@@ -47,7 +47,7 @@ def test_every_other_format_decodes(shared):
         else:
             rgba = np.asarray(image.convert("RGBA")).astype(float)
             wanted = rgba[..., :3] * rgba[..., 3:] / 255 + 255 - rgba[..., 3:]
-        assert media.is_picture(path.name) and np.abs(pixels(path.read_bytes()) - wanted).max() <= 1, path.name
+        assert media.is_image(path.name) and np.abs(pixels(path.read_bytes()) - wanted).max() <= 1, path.name
     assert set(np.unique(pixels((folder / "tiff/16bit.cropped.tif").read_bytes()))) <= {1, 2, 3}
 
 
@@ -70,7 +70,7 @@ def test_modes_give_one_channel_count():
     ("data", "reason"),
     [
         (b"", "empty"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "not a picture"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "not an image"),
         (encoded(Image.effect_noise((64, 64), 50), "JPEG")[:-600], "truncated"),
         (encoded(Image.new("1", (10000, 10000))), "limit"),
         (encoded(Image.new("F", (2, 2), 300), "TIFF"), "rescale"),
@@ -87,7 +87,7 @@ sides = st.tuples(st.integers(1, 300), st.integers(1, 300))
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(sides, sides, st.sampled_from(media.CROPS))
-def test_any_picture_fits_any_size(source, size, crop):
+def test_any_image_fits_any_size(source, size, crop):
     fitted = media.to_tensor(media.fit(Image.new("L", source, 7), size, crop))
     assert (
         fitted.shape == (1, *size)

@@ -1,7 +1,6 @@
 """Each score against an independent implementation, on the same inputs."""
 
 import sys
-from argparse import Namespace
 from importlib.resources import files
 
 import numpy as np
@@ -20,14 +19,14 @@ from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_ppl, metri
 import media
 from dataset import Pictures
 from errors import UserError
+from metrics import Scorer, distribution, generator, metrics, networks, projection
+from metrics import features as judges
+from metrics import statistics as stats
 from model import GANConfig, Generator
-from runtime.work import Work
-from scoring import Scorer, distribution, generator, metrics, networks, projection
-from scoring import features as judges
-from scoring import statistics as stats
+from runtime.evaluation import EvalContext
 
 CPU = torch.device("cpu")
-WORK = Work(CPU, batch=16, workers=0)
+WORK = EvalContext(CPU, batch=16, workers=0)
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +38,7 @@ def isolated(tmp_path, monkeypatch):
 
 
 def scorer(data, features="none", **options):
-    return Scorer(Namespace(size=(32, 32), device=CPU, workers=0, features=features), data, **options)
+    return Scorer(data, features, **options)
 
 
 def demo(count, size=(32, 32), channels=3, start=0):
@@ -67,14 +66,14 @@ def test_psnr_and_ssim_are_scikit_images_on_the_clamped_output(channels):
     assert tally.finish() == pytest.approx(expected, rel=2e-5)
 
 
-def test_a_clip_is_scored_as_its_frames_and_a_tiny_picture_has_an_ssim():
+def test_a_clip_is_scored_as_its_frames_and_a_tiny_image_has_an_ssim():
     image = demo(6, (8, 8))
     out = image + 0.1 * torch.randn_like(image)
-    pictures, clips = scorer([]).reconstructions(), scorer([]).reconstructions()
-    pictures.add(out, image)
+    images, clips = scorer([]).reconstructions(), scorer([]).reconstructions()
+    images.add(out, image)
     clips.add(*(x.unflatten(0, (2, 3)).transpose(1, 2) for x in (out, image)))
     scores = clips.finish()
-    assert scores.pop("rfvd_pixels") > 0 and scores == pictures.finish()
+    assert scores.pop("rfvd_pixels") > 0 and scores == images.finish()
     assert metrics.ssim(image, image).tolist() == pytest.approx([1] * 6, abs=1e-4)
 
 
@@ -128,7 +127,7 @@ def test_inception_from_a_file_gives_torch_fidelitys_features_but_only_its_own_w
         patch.setattr(torch.nn.Module, "load_state_dict", lambda *_: None)
         theirs = torch_fidelity.FeatureExtractorInceptionV3("random", ["2048", "logits_unbiased"])
     for parameter in theirs.parameters():
-        parameter *= 2.4 if parameter.dim() == 4 else 1  # or the picture would fade on its way through
+        parameter *= 2.4 if parameter.dim() == 4 else 1  # or the image would fade on its way through
     torch.save(theirs.state_dict(), tmp_path / "weights.pth")
 
     ours, images = networks.load_features(f"inception={tmp_path}/weights.pth", CPU), demo(2)

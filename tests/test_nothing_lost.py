@@ -71,10 +71,10 @@ def test_what_counts_as_diverged():
 
 
 @pytest.mark.parametrize("reader", ["dead", "asleep"])
-def test_ctrl_c_saves_whatever_became_of_the_output(jobs, pictures, reader):
+def test_ctrl_c_saves_whatever_became_of_the_output(jobs, write_images, reader):
     script = vqvae(jobs, before(BEFORE_EVAL, "        print('x' * 3000, flush=True)\n"))
     words = [sys.executable, script, "demo", *TINY.split(), "--out", "run", "--iter", "99999", "--log_every", "1"]
-    words += ["--val", pictures(), "--eval_every", "1"]
+    words += ["--val", write_images(), "--eval_every", "1"]
     env, output = os.environ | ENV | {"PYTHONPATH": str(ROOT)}, {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(words, cwd=jobs.cwd, env=env, **output) as process:
         try:
@@ -110,8 +110,8 @@ def stuck_job(jobs, *flags, ranks=1, data="data"):
 
 
 @pytest.mark.parametrize(("workers", "ranks"), [(1, 1), (0, 2)])
-def test_a_stop_does_not_wait_for_data_that_never_comes(jobs, pictures, workers, ranks):
-    pictures()
+def test_a_stop_does_not_wait_for_data_that_never_comes(jobs, write_images, workers, ranks):
+    write_images()
     job = stuck_job(jobs, "--workers", workers, ranks=ranks)
     os.kill(job.pid, signal.SIGTERM)
     assert "Stopped by SIGTERM and saved" in job.wait(25).ok().text
@@ -120,8 +120,8 @@ def test_a_stop_does_not_wait_for_data_that_never_comes(jobs, pictures, workers,
     assert_same_bits(train(jobs, "run", flags, data="data"), train(jobs, "unbroken", flags, data="data"))
 
 
-def test_a_stop_does_not_wait_for_validation_data_and_logs_no_partial_score(jobs, pictures):
-    pictures(), pictures("val", 30)
+def test_a_stop_does_not_wait_for_validation_data_and_logs_no_partial_score(jobs, write_images):
+    write_images(), write_images("val", 30)
     job = stuck_job(jobs, "--val val --eval_every 1 --workers 1", data="val")
     os.kill(job.pid, signal.SIGTERM)
     step = int(re.search(r"saved at step (\d+)", job.wait(25).ok().text)[1])
@@ -131,8 +131,8 @@ def test_a_stop_does_not_wait_for_validation_data_and_logs_no_partial_score(jobs
     assert all(names in (scores[0], set()) for names in scores)
 
 
-def test_a_second_ctrl_c_ends_a_rank_and_its_stuck_workers(jobs, pictures):
-    pictures()
+def test_a_second_ctrl_c_ends_a_rank_and_its_stuck_workers(jobs, write_images):
+    write_images()
     job = stuck_job(jobs, "--workers 2")
     for _ in range(2):
         os.killpg(job.rank_pids[0], signal.SIGINT)
@@ -192,9 +192,9 @@ def test_a_command_that_would_train_nothing_fails_unless_it_is_the_one_that_fini
     run(jobs, STOCK, "--ckpt", last, out="branch").refused("nothing would be trained", "--iter")
 
 
-def test_an_older_file_of_the_same_run_needs_a_new_folder(jobs, pictures):
+def test_an_older_file_of_the_same_run_needs_a_new_folder(jobs, write_images):
     script = vqvae(jobs, ("val_loss=mse +", "val_loss=run.images + mse +"))
-    last = train(jobs, "run", "--iter 2 --save_every 1 --eval_every 1 --val", pictures(), script=script)
+    last = train(jobs, "run", "--iter 2 --save_every 1 --eval_every 1 --val", write_images(), script=script)
     for flag, name in (("--ckpt", "best.pt"), ("--ckpt", "000001.pt"), ("--finetune", "000002.pt")):
         run(jobs, script, "--iter 3", flag, last.with_name(name)).refused("To branch", "new --out")
     for length in (3, 4):  # it was the newest when this command first ran

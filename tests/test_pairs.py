@@ -7,7 +7,7 @@ from jobs import ROOT
 from test_clips import counting, write, write_frames
 from test_evaluate import evaluate
 
-from scoring.names import correspond
+from metrics.names import correspond
 
 PAIRED = "--paired --features none"
 MAGVIT = ROOT / "tests/formats/magvit.pt"
@@ -60,12 +60,12 @@ def test_names_that_agree_in_part_or_by_chance_do_not_correspond(inputs, outputs
     assert correspond(inputs.split(), outputs.split()) is None
 
 
-def test_copies_score_as_equal_under_other_names_and_unrelated_names_are_shown(jobs, pictures):
-    pictures("real", ["1.png", "2.png", "10.png"]), pictures("rec", ["1_rec.png", "2_rec.png", "10_rec.png"])
+def test_copies_score_as_equal_under_other_names_and_unrelated_names_are_shown(jobs, write_images):
+    write_images("real", ["1.png", "2.png", "10.png"]), write_images("rec", ["1_rec.png", "2_rec.png", "10_rec.png"])
     scores, _, text = evaluate(jobs, "real", "rec", PAIRED)
     assert scores["psnr"] == 100 and "warning" not in text
 
-    pictures("other", ["a.png", "c.png", "b.png"])
+    write_images("other", ["a.png", "c.png", "b.png"])
     scores, _, text = evaluate(jobs, "real", "other", PAIRED)
     assert scores["psnr"] == 100 and "sorted order: 1.png with a.png, 10.png with b.png" in text
 
@@ -74,8 +74,8 @@ def test_copies_score_as_equal_under_other_names_and_unrelated_names_are_shown(j
     assert scores["rfd_small"] < 1e-6 and settings["n_real"] == 2 and text.count("partner: 2.png") == 1
 
 
-def test_sample_pys_output_is_scored_without_the_input_that_it_could_not_read(jobs, pictures):
-    data = pictures("data", ["a/1.png", "a/2.png", "a/10.png", "b/1.png"], size=(8, 8))
+def test_sample_pys_output_is_scored_without_the_input_that_it_could_not_read(jobs, write_images):
+    data = write_images("data", ["a/1.png", "a/2.png", "a/10.png", "b/1.png"], size=(8, 8))
     (data / "a/10.png").write_bytes(b"spoilt")
     text = jobs.run("sample.py", "--ckpt", MAGVIT, "--stills --input data out").ok().text
     scores, settings, said = evaluate(jobs, "data", "out", PAIRED)

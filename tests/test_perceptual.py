@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from jobs import log_rows
 
 from errors import UserError
-from scoring import load_perceptual
-from scoring.features import _resize
+from metrics import load_perceptual
+from metrics.features import _resize
 
 CPU = torch.device("cpu")
 
@@ -24,7 +24,7 @@ def weights(tmp_path):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_it_grows_with_the_difference_and_trains_only_the_picture(weights, channels):
+def test_it_grows_with_the_difference_and_trains_only_the_image(weights, channels):
     state = torch.get_rng_state()
     loss = load_perceptual(str(weights), CPU)
     assert torch.equal(state, torch.get_rng_state())

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from errors import UserError
 from training import cycle
-from training.plan import Plan, errands, make_plan
+from training.plan import Plan, batch_indices, make_plan
 
 quick = settings(derandomize=True, deadline=None, database=None)
 
@@ -42,13 +42,13 @@ def test_layouts_that_cannot_work_come_with_values_to_try(arguments, message):
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 4), st.integers(1, 5))
 def test_the_stream_is_whole_permutations_however_it_is_cut(length, micro, count, ranks):
     batch, plan = micro * count, Plan(micro * count, micro, ranks)
-    whole = [sample for errand in errands(length, 0, 0, length, Plan(batch, batch, 1), 0) for sample in errand]
+    whole = [sample for errand in batch_indices(length, 0, 0, length, Plan(batch, batch, 1), 0) for sample in errand]
     for start in range(0, len(whole), length):
         assert sorted(index for index, _ in whole[start : start + length]) == list(range(length))
     last = len(whole) - batch
     for rank in range(ranks):
         wanted = [whole[last + index * micro :][:micro] for index in plan.indices(rank)]
-        assert list(errands(length, 0, last, 1, plan, rank)) == wanted
+        assert list(batch_indices(length, 0, last, 1, plan, rank)) == wanted
 
 
 def test_the_cycle_schedule():

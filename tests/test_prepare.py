@@ -59,17 +59,17 @@ def write_cifar(folder, dumps=python2, **replaced):
 def stored(path):
     with zipfile.ZipFile(path) as archive:
         assert {member.compress_type for member in archive.infolist()} == {zipfile.ZIP_STORED}
-        pictures = {x: np.asarray(Image.open(archive.open(x))) for x in archive.namelist() if x != "dataset.json"}
-        return pictures, json.loads(archive.read("dataset.json"))
+        images = {x: np.asarray(Image.open(archive.open(x))) for x in archive.namelist() if x != "dataset.json"}
+        return images, json.loads(archive.read("dataset.json"))
 
 
 @pytest.mark.parametrize("part", ["train", "t10k"])
 def test_mnist_is_one_command_from_a_zip(jobs, part):
     path = write_mnist(jobs.cwd, part)
     jobs.run("prepare_data.py", path, "--out out.zip --n_worker 0").ok()
-    pictures, table = stored(jobs.cwd / "out.zip")
+    images, table = stored(jobs.cwd / "out.zip")
     assert table == {"labels": [[f"00000/img0000000{n}.png", label] for n, label in enumerate((3, 0, 1))]}
-    assert np.array_equal(pictures["00000/img00000001.png"], np.pad(PIXELS[1, :784].reshape(28, 28), 2))
+    assert np.array_equal(images["00000/img00000001.png"], np.pad(PIXELS[1, :784].reshape(28, 28), 2))
     direct, packed = (Pictures(x, (32, 32), 1, labels=True) for x in (path, jobs.cwd / "out.zip"))
     torch.testing.assert_close(list(direct), list(packed))
     assert torch.equal(Clips(path, (32, 32), 1, frames=1)[2][:, 0], direct[2][0])
@@ -101,7 +101,7 @@ def test_bad_archives_are_named_and_run_nothing(tmp_path):
     refused(write_cifar(tmp_path, data_batch_2={"data": PIXELS, "labels": [1]}), "for each label")
     tarfile.open(tmp_path / "photos.tgz", "w:gz").close()
     refused(tmp_path / "photos.tgz", r"photos\.tgz.*unpack any other")
-    refused(write_mnist(tmp_path, labels=(1, 2)), "2 labels for 3 pictures")
+    refused(write_mnist(tmp_path, labels=(1, 2)), "2 labels for 3 images")
     for path in (write_cifar(tmp_path), write_mnist(tmp_path)):
         os.truncate(path, 1000)
         refused(path, f"{path.name} is damaged or cut short")
@@ -114,12 +114,12 @@ def test_bad_archives_are_named_and_run_nothing(tmp_path):
     assert "missing" in Pictures(path, (8, 8), labels=None).notes[0]
 
     with lmdb.open(str(tmp_path / "cat_lmdb")) as db, db.begin(write=True) as write:
-        write.put(b"0123456789abcdef" * 2 + b"01234567", b"a picture")
+        write.put(b"0123456789abcdef" * 2 + b"01234567", b"an image")
     refused(tmp_path / "cat_lmdb", "LSUN")
 
 
-def test_a_zip_and_a_folder_keep_the_class_names(jobs, pictures):
-    folder = pictures(names=["cat/1.png", "dog/2.png", "owl/3.png"])
+def test_a_zip_and_a_folder_keep_the_class_names(jobs, write_images):
+    folder = write_images(names=["cat/1.png", "dog/2.png", "owl/3.png"])
     for flags in ("--out out.zip", "--out out --folder"):
         jobs.run("prepare_data.py", folder, flags, "--limit 2 --n_worker 0").ok()
         data = Pictures(jobs.cwd / flags.split()[1], (16, 16), labels=True)
@@ -128,9 +128,9 @@ def test_a_zip_and_a_folder_keep_the_class_names(jobs, pictures):
     jobs.run("prepare_data.py", folder, "--out out.zip").refused("out.zip exists")
 
 
-def test_nvlabs_ways_to_reach_a_size(jobs, pictures):
-    pictures(names=["0.png"], size=(6, 6))
-    image = Image.open(pictures(names=["1.png"], size=(15, 20)) / "1.png")
+def test_nvlabs_ways_to_reach_a_size(jobs, write_images):
+    write_images(names=["0.png"], size=(6, 6))
+    image = Image.open(write_images(names=["1.png"], size=(15, 20)) / "1.png")
     box = Image.Resampling.BOX
     wide = np.pad(image.crop((0, 4, 20, 10)).resize((8, 4), box), [(2, 2), (0, 0), (0, 0)])
     for flags, wanted in {
@@ -149,8 +149,8 @@ def test_nvlabs_ways_to_reach_a_size(jobs, pictures):
     ("flags", "words"),
     [("", ["1.png", "Give --size"]), ("--size 8,16", ["one size"]), ("--size 64 --crop wide", ["large enough"])],
 )
-def test_what_a_zip_cannot_hold_is_refused_and_leaves_nothing(jobs, pictures, flags, words):
-    pictures(names=["0.png"], size=(8, 8))
-    pictures(names=["1.png"])
+def test_what_a_zip_cannot_hold_is_refused_and_leaves_nothing(jobs, write_images, flags, words):
+    write_images(names=["0.png"], size=(8, 8))
+    write_images(names=["1.png"])
     jobs.run("prepare_data.py", "data", f"--out out.zip --n_worker 0 {flags}").refused(*words)
     assert os.listdir(jobs.cwd) == ["data"]

@@ -13,10 +13,10 @@ from PIL import Image
 
 import media
 from checkpoints import open_model
+from metrics.features import Distance
 from model import GANConfig, Generator
 from sampling.latents import directions
-from scoring.features import Distance
-from scoring.projection import Search, centre_and_spread, noise_penalty, project
+from sampling.projection import Search, centre_and_spread, noise_penalty, project
 
 PIXELS = "--perceptual none"
 
@@ -28,12 +28,12 @@ def generator(**changes):
         if name.endswith("noise_gain"):
             parameter.fill_(0.1)
         elif name.endswith("to_image.weight"):
-            parameter *= 0.15  # so that the pictures stay in range
+            parameter *= 0.15  # so that the images stay in range
     return g
 
 
 def save_gan(jobs, classes=(), **changes):
-    """Writes gan.pt, and two of its pictures in in/, each in its class's folder."""
+    """Writes gan.pt, and two of its images in in/, each in its class's folder."""
     g = generator(n_class=len(classes), **changes)
     file = {"format": 1, "kind": "gan", "step": None, "flags": {}, "data": {"classes": list(classes)}}
     torch.save(file | {"architecture": asdict(g.config), "state": {"g_ema": g.state_dict()}}, jobs.cwd / "gan.pt")
@@ -42,7 +42,7 @@ def save_gan(jobs, classes=(), **changes):
     return g
 
 
-def pictures(folder):
+def write_images(folder):
     return np.stack([np.asarray(Image.open(path)).astype(int) for path in sorted(folder.glob("*.png"))])
 
 
@@ -51,18 +51,18 @@ def lowest_psnr(result):
 
 
 @pytest.mark.parametrize("w_plus", [[], ["--w_plus"]])
-def test_its_own_pictures_are_recovered_and_come_back_from_the_saved_latents_and_noise(jobs, w_plus):
+def test_its_own_images_are_recovered_and_come_back_from_the_saved_latents_and_noise(jobs, w_plus):
     save_gan(jobs)
     flags = ["--ckpt gan.pt in/a.png in/b.png --step 120 --progress gif", PIXELS, w_plus]
     assert lowest_psnr(jobs.run("projector.py", flags)) > 30
     assert Image.open(jobs.cwd / "projected/000001_b.gif").size == (32, 16)
     assert torch.load(jobs.cwd / "projected/000000_a.pt")["a.png"]["latent"].shape == ((6, 8) if w_plus else (8,))
 
-    found = pictures(jobs.cwd / "projected")
+    found = write_images(jobs.cwd / "projected")
     jobs.run("sample.py", "--ckpt gan.pt --latents projected again").ok()
-    assert np.abs(pictures(jobs.cwd / "again") - found).max() <= 1
+    assert np.abs(write_images(jobs.cwd / "again") - found).max() <= 1
     jobs.run("sample.py", "--ckpt gan.pt --latents projected --interpolate 3 walk").ok()
-    walk = pictures(jobs.cwd / "walk")
+    walk = write_images(jobs.cwd / "walk")
     assert len(walk) == 6 and np.abs(walk[::3] - found).max() <= 1 < np.abs(walk[1] - found[0]).max()
 
 
@@ -111,7 +111,7 @@ def test_a_perceptual_distance_leads_the_search_too(channels):
     assert last < first / 3
 
 
-def test_the_noise_penalty_tells_a_picture_from_noise():
+def test_the_noise_penalty_tells_an_image_from_noise():
     torch.manual_seed(0)
     maps = torch.stack([torch.randn(32, 32), torch.linspace(-1.7, 1.7, 32).expand(32, 32)])[:, None]
     white, smooth = noise_penalty([maps])
@@ -137,8 +137,8 @@ def test_sample_moves_seeds_and_upstreams_latents_along_a_direction(jobs):
     w = w.repeat(5, 1, 1)
     w[:, 1:3] += torch.arange(-2, 3)[:, None, None] * directions(g, [1, 2])[1]
     expected = media.to_uint8(g.synthesis(w, "stored")).permute(0, 2, 3, 1).numpy()
-    assert np.abs(pictures(jobs.cwd / "seeded") - expected).max() <= 1
-    assert np.abs(pictures(jobs.cwd / "saved") - np.concatenate([expected, expected])).max() <= 1
+    assert np.abs(write_images(jobs.cwd / "seeded") - expected).max() <= 1
+    assert np.abs(write_images(jobs.cwd / "saved") - np.concatenate([expected, expected])).max() <= 1
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_an_idle_rank_waits_for_a_search_that_takes_longer_than_the_timeout(jobs
     assert "Projected 1" in jobs.run(script, "--ckpt gan.pt in/a.png --step 14 --timeout 2", PIXELS, ranks=2).ok().text
 
 
-def test_a_projection_of_another_picture_or_by_another_gan_is_not_replaced(jobs):
+def test_a_projection_of_another_image_or_by_another_gan_is_not_replaced(jobs):
     save_gan(jobs)
     flags, result = ["--ckpt gan.pt --step 1", PIXELS], jobs.cwd / "projected/000000_a.pt"
     jobs.run("projector.py", flags, "in/a.png").ok()
@@ -227,4 +227,4 @@ def test_saved_latents_mix_as_their_seeds_do(jobs):
     ways = ["--seeds 1,2 --mix 3", "--seeds 1,2 --mix columns.npz", "--latents rows.npz --mix 3 --truncation 1"]
     for n, way in enumerate(ways):
         jobs.run("sample.py", "--ckpt gan.pt", way, f"grids/{n}.png").ok()
-    assert np.ptp(pictures(jobs.cwd / "grids"), axis=0).max() <= 1
+    assert np.ptp(write_images(jobs.cwd / "grids"), axis=0).max() <= 1

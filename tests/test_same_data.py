@@ -120,15 +120,15 @@ def test_classes_are_found_beside_a_held_out_folder(kind):
     assert load(folder).classes == ["train", "val"] and load(folder, held_out=folder / "val").classes == ["cat", "dog"]
 
 
-def test_the_fingerprints_of_the_release_are_known(jobs, release, pictures):
+def test_the_fingerprints_of_the_release_are_known(jobs, release, write_images):
     root = jobs.cwd
-    label(pictures("forms", 4), {"0.png": "cafe\u0301", "1.png": "café", "2.png": "cafg", "3.png": "1"})
-    label(pictures("numbers", 2), {"0.png": "3", "1.png": "1"}, class_names=list("aabb"))
-    label(pictures("vectors", 2), {"0.png": [1, 0.5], "1.png": [0, 2]})
-    label(pictures("gaps", ["a/0.png", "b/1.png"]), {"a/0.png": 1})
-    pictures("spellings", ["café/1.png", "cafe\u0301/1.png", "b/2.png"])
-    pictures("frames", [f"{video}/{time}.png" for video in ("1.5", "1.25") for time in (0.25, 0.5, 1)])
-    pictures("links", [f"{n}/a.png" for n in range(3)])
+    label(write_images("forms", 4), {"0.png": "cafe\u0301", "1.png": "café", "2.png": "cafg", "3.png": "1"})
+    label(write_images("numbers", 2), {"0.png": "3", "1.png": "1"}, class_names=list("aabb"))
+    label(write_images("vectors", 2), {"0.png": [1, 0.5], "1.png": [0, 2]})
+    label(write_images("gaps", ["a/0.png", "b/1.png"]), {"a/0.png": 1})
+    write_images("spellings", ["café/1.png", "cafe\u0301/1.png", "b/2.png"])
+    write_images("frames", [f"{video}/{time}.png" for video in ("1.5", "1.25") for time in (0.25, 0.5, 1)])
+    write_images("links", [f"{n}/a.png" for n in range(3)])
     for source, target in ("01", "10", "12", "20"):
         (root / f"links/{source}/to{target}").symlink_to(root / "links" / target)
     with zipfile.ZipFile(root / "mac.zip", "w") as archive:
@@ -136,7 +136,7 @@ def test_the_fingerprints_of_the_release_are_known(jobs, release, pictures):
             archive.write(root / "forms" / name[2:], f"top/{name}")
     (root / "mac.zip").write_bytes((root / "mac.zip").read_bytes().replace(b"\x14\x00\x00\x08", b"\x14\x00\x00\x00"))
 
-    movies = pictures("movies", ["new.jpg", "whole.jpg", "still.gif", "still.webp", "dataset.png"])
+    movies = write_images("movies", ["new.jpg", "whole.jpg", "still.gif", "still.webp", "dataset.png"])
     for name in ("pause.mp4", "pause.mkv", "pause.avi"):
         write(movies / name, counting(30), TIMES["pause"])
     for name in ("new.m2ts", "whole.mp4", "a.gif", "b.webp", "2.ts", "10.ts"):
@@ -146,7 +146,7 @@ def test_the_fingerprints_of_the_release_are_known(jobs, release, pictures):
     shutil.make_archive(root / "movies", "zip", root, "movies")
 
     stills = ["forms", "numbers", "vectors", "gaps", "spellings", "links", "mac.zip", "forms/0.png", "demo"]
-    cases = [(path, frames) for path in (*stills, str(ROOT / "tests/formats/pictures")) for frames in (0, 1)]
+    cases = [(path, frames) for path in (*stills, str(ROOT / "tests/formats/images")) for frames in (0, 1)]
     cases += [(path, frames) for path in ("frames", "movies", "movies.zip") for frames in (0, 1, 2)]
     cases += [("movies/pause.mkv", 2)]
     script = f"""

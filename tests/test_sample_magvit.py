@@ -67,10 +67,10 @@ def test_one_file_is_an_animation_at_the_sources_rate_or_a_sheet(jobs, data):
         assert sheet.size == (9 * 8, 6 * 8)
 
 
-def test_stills_are_pictures_and_a_clip_that_breaks_halfway_leaves_nothing(jobs, data):
+def test_stills_are_images_and_a_clip_that_breaks_halfway_leaves_nothing(jobs, data):
     (data / "c/7.png").write_bytes(b"spoilt")
-    assert "7.png" in jobs.run("sample.py", "--ckpt", CKPT, "--input data/c --stills pictures").ok().text
-    assert len(files(jobs.cwd / "pictures")) == 10
+    assert "7.png" in jobs.run("sample.py", "--ckpt", CKPT, "--input data/c --stills images").ok().text
+    assert len(files(jobs.cwd / "images")) == 10
     assert "7.png" in jobs.run("sample.py", "--ckpt", CKPT, "--input data clips").ok().text
     assert sorted(path.name for path in (jobs.cwd / "clips").iterdir()) == ["000000_a", "000001_b"]
     jobs.run("sample.py", "--ckpt", CKPT, "--input data/b.gif clips").refused("clips already holds")
@@ -127,8 +127,8 @@ def test_a_mistake_gets_one_message(jobs, data, flags, words):
     assert not (jobs.cwd / "out.gif").exists()
 
 
-def test_a_picture_lmdb_is_taken_as_stills(jobs):
-    jobs.run("sample.py", "--ckpt", CKPT, "--input", ROOT / "tests/formats/pictures", "out").ok()
+def test_an_image_lmdb_is_taken_as_stills(jobs):
+    jobs.run("sample.py", "--ckpt", CKPT, "--input", ROOT / "tests/formats/images", "out").ok()
     assert {path.suffix for path in (jobs.cwd / "out").iterdir()} == {".png"}
 
 

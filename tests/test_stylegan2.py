@@ -145,7 +145,7 @@ def test_noise_modes():
             g(z, noise=bad)
 
 
-def test_truncation_to_zero_gives_the_picture_at_w_avg():
+def test_truncation_to_zero_gives_the_image_at_w_avg():
     g, _ = networks()
     g.w_avg.normal_()
     assert torch.equal(g(torch.randn(1, 6), truncation=0, noise="none"), g.synthesis(g.w_avg[None], "none"))
@@ -259,5 +259,5 @@ def test_training_never_reads_a_value_and_has_deterministic_kernels():
     # On CUDA these add atomically, and deterministic mode refuses some of them.
     atomic = ("upsample", "grid_sampler", "reflection", "replication", "pool", "index_add", "cumsum")
     assert not {name for name, _ in seen.calls if any(word in name for word in atomic)}
-    # Nor is any kernel as large as the picture, as in autograd's own double backward.
+    # Nor is any kernel as large as the image, as in autograd's own double backward.
     assert max(args[1].shape[2] for name, args in seen.calls if name == "convolution") == 4

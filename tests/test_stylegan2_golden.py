@@ -31,7 +31,7 @@ def expected(shared):
     return torch.load(shared / "upstream/stylegan2_rosinality/000005.expected.pt", weights_only=True)
 
 
-def test_rosinality_pictures(checkpoint, expected):
+def test_rosinality_images(checkpoint, expected):
     gan = from_rosinality(checkpoint)
     g, z = build(gan, "g_ema"), expected["z"]
     assert (gan.config.g_widths, gan.ada_p, gan.args["size"]) == ((), 0.2, 32)

@@ -38,8 +38,8 @@ def test_flags_that_cannot_work_are_refused_before_any_work(jobs, script, kind, 
         ("sample.py", "gan", "--truncation_mean 8 --batch 2 out.png", ["--truncation_mean"]),
     ],
 )
-def test_flags_that_are_harmless_to_ignore_get_a_warning(jobs, pictures, script, kind, flags, idle):
-    pictures(names=2)
+def test_flags_that_are_harmless_to_ignore_get_a_warning(jobs, write_images, script, kind, flags, idle):
+    write_images(names=2)
     assert re.findall(r"warning: (\S+) does nothing", jobs.run(script, "--ckpt", FILES[kind], flags).ok().text) == idle
 
 

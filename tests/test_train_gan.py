@@ -29,14 +29,14 @@ def train(jobs, out, *flags, ranks=1, data="demo", script="train_gan.py", **opti
 
 
 def sample(jobs, checkpoint, *flags, ranks=1):
-    """The pictures of a folder, as [N, C, H, W] of grey levels."""
+    """The images of a folder, as [N, C, H, W] of grey levels."""
     out = jobs.cwd / f"out{len(os.listdir(jobs.cwd))}"
     jobs.run("sample.py", "--ckpt", checkpoint, *flags, out, ranks=ranks).ok()
     return torch.stack([media.to_tensor(Image.open(path)) for path in sorted(out.iterdir())]).int()
 
 
-def assert_within_a_level(pictures, wanted):
-    assert pictures.shape == wanted.shape and (pictures - media.to_uint8(wanted)).abs().max() <= 1
+def assert_within_a_level(images, wanted):
+    assert images.shape == wanted.shape and (images - media.to_uint8(wanted)).abs().max() <= 1
 
 
 def test_same_bits_on_any_ranks_and_across_a_resume_with_p_moving(jobs):
@@ -73,16 +73,16 @@ def test_17_steps_with_no_compiler_keep_snapshots(jobs):
     assert {"r1", "path"} <= log_rows(jobs.cwd / "run")[-1].keys() and os.listdir(last.parent) == ["000017.pt"]
     assert sorted(os.listdir(jobs.cwd / "run/snapshot")) == ["000008.pt", "000016.pt", "000017.pt"]
     snapshot = jobs.cwd / "run/snapshot/000017.pt"
-    pictures = sample(jobs, snapshot, "--n_sample 2")
-    assert pictures.shape == (2, 3, 8, 16) and torch.equal(pictures, sample(jobs, last, "--seeds 0,1"))
+    images = sample(jobs, snapshot, "--n_sample 2")
+    assert images.shape == (2, 3, 8, 16) and torch.equal(images, sample(jobs, last, "--seeds 0,1"))
     jobs.run("train_gan.py", "demo", "--out new --ckpt", snapshot).refused("--finetune")
     assert "d: not in the file" in jobs.run("train_gan.py", "demo", "--out new --iter 1 --finetune", snapshot).ok().text
 
 
 @pytest.mark.parametrize(("channels", "height", "width"), [(1, 8, 8), (4, 8, 8), (3, 32, 64)])
-def test_grey_rgba_and_wide_pictures_with_augmentation(jobs, pictures, channels, height, width):
+def test_grey_rgba_and_wide_images_with_augmentation(jobs, write_images, channels, height, width):
     flags = f"--iter 1 --channels {channels} --size {height}x{width} --augment --augment_p 1 --augpipe bgcfnc"
-    last = train(jobs, "run", flags, "--features none --val", pictures(names=6))
+    last = train(jobs, "run", flags, "--features none --val", write_images(names=6))
     assert sample(jobs, last, "--seeds 0").shape == (1, channels, height, width)
     assert log_rows(jobs.cwd / "run")[-1]["val_fd_pixels"] > 0
 
@@ -164,9 +164,9 @@ def test_truncation_0_is_the_averaged_networks_own_mean(jobs):
     g = Generator(GANConfig(**checkpoint["architecture"])).requires_grad_(False)
     g.load_state_dict(checkpoint["state"]["g_ema"])
     mean = g.mapping(torch.randn(50000, 8, generator=torch.Generator().manual_seed(1))).mean(0, keepdim=True)
-    pictures = sample(jobs, jobs.cwd / "changed.pt", "--seeds 1,2 --truncation 0")
-    assert torch.equal(pictures[0], pictures[1])
-    assert (pictures - media.to_uint8(g.synthesis(mean, "stored"))).abs().float().mean() < 2
+    images = sample(jobs, jobs.cwd / "changed.pt", "--seeds 1,2 --truncation 0")
+    assert torch.equal(images[0], images[1])
+    assert (images - media.to_uint8(g.synthesis(mean, "stored"))).abs().float().mean() < 2
 
 
 def test_ways_of_sampling(jobs):
@@ -196,7 +196,7 @@ def test_ways_of_sampling(jobs):
 
 
 @pytest.mark.parametrize("name", ["uncond", "cond", "resnet_clamp"])
-def test_seeds_give_nvlabs_pictures(jobs, shared, name):
+def test_seeds_give_nvlabs_images(jobs, shared, name):
     path = shared / f"upstream/stylegan2_nvlabs/{name}.pkl"
     expected = torch.load(path.with_suffix(".expected.pt"))
     order = expected["seeds"].argsort()[: 1 if name == "cond" else None]

@@ -88,12 +88,12 @@ def test_short_and_broken_clips_are_named_once_and_no_rank_waits(jobs):
     assert log_rows(jobs.cwd / "run")[-1]["val_psnr"] > 0 and (jobs.cwd / "run/checkpoint/best.pt").exists()
 
 
-def test_a_picture_tokenizer_carries_over_to_video(jobs):
-    pictures = train(jobs, "pictures", "--frames 1 --iter 3 --gan_start 0 --sample_every 3")
-    text = jobs.run("train_magvit.py", "demo", "--finetune", pictures, "--iter 1 --lr 1e-9").ok().text
+def test_an_image_tokenizer_carries_over_to_video(jobs):
+    images = train(jobs, "images", "--frames 1 --iter 3 --gan_start 0 --sample_every 3")
+    text = jobs.run("train_magvit.py", "demo", "--finetune", images, "--iter 1 --lr 1e-9").ok().text
     assert "Took" in text and "did not fit" not in text
     video = part(jobs.cwd / "runs/magvit-demo/checkpoint/000001.pt", "model")
-    assert all(torch.allclose(x, video[name], atol=1e-7) for name, x in part(pictures, "model").items())
+    assert all(torch.allclose(x, video[name], atol=1e-7) for name, x in part(images, "model").items())
 
 
 def test_the_decoder_alone_can_be_tuned_and_attention_dropped(jobs):

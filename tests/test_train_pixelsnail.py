@@ -82,8 +82,8 @@ def test_a_code_row_runs_no_code(tmp_path, monkeypatch):
     assert not os.path.exists("ran")
 
 
-def test_from_pictures_to_new_samples_with_no_size_typed_twice(jobs, pictures):
-    data = pictures(names=[f"{'ab'[n % 2]}/{n:02d}.png" for n in range(11)], size=(30, 50))
+def test_from_pictures_to_new_samples_with_no_size_typed_twice(jobs, write_images):
+    data = write_images(names=[f"{'ab'[n % 2]}/{n:02d}.png" for n in range(11)], size=(30, 50))
     for name in ("a/01.png", "a/01b.png"):  # a whole batch of one rank
         (data / name).write_bytes(b"no")
     vqvae = train_vqvae(jobs, "vqvae", "--iter 2 --size 24x40", data=data, ranks=2)

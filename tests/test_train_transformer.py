@@ -56,8 +56,8 @@ def test_the_codes_follow_the_label(jobs, objective):
     assert (drawn["bottom"] == torch.arange(16).view(4, 4) % 8).all()
 
 
-def test_from_pictures_to_samples_inpainting_and_scores(jobs, pictures):
-    data = pictures(names=[f"{'ab'[n % 2]}/{n}.png" for n in range(6)])
+def test_from_images_to_samples_inpainting_and_scores(jobs, write_images):
+    data = write_images(names=[f"{'ab'[n % 2]}/{n}.png" for n in range(6)])
     vqvae = train_vqvae(jobs, "vqvae", "--iter 2", data=data)
     jobs.run("extract_code.py", "--ckpt", vqvae, "--name codes --mirror data").ok()
     flags = "--objective masked --cond --iter 2 --val codes"
@@ -96,12 +96,12 @@ def test_from_pictures_to_samples_inpainting_and_scores(jobs, pictures):
         ("--tokenizer moved.pt --input data --mask narrow.png", "narrow.png", "16x8", "16"),
         ("--tokenizer moved.pt --input data --mask black.png", "no white"),
         ("--tokenizer moved.pt --input data --mask gone.png", "gone.png"),
-        ("--tokenizer moved.pt --input data --keep_frames 1", "single pictures"),
+        ("--tokenizer moved.pt --input data --keep_frames 1", "single images"),
         ("--tokenizer moved.pt --truncation 0.5", "--truncation"),
     ]:
         jobs.run("sample.py", "--ckpt", last, flags, "no.png").refused(*words)
     shutil.copy(other, vqvae)
-    assert "No pictures will be written" in jobs.run("train_transformer.py", "codes", "--out run --iter 3").ok().text
+    assert "No images will be written" in jobs.run("train_transformer.py", "codes", "--out run --iter 3").ok().text
     jobs.run("train_transformer.py", "codes", "--out run --iter 4 --tokenizer", other).refused("did not make them")
     jobs.run("sample.py", "--ckpt", train(jobs, "run", "--iter 4 --tokenizer moved.pt", data="codes"), "yes.png").ok()
     moved.rename(vqvae)  # back where it was, while the run has stored the other place

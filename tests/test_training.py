@@ -36,8 +36,8 @@ def test_the_demo_learns_writes_only_runs_and_prints_what_to_try(jobs):
 
 
 @pytest.mark.parametrize(("channels", "mode"), [(1, "L"), (4, "RGBA")])
-def test_other_channels_and_shapes_on_data_smaller_than_a_batch(jobs, pictures, channels, mode):
-    data = pictures(names=2, size=(30, 30))
+def test_other_channels_and_shapes_on_data_smaller_than_a_batch(jobs, write_images, channels, mode):
+    data = write_images(names=2, size=(30, 30))
     flags = f"--channels {channels} --size 16x24 --crop random --mirror --epoch 12 --sched cycle --val"
     checkpoint = train(jobs, "run", flags, data, data=data, ranks=3)
     jobs.run("sample.py", "--ckpt", checkpoint, "--input", data, "out").ok()
@@ -71,8 +71,8 @@ def test_finetune_copies_what_fits_and_lists_the_rest(jobs):
     assert "decoder.blocks.1.narrow.weight: only in the file" in text
 
 
-def test_mistakes_get_one_message_and_damage_nothing(jobs, pictures):
-    data, other = pictures(), pictures("other", seed=1)
+def test_mistakes_get_one_message_and_damage_nothing(jobs, write_images):
+    data, other = write_images(), write_images("other", seed=1)
     checkpoint = train(jobs, "run", "--iter 2", data=data)
     shutil.copy(checkpoint, jobs.cwd / "copy.pt")
     (jobs.cwd / "empty").mkdir()
@@ -80,12 +80,12 @@ def test_mistakes_get_one_message_and_damage_nothing(jobs, pictures):
     torch.save({"weights": torch.ones(1)}, jobs.cwd / "foreign.pt")
     torch.save(torch.load(checkpoint) | {"format": 99}, jobs.cwd / "future.pt")
     for name in range(5):
-        (pictures("rotten", 1) / f"bad{name}.jpg").write_bytes(b"no")
+        (write_images("rotten", 1) / f"bad{name}.jpg").write_bytes(b"no")
     before = contents(jobs.cwd)
 
     mistakes = [
         ("nowhere", "nowhere does not exist"),
-        ("empty", "no pictures"),
+        ("empty", "no images"),
         ("text.pt", "not a zip"),
         ("rotten --size 8", "most of the data is unreadable"),
         ("data --size 50", "--size 50 is not a multiple of 8.*48 or 56"),
@@ -120,7 +120,7 @@ def test_mistakes_get_one_message_and_damage_nothing(jobs, pictures):
         ("--ckpt copy.pt out.png", "--input"),
         ("--ckpt copy.pt --input data out.txt", ".txt"),
         ("--ckpt copy.pt --input data data/0.png", "into the input"),
-        ("--ckpt copy.pt --input data other", "other pictures"),
+        ("--ckpt copy.pt --input data other", "other images"),
         ("--ckpt copy.pt --input data --size 12 out.png", "--size 12"),
         ("--ckpt copy.pt --input data text.pt/out.png", "cannot write"),
     ]:
@@ -129,13 +129,13 @@ def test_mistakes_get_one_message_and_damage_nothing(jobs, pictures):
     assert contents(jobs.cwd) == before and not (jobs.cwd / "runs").exists()
 
 
-def test_moved_data_still_resumes(jobs, pictures):
-    train(jobs, "run", "--iter 1", data=pictures())
+def test_moved_data_still_resumes(jobs, write_images):
+    train(jobs, "run", "--iter 1", data=write_images())
     assert train(jobs, "run", "--iter 2", data=(jobs.cwd / "data").rename(jobs.cwd / "moved")).name == "000002.pt"
 
 
-def test_an_unreadable_file_is_named_once_and_replaced_alike_on_any_ranks(jobs, pictures):
-    data = pictures(names=["a.png", "b.png", "z.jpg", os.fsdecode(b"caf\xe9 <1>.png")], size=(64, 64))
+def test_an_unreadable_file_is_named_once_and_replaced_alike_on_any_ranks(jobs, write_images):
+    data = write_images(names=["a.png", "b.png", "z.jpg", os.fsdecode(b"caf\xe9 <1>.png")], size=(64, 64))
     (data / "z.jpg").write_bytes((data / "z.jpg").read_bytes()[:1500])
     for ranks in (1, 3):
         flags = f"--deterministic --iter 4 --workers 1 --out on{ranks}"
@@ -146,19 +146,19 @@ def test_an_unreadable_file_is_named_once_and_replaced_alike_on_any_ranks(jobs, 
 
 
 @pytest.mark.parametrize(("count", "ranks"), [(5, 2), (101, 3)])
-def test_validation_counts_each_picture_once(jobs, pictures, count, ranks):
-    flags = ["--iter 2 --lr 1e-9 --val", pictures(names=count)]
+def test_validation_counts_each_image_once(jobs, write_images, count, ranks):
+    flags = ["--iter 2 --lr 1e-9 --val", write_images(names=count)]
     train(jobs, "one", flags)
     checkpoint = train(jobs, "many", flags, ranks=ranks)
     (one,), (many,) = log_rows(jobs.cwd / "one"), log_rows(jobs.cwd / "many")
     assert many["val_loss"] == pytest.approx(one["val_loss"], rel=1e-5)
     text = jobs.run("sample.py", "--ckpt", checkpoint, "--input data out").ok().text
-    assert f"over {count} pictures: {many['val_psnr']:.2f} dB" in text
+    assert f"over {count} images: {many['val_psnr']:.2f} dB" in text
 
 
-def test_best_is_the_lowest_val_loss_outlives_keep_and_changes_no_bit(jobs, pictures):
+def test_best_is_the_lowest_val_loss_outlives_keep_and_changes_no_bit(jobs, write_images):
     script = jobs.edited("train_vqvae.py", ("val_loss=mse +", "val_loss=abs(run.images - 24) + mse +"))
-    flags = ["--save_every 1 --keep 2 --eval_every 1 --val", pictures()]
+    flags = ["--save_every 1 --keep 2 --eval_every 1 --val", write_images()]
     train(jobs, "run", flags, "--iter 4", script=script)
     last = train(jobs, "run", flags, "--iter 6", script=script)
     assert sorted(os.listdir(last.parent)) == ["000005.pt", "000006.pt", "best.pt"]
@@ -301,17 +301,17 @@ def test_what_is_saved_can_be_opened_again(jobs):
     assert os.listdir(jobs.cwd / "run/checkpoint") == ["000001.pt"]
 
 
-def test_a_folder_with_only_its_best_checkpoint_is_still_that_run(jobs, pictures):
-    train(jobs, "run", "--iter 2 --val", pictures()).unlink()
+def test_a_folder_with_only_its_best_checkpoint_is_still_that_run(jobs, write_images):
+    train(jobs, "run", "--iter 2 --val", write_images()).unlink()
     jobs.run("train_vqvae.py", "data", "--out run").refused("other data")
     assert "resuming from run/checkpoint/best.pt" in jobs.run("train_vqvae.py", "demo", "--out run --iter 3").ok().text
 
 
-def test_bulk_sampling_waits_for_a_slow_rank(jobs, pictures):
+def test_bulk_sampling_waits_for_a_slow_rank(jobs, write_images):
     checkpoint = train(jobs, "run", "--iter 1")
     slow = "    import time, media, distributed as dist\n    save = media.save_image\n"
     slow += "    media.save_image = lambda *args: (time.sleep(dist.get_rank()), save(*args))\n    _main()"
-    flags = ["--ckpt", checkpoint, "--batch 1 --timeout 4 --input", pictures(names=14), "out"]
+    flags = ["--ckpt", checkpoint, "--batch 1 --timeout 4 --input", write_images(names=14), "out"]
     jobs.run(jobs.edited("sample.py", ("    _main()", slow)), flags, ranks=2).ok()
     assert len(os.listdir(jobs.cwd / "out")) == 14
 
@@ -337,8 +337,8 @@ def test_flags_have_bounds(jobs, command):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_data_that_fits_is_decoded_once_and_gives_the_same_bits(jobs, pictures, workers):
-    pictures(names=4, size=(20, 30))
+def test_data_that_fits_is_decoded_once_and_gives_the_same_bits(jobs, write_images, workers):
+    write_images(names=4, size=(20, 30))
     note = "    decode = media.decode\n    media.decode = lambda *x: print('decoded\\n', end='') or decode(*x)\n"
     script = jobs.edited("train_vqvae.py", ("    cap = 2**21", f"    import media\n{note}    cap = 2**21"))
     flags = [TINY, "--mirror --iter 10 --workers", workers]

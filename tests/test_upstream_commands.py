@@ -26,9 +26,9 @@ GAN = ROOT / "tests/formats/gan/checkpoint/000002.pt"
 
 
 @pytest.fixture
-def native(monkeypatch, tmp_path, pictures):
+def native(monkeypatch, tmp_path, write_images):
     """Gives the words that a command is translated into, and runs nothing."""
-    pictures("cats", 6, (32, 32))
+    write_images("cats", 6, (32, 32))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
@@ -129,7 +129,7 @@ def test_translations(native, tmp_path, given, wanted):
         ("train_gan --outdir=runs --data=cats --aug=fixed", "--p"),
         ("train_gan --outdir=runs --data=cats --aug=fixed --p=2", "--p: expected a number from 0 to 1"),
         ("train_gan --outdir=runs --data=cats --mirror=maybe", "--mirror: expected 1 or 0"),
-        ("train_gan --outdir=runs --data=cats --subset=7", "--subset 7 .* 6 pictures"),
+        ("train_gan --outdir=runs --data=cats --subset=7", "--subset 7 .* 6 images"),
         ("train_gan --outdir=runs --data=cats --snapp=7", r"Did you mean --snap\?.*NVlabs' train.py"),
         ("train_gan --outdir=runs --data=.", "several sizes.*--size"),
         ("train_gan --data=cats", "required: --outdir"),
@@ -146,8 +146,8 @@ def test_translations(native, tmp_path, given, wanted):
         ("sample", "required: OUT"),
     ],
 )
-def test_refusals(native, pictures, given, message):
-    pictures("small", 2)
+def test_refusals(native, write_images, given, message):
+    write_images("small", 2)
     with pytest.raises(UserError, match=message):
         native(given)
 
@@ -187,7 +187,7 @@ def test_a_training_command_resumes_and_its_snapshot_is_found_by_nvlabs_name(job
     assert (settings["step"], settings["size"], settings["channels"]) == (2, [8, 8], 1)
 
 
-def picture(path):
+def image(path):
     return media.to_tensor(Image.open(path)).int()
 
 
@@ -199,44 +199,44 @@ def test_nvlabs_three_scripts_share_one_folder(jobs):
     save_gan(jobs)
     g, out, files = model.load(jobs.cwd / "gan.pt"), jobs.cwd / "out", "--outdir=out --network=gan.pt"
     text = jobs.run("sample.py", files, "--seeds=85,12345 --trunc=0.7 --class=1 --noise-mode=none").ok().text
-    assert close(picture(out / "seed0085.png"), g.generate([85], truncation=0.7, noise="none")[0])
+    assert close(image(out / "seed0085.png"), g.generate([85], truncation=0.7, noise="none")[0])
     shutil.rmtree(out)
     jobs.run("sample.py", shlex.split(text.splitlines()[1])[2:]).ok()  # the command that it printed
 
     jobs.run("sample.py", files, "--rows=85,7 --cols=55 --styles=0-2", ranks=2).ok()
     row, column = g.seeded_w([85, 55])
-    assert close(picture(out / "85-55.png"), g.synthesis(torch.stack([column] * 3 + [row] * 3)[None], "stored")[0])
-    grid = picture(out / "grid.png")
+    assert close(image(out / "85-55.png"), g.synthesis(torch.stack([column] * 3 + [row] * 3)[None], "stored")[0])
+    grid = image(out / "grid.png")
     assert grid.shape == (3, 48, 32) and not grid[:, :16, :16].any()
-    assert torch.equal(grid[:, 16:32, 16:], picture(out / "85-55.png"))
+    assert torch.equal(grid[:, 16:32, 16:], image(out / "85-55.png"))
 
     jobs.run("projector.py", files, "--target in/a.png --num-steps 3 --perceptual none").ok()
     jobs.run("sample.py", files, "--projected-w out/projected_w.npz").ok()
     assert np.load(out / "projected_w.npz")["w"].shape == (1, 6, 8)
-    assert torch.equal(picture(out / "target.png"), picture(jobs.cwd / "in/a.png"))
-    assert (picture(out / "proj00.png") - picture(out / "proj.png")).abs().max() <= 1
+    assert torch.equal(image(out / "target.png"), image(jobs.cwd / "in/a.png"))
+    assert (image(out / "proj00.png") - image(out / "proj.png")).abs().max() <= 1
     stems = ["seed0085", "seed12345", "85-55", "7-55", "85-85", "7-7", "55-55", "grid", "target", "proj", "proj00"]
     assert {x.name for x in out.iterdir()} == {*(f"{x}.png" for x in stems), "proj.mp4", "projected_w.npz"}
 
 
-def test_rosinalitys_pictures_and_factors(jobs):
+def test_rosinalitys_images_and_factors(jobs):
     save_gan(jobs)
     g = model.load(jobs.cwd / "gan.pt")
     jobs.run("sample.py", "--sample 3 --pics 2 --ckpt gan.pt --size 16").ok()
     assert sorted(x.name for x in (jobs.cwd / "sample").iterdir()) == ["000000.png", "000001.png"]
-    column = picture(jobs.cwd / "sample/000001.png")
+    column = image(jobs.cwd / "sample/000001.png")
     assert column.shape == (3, 56, 20) and close(column[:, 20:36, 2:18], g.generate([4], noise="random")[0])
 
     vectors = -directions(g, range(6)).roll(1, 0)
     torch.save({"ckpt": "gan.pt", "eigvec": vectors.T}, jobs.cwd / "factor.pt")
     jobs.run("sample.py", "-i", 2, "-d", 3, "-n", 2, "--ckpt gan.pt factor.pt --noise const", ranks=2).ok()
-    grid = picture(jobs.cwd / "factor_index-2_degree-3.0.png")
+    grid = image(jobs.cwd / "factor_index-2_degree-3.0.png")
     forward = g.synthesis(g.w_avg.lerp(g.seeded_w([1]) + 3 * vectors[2], 0.7), "stored")[0]
     assert grid.shape == (3, 56, 38) and close(grid[:, 2:18, 20:36], forward)
 
 
-def test_dataset_tool_writes_a_zip(jobs, pictures):
-    pictures(size=(12, 20))
+def test_dataset_tool_writes_a_zip(jobs, write_images):
+    write_images(size=(12, 20))
     flags = "--source=data --dest=~/sets/a.zip --transform=center-crop --width=8 --height=8 --max-images=2"
     jobs.run("prepare_data.py", flags, env={"HOME": str(jobs.cwd)}).ok()
     with zipfile.ZipFile(jobs.cwd / "sets/a.zip") as archive:

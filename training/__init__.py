@@ -1,7 +1,7 @@
 """What the training loops share: flags, the batch plan, the run folder, the log, and `Run`, which composes them."""
 
 from runtime.console import notice, progress_bar
-from runtime.work import read_in_order
+from runtime.evaluation import read_in_order
 
 from . import flags
 from .launch import join

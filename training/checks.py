@@ -35,7 +35,9 @@ _STREAMS: dict[type, Any] = {
     torch.Generator: torch.Generator.get_state,
     random.Random: random.Random.getstate,
     np.random.Generator: lambda stream: stream.bit_generator.state,
-    np.random.RandomState: lambda stream: stream.get_state()[1].tobytes() + b"%d" % stream.get_state()[2],
+    np.random.RandomState: lambda stream: (
+        stream.get_state()[1].tobytes() + b"%d" % stream.get_state()[2]
+    ),
 }
 _NAME_IT = "Name it in Run(...), or a resumed run will differ."
 
@@ -57,9 +59,14 @@ def _with_contents(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any
     yield name, value
     items: Iterable[tuple[str, Any]] = ()
     if type(value) in (list, tuple, dict, OrderedDict):
-        items = ((f"[{key!r}]", x) for key, x in (value.items() if isinstance(value, dict) else enumerate(value)))
+        items = (
+            (f"[{key!r}]", x)
+            for key, x in (value.items() if isinstance(value, dict) else enumerate(value))
+        )
     elif not (hasattr(type(value), "load_state_dict") or isinstance(value, Dataset)) and (
-        dataclasses.is_dataclass(value) or isinstance(value, Namespace) or type(value).__module__ == "__main__"
+        dataclasses.is_dataclass(value)
+        or isinstance(value, Namespace)
+        or type(value).__module__ == "__main__"
     ):
         items = ((f".{key}", x) for key, x in getattr(value, "__dict__", {}).items())
     for part, item in list(itertools.islice(items, 100 if depth else 0)):
@@ -91,9 +98,16 @@ class Checks:
 
     def _tensors(self) -> dict[str, Tensor]:
         """The saved tensors that a forward could reach. SyncBatchNorm's are the same on all ranks."""
-        objects = {name: x for name, x in self._state.objects.items() if not isinstance(x, Optimizer)}
+        objects = {
+            name: x for name, x in self._state.objects.items() if not isinstance(x, Optimizer)
+        }
         layers = (layer for module in self._state.modules.values() for layer in module.modules())
-        shared = {id(x) for layer in layers if isinstance(layer, dist.SyncBatchNorm) for x in layer.buffers()}
+        shared = {
+            id(x)
+            for layer in layers
+            if isinstance(layer, dist.SyncBatchNorm)
+            for x in layer.buffers()
+        }
         tensors = ((name, x) for name, x in leaves(objects) if isinstance(x, Tensor))
         return {name: x for name, x in tensors if id(x) not in shared and not x.is_inference()}
 
@@ -101,7 +115,11 @@ class Checks:
         """A version counts writes in place. Those through `.data`, and some kernels' own, show only in the values."""
         modules = self._state.modules
         return {
-            name: (x._version, name.partition(".")[0] in modules and x.data_ptr(), self._first_step and checksum(x))
+            name: (
+                x._version,
+                name.partition(".")[0] in modules and x.data_ptr(),
+                self._first_step and checksum(x),
+            )
             for name, x in self._tensors().items()
         }
 
@@ -114,7 +132,11 @@ class Checks:
 
     def after_loop(self, line: str) -> None:
         before, self._marks = self._marks, {}
-        if before and (changed := [name for name, mark in self._mark().items() if before.get(name, mark) != mark]):
+        if before and (
+            changed := [
+                name for name, mark in self._mark().items() if before.get(name, mark) != mark
+            ]
+        ):
             self._suspect, more = True, f" and {len(changed) - 1} more" * (len(changed) > 1)
             text = (
                 f"this micro-batch loop changes {changed[0]}{more}, so the result depends on how the batch is cut, and "
@@ -125,11 +147,14 @@ class Checks:
 
     def _contents(self, value: Any, saved: set[int]) -> object:
         """All that an object holds which no checkpoint does."""
-        getter = next((getter for kind, getter in _STREAMS.items() if isinstance(value, kind)), None)
+        getter = next(
+            (getter for kind, getter in _STREAMS.items() if isinstance(value, kind)), None
+        )
         return [
             (name, checksum(x) if isinstance(x, Tensor) else x)
             for name, x in leaves(getter(value) if getter else value)
-            if isinstance(x, int | float | bytes) or (isinstance(x, Tensor) and _storage(x) not in saved)
+            if isinstance(x, int | float | bytes)
+            or (isinstance(x, Tensor) and _storage(x) not in saved)
         ]
 
     def _storages(self) -> set[int]:
@@ -140,27 +165,56 @@ class Checks:
         """Note what the script holds that has state, and that `Run` was not given."""
         if not self._first_step:
             return
-        self._frames, self._line, saved, seen = _script_frames(), script_line(), self._storages(), set(self._saved)
+        self._frames, self._line, saved, seen = (
+            _script_frames(),
+            script_line(),
+            self._storages(),
+            set(self._saved),
+        )
         for name, value in _variables(self._frames):
-            stateful = isinstance(value, (Tensor, *_STREAMS)) or hasattr(type(value), "load_state_dict")
+            stateful = isinstance(value, (Tensor, *_STREAMS)) or hasattr(
+                type(value), "load_state_dict"
+            )
             if stateful and id(value) not in seen:
                 seen.add(id(value))
                 with suppress(Exception):  # it is none of our business if it cannot say
-                    held = weakref.ref(value) if isinstance(value, Tensor | nn.Module) else lambda x=value: x
+                    held = (
+                        weakref.ref(value)
+                        if isinstance(value, Tensor | nn.Module)
+                        else lambda x=value: x
+                    )
                     self._unsaved.append((name, held, self._contents(value, saved)))
-        for owner, module in self._state.modules.items():  # a state dict leaves out buffers that are not persistent
+        for (
+            owner,
+            module,
+        ) in self._state.modules.items():  # a state dict leaves out buffers that are not persistent
             for name, buffer in module.named_buffers():
                 if _storage(buffer) not in saved:
                     self._unsaved.append(
-                        (f"{owner}.{name}", partial(module.get_buffer, name), self._contents(buffer, saved))
+                        (
+                            f"{owner}.{name}",
+                            partial(module.get_buffer, name),
+                            self._contents(buffer, saved),
+                        )
                     )
         own = [(name, value) for name, value in _variables(self._frames[:1]) if name != "_"]
-        self._before = {name: value for name, value in own if isinstance(value, int | float | Tensor)}
-        self._pools = {name: (value, _held(value)) for name, value in own if type(value) in (list, deque)}
+        self._before = {
+            name: value for name, value in own if isinstance(value, int | float | Tensor)
+        }
+        self._pools = {
+            name: (value, _held(value)) for name, value in own if type(value) in (list, deque)
+        }
 
     def stepped(self, optimizer: Optimizer) -> None:
-        if id(optimizer) not in self._saved and id(optimizer) not in self._said and dist.is_primary():
-            name = next((name for name, x in _variables(_script_frames()) if x is optimizer), type(optimizer).__name__)
+        if (
+            id(optimizer) not in self._saved
+            and id(optimizer) not in self._said
+            and dist.is_primary()
+        ):
+            name = next(
+                (name for name, x in _variables(_script_frames()) if x is optimizer),
+                type(optimizer).__name__,
+            )
             self._said.add(id(optimizer))
             self.warn(name, f"the optimiser `{name}` is stepped, and is not saved. {_NAME_IT}")
 
@@ -169,9 +223,15 @@ class Checks:
         for name, held, before in self._unsaved:
             with suppress(Exception):
                 if (value := held()) is not None and self._contents(value, saved) != before:
-                    cure = "Draw from the global generators." if isinstance(value, tuple(_STREAMS)) else _NAME_IT
+                    cure = (
+                        "Draw from the global generators."
+                        if isinstance(value, tuple(_STREAMS))
+                        else _NAME_IT
+                    )
                     self.warn(
-                        name.partition("[")[0], f"`{name}` changes in this loop, and is not saved. {cure}", self._line
+                        name.partition("[")[0],
+                        f"`{name}` changes in this loop, and is not saved. {cure}",
+                        self._line,
                     )
 
     def after_step(self, pending: bool) -> None:
@@ -185,10 +245,10 @@ class Checks:
                         "later steps read it, name a tensor in Run(...) and change that in place, as with copy_."
                     )
                     self.warn(name.partition("[")[0], text, self._line)
-            for name in (name for name, (pool, count) in self._pools.items() if _held(pool) > count):
-                text = (
-                    f"`{name}` collects tensors, and is not saved. If later steps read it, a resumed run will differ."
-                )
+            for name in (
+                name for name, (pool, count) in self._pools.items() if _held(pool) > count
+            ):
+                text = f"`{name}` collects tensors, and is not saved. If later steps read it, a resumed run will differ."
                 self.warn(name, text, self._line)
             self._frames, self._before, self._pools = [], {}, {}
         if pending and dist.is_primary():
@@ -197,7 +257,9 @@ class Checks:
                 "raise --batch: it is cut into micro-batches."
             )
             self.warn("pending", text, self._line)
-        if dist.get_world_size() > 1 and (self._first_step or (self._new_phase and dist.broadcast(self._suspect))):
+        if dist.get_world_size() > 1 and (
+            self._first_step or (self._new_phase and dist.broadcast(self._suspect))
+        ):
             self._state.compare_ranks(self._state.objects)
         self._first_step = self._new_phase = self._suspect = False
 

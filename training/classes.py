@@ -23,12 +23,16 @@ def _tables(objects: dict[str, Any]) -> Iterator[tuple[str, str, Tensor, int]]:
                 yield name, f"{prefix}.{key}".lstrip("."), table, axis
 
 
-def match_classes(objects: dict[str, Any], saved: dict[str, Any], old: Sequence[str], new: Sequence[str]) -> None:
+def match_classes(
+    objects: dict[str, Any], saved: dict[str, Any], old: Sequence[str], new: Sequence[str]
+) -> None:
     """Rewrite the states in `saved`, which were trained on the classes `old`, for `new`."""
     if not (old and new) or list(old) == list(new):
         return
     if is_numbered(old) != is_numbered(new):
-        return notice("Either the file's classes or the data's have no names, so they are taken in their order.")
+        return notice(
+            "Either the file's classes or the data's have no names, so they are taken in their order."
+        )
     tables = [row for row in _tables(objects) if row[1] in saved.get(row[0], ())]
     if not tables:
         return notice(
@@ -39,7 +43,9 @@ def match_classes(objects: dict[str, Any], saved: dict[str, Any], old: Sequence[
     pairs = [(number, numbers[name]) for number, name in enumerate(new) if name in numbers]
 
     def moved(stored: Tensor, fresh: Tensor, axis: int, gain: float = 1) -> Tensor:
-        spare = [(len(new) + n, len(old) + n) for n in range(stored.shape[axis] - len(old))]  # such as for no label
+        spare = [
+            (len(new) + n, len(old) + n) for n in range(stored.shape[axis] - len(old))
+        ]  # such as for no label
         to, source = torch.tensor([*pairs, *spare], dtype=torch.long).view(-1, 2).T
         return fresh.detach().cpu().index_copy(axis, to, stored.index_select(axis, source) * gain)
 
@@ -48,7 +54,9 @@ def match_classes(objects: dict[str, Any], saved: dict[str, Any], old: Sequence[
         if stored.shape[1 - axis] != table.shape[1 - axis]:
             continue  # it does not fit anyway, and is listed as such
         # StyleGAN2's layer, whose inputs are the classes, divides by the root of their number.
-        saved[name] = saved[name] | {key: moved(stored, table, axis, math.sqrt(len(new) / len(old)) if axis else 1)}
+        saved[name] = saved[name] | {
+            key: moved(stored, table, axis, math.sqrt(len(new) / len(old)) if axis else 1)
+        }
         for moments in _moments(objects, saved, table):
             for kind, x in moments.items():
                 if isinstance(x, Tensor) and x.shape == stored.shape:
@@ -56,11 +64,18 @@ def match_classes(objects: dict[str, Any], saved: dict[str, Any], old: Sequence[
     kept = {new[number] for number, _ in pairs}
     lists = {"Kept": sorted(kept), "New, and starting afresh": [x for x in new if x not in kept]}
     lists["Dropped"] = [x for x in old if x not in kept]
-    notice("Classes are matched by name. " + " ".join(f"{what}: {some(x)}." for what, x in lists.items() if x))
+    notice(
+        "Classes are matched by name. "
+        + " ".join(f"{what}: {some(x)}." for what, x in lists.items() if x)
+    )
 
 
-def _moments(objects: dict[str, Any], saved: dict[str, Any], parameter: Tensor) -> Iterator[dict[str, Any]]:
+def _moments(
+    objects: dict[str, Any], saved: dict[str, Any], parameter: Tensor
+) -> Iterator[dict[str, Any]]:
     for name, optimizer in objects.items():
         if isinstance(optimizer, Optimizer) and name in saved:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            yield from (saved[name]["state"].get(n, {}) for n, p in enumerate(parameters) if p is parameter)
+            yield from (
+                saved[name]["state"].get(n, {}) for n, p in enumerate(parameters) if p is parameter
+            )

@@ -33,19 +33,32 @@ class Code:
             name, path = facts.get("__name__", ""), str(facts.get("__file__"))
             own = is_users(path) or path.startswith(_DISTRIBUTED)
             if own and path.endswith(".py") and not name.startswith("__") and Path(path).is_file():
-                place = name.replace(".", "/") + ("/__init__.py" if path.endswith("__init__.py") else ".py")
+                place = name.replace(".", "/") + (
+                    "/__init__.py" if path.endswith("__init__.py") else ".py"
+                )
                 self.files[place] = self.files[place] if place in known else Path(path).read_bytes()
-        self.record = {"script": digest(self.text), "code": {name: digest(x) for name, x in self.files.items()}}
+        self.record = {
+            "script": digest(self.text),
+            "code": {name: digest(x) for name, x in self.files.items()},
+        }
         return self.files.keys() - known
 
     def changed_since(self, record: dict[str, Any]) -> list[str]:
         before = record.get("code", {})
-        files = [name for name, text in self.files.items() if before.get(name, digest(text)) != digest(text)]
-        return [self.script] * (record.get("script", digest(self.text)) != digest(self.text)) + sorted(files)
+        files = [
+            name
+            for name, text in self.files.items()
+            if before.get(name, digest(text)) != digest(text)
+        ]
+        return [self.script] * (
+            record.get("script", digest(self.text)) != digest(self.text)
+        ) + sorted(files)
 
     def keep(self, folder: Path, step: int) -> None:
         """Write each file of which the folder does not have this version yet."""
-        files = {folder / "script" / self.script: self.text} | {folder / "code" / x: y for x, y in self.files.items()}
+        files = {folder / "script" / self.script: self.text} | {
+            folder / "code" / x: y for x, y in self.files.items()
+        }
         for path, text in files.items():
             pattern = f"*-{digest(text)}.py"
             if text and not any(copy.read_bytes() == text for copy in path.parent.glob(pattern)):
@@ -58,6 +71,11 @@ def commit() -> str:
         return "unknown"
     try:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=10).stdout.strip() or "unknown"
+        return (
+            subprocess.run(
+                command, cwd=ROOT, capture_output=True, text=True, timeout=10
+            ).stdout.strip()
+            or "unknown"
+        )
     except (OSError, subprocess.TimeoutExpired):
         return "unknown"

@@ -25,7 +25,12 @@ class Data:
     def __init__(self, dataset: Any, path: object) -> None:
         self.dataset, classes = dataset, list(map(str, getattr(dataset, "classes", [])))
         self.fingerprint: str = _ask(dataset, "fingerprint", str(len(dataset)))
-        self.record = {"path": str(path), "fingerprint": self.fingerprint, "length": len(dataset), "classes": classes}
+        self.record = {
+            "path": str(path),
+            "fingerprint": self.fingerprint,
+            "length": len(dataset),
+            "classes": classes,
+        }
         self.record["reading"], self._kept = _READING, 0
         self.record |= {"tokenizer": dataset.tokenizer} if hasattr(dataset, "tokenizer") else {}
         if classes:
@@ -37,7 +42,9 @@ class Data:
         if fingerprint == self.fingerprint + suffix:
             return True
         older = checkpoint.get("data", {}).get("reading", 1) < _READING
-        return older and any(fingerprint == x + suffix for x in _ask(self.dataset, "earlier_fingerprints", []))
+        return older and any(
+            fingerprint == x + suffix for x in _ask(self.dataset, "earlier_fingerprints", [])
+        )
 
     def keep_decoded(self, gibibytes: float) -> None:
         self._kept = _ask(self.dataset, "keep_decoded", 0, gibibytes * 2**30)

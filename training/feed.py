@@ -8,8 +8,8 @@ from typing import Any
 
 import distributed as dist
 from errors import UserError
+from runtime.evaluation import mostly_unreadable
 from runtime.stop import stop
-from runtime.work import mostly_unreadable
 
 
 class Feed:

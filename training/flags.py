@@ -35,8 +35,27 @@ _T = TypeVar("_T")
 # These belong to one launch. Any other flag, a user's own too, is stored and holds on a resume unless typed again.
 UNSTORED = frozenset(
     [
-        *("path", "out", "ckpt", "finetune", "device", "workers", "compile", "timeout", "time_limit"),
-        *("tensorboard", "wandb", "dry_run", "n_gpu", "dist_url", "local_rank", "kinds_file", "decoded_gb"),
+        *(
+            "path",
+            "out",
+            "ckpt",
+            "finetune",
+            "device",
+            "workers",
+            "compile",
+            "timeout",
+            "time_limit",
+        ),
+        *(
+            "tensorboard",
+            "wandb",
+            "dry_run",
+            "n_gpu",
+            "dist_url",
+            "local_rank",
+            "kinds_file",
+            "decoded_gb",
+        ),
     ]
 )
 _FEATURES = "for --val: none, inception, a timm name, or for clips i3d; =FILE gives weights. A GAN tries inception"
@@ -44,7 +63,9 @@ _PATHS = ("DATA", "DIR", "FILE", "LMDB", "OUT", "CKPT", "SAMPLES", "PATHS", "FIL
 LENGTHS = ("iter", "epoch", "kimg")
 
 
-def _number(convert: Callable[[str], _T], allowed: Callable[[Any], bool], wanted: str) -> Callable[[str], _T]:
+def _number(
+    convert: Callable[[str], _T], allowed: Callable[[Any], bool], wanted: str
+) -> Callable[[str], _T]:
     def parse(text: str) -> _T:
         try:
             if allowed(value := convert(text)):
@@ -70,7 +91,9 @@ def _seconds(text: str) -> float:
 
 def up_to(most: int, least: int = 1) -> Callable[[str], int]:
     """The type of a flag that takes a whole number."""
-    parse = _number(int, lambda x: least <= x <= most, f"a whole number from {least} up to {most:,}")
+    parse = _number(
+        int, lambda x: least <= x <= most, f"a whole number from {least} up to {most:,}"
+    )
     parse.__name__ = "whole"
     return parse
 
@@ -86,7 +109,9 @@ fps = _number(float, lambda x: 0.01 <= x <= 1000, "frames a second, from 0.01 to
 _length = _number(float, lambda x: 0 < x <= 1e12, "a number above 0, up to 1e12")
 _SIZES = f"64, or 64x96 for height and width, up to {media.LONGEST_SIDE}"
 size = _number(_sides, lambda x: 0 < min(x) <= max(x) <= media.LONGEST_SIDE, _SIZES)
-_duration = _number(_seconds, lambda x: 0 < x <= 1e9, "seconds, or a time such as 90m, 4h or 3:50:00")
+_duration = _number(
+    _seconds, lambda x: 0 < x <= 1e9, "seconds, or a time such as 90m, 4h or 3:50:00"
+)
 
 
 def list_of(item: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
@@ -96,7 +121,9 @@ def list_of(item: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
 
 def ranges(text: str) -> list[int]:
     """The type of a flag such as `--seeds 0-7,85`."""
-    spans = [re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part) for part in text.rstrip(", ").split(",")]
+    spans = [
+        re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part) for part in text.rstrip(", ").split(",")
+    ]
     bounds = [(int(span[1]), int(span[2] or span[1])) for span in spans if span]
     total = sum(high + 1 - low for low, high in bounds)
     if (
@@ -111,14 +138,18 @@ def ranges(text: str) -> list[int]:
 
 
 def _amp(text: str) -> str:
-    return {"O0": "off", "O1": "fp16", "O2": "fp16"}.get(text, text)  # apex's levels, which upstream takes
+    return {"O0": "off", "O1": "fp16", "O2": "fp16"}.get(
+        text, text
+    )  # apex's levels, which upstream takes
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
         super().__init__(prog, max_help_position=32, width=120)
 
-    def add_usage(self, usage: str | None, actions: Any, groups: Any, prefix: str | None = None) -> None:
+    def add_usage(
+        self, usage: str | None, actions: Any, groups: Any, prefix: str | None = None
+    ) -> None:
         needed = [action for action in actions if action.required or not action.option_strings]
         self._prog += " [flags]"
         super().add_usage(usage, needed, [], prefix)
@@ -126,7 +157,11 @@ class _Help(argparse.RawDescriptionHelpFormatter):
     def _get_default_metavar_for_optional(self, action: argparse.Action) -> str:
         if getattr(action.type, "__name__", "") == "whole":
             return "N"
-        return "X" if action.type in (rate, real, weight, fraction, fps, _length) else action.dest.upper()
+        return (
+            "X"
+            if action.type in (rate, real, weight, fraction, fps, _length)
+            else action.dest.upper()
+        )
 
     def _get_help_string(self, action: argparse.Action) -> str:
         shown = action.default is not False and action.default not in (None, argparse.SUPPRESS)
@@ -138,7 +173,12 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None) -> None:
         # A script's own flag replaces a shared one of the same name, which a later release may have added.
-        super().__init__(description=description, formatter_class=_Help, allow_abbrev=False, conflict_handler="resolve")
+        super().__init__(
+            description=description,
+            formatter_class=_Help,
+            allow_abbrev=False,
+            conflict_handler="resolve",
+        )
 
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments:.*?(--[\w-]+)", message):
@@ -150,11 +190,17 @@ class Parser(argparse.ArgumentParser):
         if (
             not text and action.metavar in _PATHS and text is not action.default
         ):  # an unset variable, which must not pass for no flag at all
-            raise argparse.ArgumentError(action, "it is empty. Is a variable in the command not set?")
+            raise argparse.ArgumentError(
+                action, "it is empty. Is a variable in the command not set?"
+            )
         return super()._get_value(action, text)
 
     def defaults(self) -> dict[str, Any]:
-        texts = {x.dest: self._get_value(x, x.default) for x in self._actions if x.default and type(x.default) is str}
+        texts = {
+            x.dest: self._get_value(x, x.default)
+            for x in self._actions
+            if x.default and type(x.default) is str
+        }
         return {action.dest: action.default for action in self._actions} | texts
 
     def add_launch_flags(self, batch: int | None = 0) -> None:
@@ -162,14 +208,39 @@ class Parser(argparse.ArgumentParser):
         add = self.add_argument_group("processes and devices").add_argument
         if batch != 0:
             by_size = "" if batch else " (default: by their size)"
-            add("--batch", type=up_to(2**20), default=batch, help=f"samples at a time on each rank{by_size}")
+            add(
+                "--batch",
+                type=up_to(2**20),
+                default=batch,
+                help=f"samples at a time on each rank{by_size}",
+            )
         add("--device", help="cpu or cuda (default: a GPU if there is one)")
-        add("--workers", type=up_to(1024, 0), help="loader processes for each rank (default: by the free cores)")
-        add("--timeout", type=_duration, default=DEFAULT_TIMEOUT, help="seconds without progress that end the job")
+        add(
+            "--workers",
+            type=up_to(1024, 0),
+            help="loader processes for each rank (default: by the free cores)",
+        )
+        add(
+            "--timeout",
+            type=_duration,
+            default=DEFAULT_TIMEOUT,
+            help="seconds without progress that end the job",
+        )
         add("--n_gpu", type=up_to(1024), help="start this many ranks, in place of torchrun")
-        add("--dist_url", default="auto", help="with --n_gpu, where the ranks meet: tcp://127.0.0.1:PORT")
-        add("--kinds", dest="kinds_file", metavar="FILE", help="a Python file that adds your own rows to model.KINDS")
-        add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # torch.distributed.launch passes it
+        add(
+            "--dist_url",
+            default="auto",
+            help="with --n_gpu, where the ranks meet: tcp://127.0.0.1:PORT",
+        )
+        add(
+            "--kinds",
+            dest="kinds_file",
+            metavar="FILE",
+            help="a Python file that adds your own rows to model.KINDS",
+        )
+        add(
+            "--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS
+        )  # torch.distributed.launch passes it
 
     def refuse(self, names: Collection[str], why: str, harmless: bool = False) -> None:
         """Refuse any of these flags that is on the command line. If it is `harmless` to ignore, only warn."""
@@ -185,7 +256,11 @@ class Parser(argparse.ArgumentParser):
         for action in defaults:
             action.default = argparse.SUPPRESS
         try:
-            return {key: value for key, value in vars(self.parse_args(argv)).items() if key not in self._defaults}
+            return {
+                key: value
+                for key, value in vars(self.parse_args(argv)).items()
+                if key not in self._defaults
+            }
         finally:
             for action, default in defaults.items():
                 action.default = default
@@ -200,12 +275,19 @@ class TrainingParser(Parser):
     """
 
     def __init__(
-        self, description: str | None, kind: str, demo: dict[str, Any], variant: str | None = None, **defaults: Any
+        self,
+        description: str | None,
+        kind: str,
+        demo: dict[str, Any],
+        variant: str | None = None,
+        **defaults: Any,
     ) -> None:
         super().__init__(description)
         self.kind, self.demo, self.variant = kind, demo, variant
         self.fill: Callable[[argparse.Namespace], dict[str, Any]] = lambda _: {}
-        self.add_argument("path", nargs="?", metavar="DATA", help="what to train on (default: a short demo)")
+        self.add_argument(
+            "path", nargs="?", metavar="DATA", help="what to train on (default: a short demo)"
+        )
         self.architecture = self.add_argument_group("architecture (taken from a checkpoint)")
         self.recipe = self.add_argument_group("recipe (taken from a checkpoint unless typed)")
 
@@ -213,9 +295,24 @@ class TrainingParser(Parser):
         add("--batch", type=up_to(2**20), help="samples in a step, over all ranks together")
         add("--micro_batch", type=natural, default=0, help="samples in one forward pass; 0 chooses")
         add("--lr", type=rate, help="learning rate")
-        add("--seed", type=natural, default=0, help="for the weights, the order of samples and all noise")
-        add("--amp", type=_amp, choices=("off", "bf16", "fp16"), default="off", help="mixed precision")
-        add("--deterministic", action=argparse.BooleanOptionalAction, help="the same bits on any number of ranks")
+        add(
+            "--seed",
+            type=natural,
+            default=0,
+            help="for the weights, the order of samples and all noise",
+        )
+        add(
+            "--amp",
+            type=_amp,
+            choices=("off", "bf16", "fp16"),
+            default="off",
+            help="mixed precision",
+        )
+        add(
+            "--deterministic",
+            action=argparse.BooleanOptionalAction,
+            help="the same bits on any number of ranks",
+        )
 
         add = self.add_argument_group("length of the whole run (one of)").add_argument
         add("--iter", type=positive, help="steps")
@@ -223,34 +320,75 @@ class TrainingParser(Parser):
         add("--kimg", type=_length, help="thousands of samples")
 
         add = self.add_argument_group("the run").add_argument
-        add("--out", metavar="DIR", help=f"the run folder; repeating a command resumes it (default: runs/{kind}-DATA)")
+        add(
+            "--out",
+            metavar="DIR",
+            help=f"the run folder; repeating a command resumes it (default: runs/{kind}-DATA)",
+        )
         add("--ckpt", metavar="FILE", help="go on from this checkpoint")
         add("--finetune", metavar="FILE", help="take this file's weights and start at step 0")
-        add("--val", metavar="DATA", help="held-out data to score; the best step is kept as best.pt")
-        add("--no-val", dest="val", action="store_const", const=None, help="go on without the run's --val")
+        add(
+            "--val", metavar="DATA", help="held-out data to score; the best step is kept as best.pt"
+        )
+        add(
+            "--no-val",
+            dest="val",
+            action="store_const",
+            const=None,
+            help="go on without the run's --val",
+        )
         add("--features", metavar="NAME", default="none", help=_FEATURES)
         add("--save_every", type=natural, default=1000, help="steps; the last is always saved")
-        add("--keep", type=natural, default=5, help="how many of the newest checkpoints; 0 keeps all")
-        add("--sample_every", type=natural, default=500, help="steps; 0 writes no pictures")
+        add(
+            "--keep",
+            type=natural,
+            default=5,
+            help="how many of the newest checkpoints; 0 keeps all",
+        )
+        add("--sample_every", type=natural, default=500, help="steps; 0 writes no images")
         add("--log_every", type=positive, default=10, help="steps")
-        add("--eval_every", type=natural, default=1000, help="steps, with --val; the last is always scored")
-        add("--time_limit", type=_duration, help="save and stop after this long: seconds, 90m, 4h or 3:50:00")
-        add("--decoded_gb", type=weight, default=2, help="a rank keeps its decoded data in memory if it fits in this")
+        add(
+            "--eval_every",
+            type=natural,
+            default=1000,
+            help="steps, with --val; the last is always scored",
+        )
+        add(
+            "--time_limit",
+            type=_duration,
+            help="save and stop after this long: seconds, 90m, 4h or 3:50:00",
+        )
+        add(
+            "--decoded_gb",
+            type=weight,
+            default=2,
+            help="a rank keeps its decoded data in memory if it fits in this",
+        )
         add("--compile", action="store_true", help="use torch.compile")
         add("--tensorboard", action="store_true", help="also log to TensorBoard")
         add("--wandb", action="store_true", help="also log to Weights & Biases")
-        add("--dry_run", action="store_true", help="check everything, print the plan and write nothing")
+        add(
+            "--dry_run",
+            action="store_true",
+            help="check everything, print the plan and write nothing",
+        )
         self.add_launch_flags()
         self.set_defaults(**defaults)
 
     def set_defaults(self, **defaults: Any) -> None:
         super().set_defaults(**defaults)
-        for action in self._actions:  # argparse would also keep them aside, where they would pass for typed
+        for (
+            action
+        ) in self._actions:  # argparse would also keep them aside, where they would pass for typed
             self._defaults.pop(action.dest, None)
 
-    def add_presets(self, names: Sequence[str], fill: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
+    def add_presets(
+        self, names: Sequence[str], fill: Callable[[argparse.Namespace], dict[str, Any]]
+    ) -> None:
         """`--cfg`. `fill` gives the defaults that follow from it and from the other flags."""
-        self.recipe.add_argument("--cfg", "--preset", choices=names, help="a preset, which only fills in defaults")
+        self.recipe.add_argument(
+            "--cfg", "--preset", choices=names, help="a preset, which only fills in defaults"
+        )
         self.add_defaults(fill)
 
     def add_defaults(self, fill: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
@@ -263,6 +401,16 @@ class TrainingParser(Parser):
         add("--size", type=size, default="256", help="pixels: 64, or 64x96 for height and width")
         add("--channels", type=int, choices=(1, 3, 4), default=3, help="grey, RGB or RGBA")
         add = self.recipe.add_argument
-        add("--crop", choices=media.CROPS, default="center", help="how a picture reaches the size's shape")
+        add(
+            "--crop",
+            choices=media.CROPS,
+            default="center",
+            help="how an image reaches the size's shape",
+        )
         add("--resample", choices=media.FILTERS, default=resample, help="the resize filter")
-        add("--mirror", action=argparse.BooleanOptionalAction, default=mirror, help="flip half the samples sideways")
+        add(
+            "--mirror",
+            action=argparse.BooleanOptionalAction,
+            default=mirror,
+            help="flip half the samples sideways",
+        )

@@ -6,7 +6,10 @@ from typing import Any
 
 from errors import UserError
 
-_FACTOR, _FLOOR = 100, 0.1  # a loss has exploded at this many times its lowest level, or times the floor if higher
+_FACTOR, _FLOOR = (
+    100,
+    0.1,
+)  # a loss has exploded at this many times its lowest level, or times the floor if higher
 _RISE = 3  # short of that, a rise by this factor gets no warning, but spares the checkpoint from before it
 _STREAK, _WINDOW = 3, 16  # a lazy regulariser's spike lasts one step, and so does an unlucky batch
 
@@ -19,7 +22,13 @@ class Health:
     """Every rank holds the same `record`, which a checkpoint keeps."""
 
     def __init__(self, saved: dict[str, Any]) -> None:
-        self.record: dict[str, Any] = {"usual": None, "lowest": None, "since": None, "recent": [], **saved}
+        self.record: dict[str, Any] = {
+            "usual": None,
+            "lowest": None,
+            "since": None,
+            "recent": [],
+            **saved,
+        }
         self.worst = math.inf
 
     def forget_level(self) -> None:
@@ -36,7 +45,10 @@ class Health:
         record, loss = self.record, abs(loss)
         limit = math.inf if record["lowest"] is None else _FACTOR * max(record["lowest"], _FLOOR)
         bad = skipped or not loss < min(limit, self.worst)
-        recent = record["recent"] = [*record["recent"][1 - _WINDOW :], (step, loss if math.isfinite(loss) else -1, bad)]
+        recent = record["recent"] = [
+            *record["recent"][1 - _WINDOW :],
+            (step, loss if math.isfinite(loss) else -1, bad),
+        ]
         bad_steps = [number for number, _, was_bad in recent if was_bad]
         if self.diverged:  # it has recovered only once the loss is back where it was
             level = sum(x for _, x, _ in recent) / len(recent)
@@ -45,8 +57,12 @@ class Health:
         elif len(streak := self._streak()) >= _STREAK or 2 * len(bad_steps) >= _WINDOW:
             record["since"] = streak[0] if len(streak) >= _STREAK else bad_steps[0]
         elif not bad:
-            record["usual"] = loss if record["usual"] is None else 0.9 * record["usual"] + 0.1 * loss
-            record["lowest"] = min(record["usual"], math.inf if record["lowest"] is None else record["lowest"])
+            record["usual"] = (
+                loss if record["usual"] is None else 0.9 * record["usual"] + 0.1 * loss
+            )
+            record["lowest"] = min(
+                record["usual"], math.inf if record["lowest"] is None else record["lowest"]
+            )
 
     def _streak(self) -> list[int]:
         """The latest steps, for as far back as they are all bad."""
@@ -63,7 +79,10 @@ class Health:
         A step's loss is that of the weights before it, so the last save before a bad step may be spoilt already.
         """
         bad = self.first_bad_step or step + 1
-        return [*[number for number in saved if number < bad - 1][-1:], *(x for x in saved if x == bad - 1)]
+        return [
+            *[number for number in saved if number < bad - 1][-1:],
+            *(x for x in saved if x == bad - 1),
+        ]
 
     def note_save(self, step: int) -> None:
         """Keep in mind the last checkpoint from before the loss rose a long way, if it ever does."""

@@ -12,10 +12,10 @@ from torch import Tensor
 
 import distributed as dist
 from distributed.job import job
-from errors import UserError, blame_writing
+from errors import UserError, as_write_error
 from model.importers import FORMAT
 from runtime.console import notice
-from runtime.work import check_readable
+from runtime.evaluation import check_readable
 
 from .changes import Changes, measures_differ, tell_changed
 from .classes import match_classes
@@ -36,7 +36,9 @@ def _classes(checkpoint: dict[str, Any]) -> list[str]:
 class Keeper:
     """Creating one checks the data and restores the state, but writes nothing. Every rank calls every method."""
 
-    def __init__(self, args: Namespace, data: Any, val: Any, state: State, snapshot: str | None, measure: str) -> None:
+    def __init__(
+        self, args: Namespace, data: Any, val: Any, state: State, snapshot: str | None, measure: str
+    ) -> None:
         self._args, self._state, self._val, self._snapshot = args, state, val, snapshot
         self._start = start_of(args)
         self.folder, resumed = self._start.folder, self._start.resumed
@@ -46,7 +48,10 @@ class Keeper:
         self.means = Means(saved.get("means", {}))
         self.log: Log | None = None
         self._flags, self._code, self._best = storable(args), Code(), math.inf
-        self.changes, self.health = Changes(self._start, self._flags, self._code), Health(saved.get("health", {}))
+        self.changes, self.health = (
+            Changes(self._start, self._flags, self._code),
+            Health(saved.get("health", {})),
+        )
         if dist.broadcast(self.changes.may_change_loss):
             self.health.forget_level()
         self.skipped_steps: set[int] = set()  # since the last judgement
@@ -54,7 +59,10 @@ class Keeper:
         self._rival: dict[str, Any] | None = None  # best.pt as this launch found it
         self._told = self._unproven = False
 
-        self.data, self._held_out = Data(data, args.path), None if val is None else Data(val, args.val)
+        self.data, self._held_out = (
+            Data(data, args.path),
+            None if val is None else Data(val, args.val),
+        )
         self._measure = measure
         self._check_data(resumed)
         if not args.workers or multiprocessing.get_start_method() == "fork":
@@ -69,10 +77,19 @@ class Keeper:
                 notice(note)
             if resumed:
                 # The same data may have other classes than an earlier release found in it.
-                regrouped = self._start.mode == "folder" and _classes(resumed) and self.data.record["classes"]
+                regrouped = (
+                    self._start.mode == "folder"
+                    and _classes(resumed)
+                    and self.data.record["classes"]
+                )
                 check_architecture(args, resumed, ["n_class"] if regrouped else [])
             if checkpoint := self._start.checkpoint:
-                match_classes(state.objects, checkpoint["state"], _classes(checkpoint), self.data.record["classes"])
+                match_classes(
+                    state.objects,
+                    checkpoint["state"],
+                    _classes(checkpoint),
+                    self.data.record["classes"],
+                )
                 (state.resume if resumed else state.finetune)(checkpoint)
             self.changes.tell()
         state.share()
@@ -80,15 +97,25 @@ class Keeper:
 
     def _check_data(self, resumed: dict[str, Any]) -> None:
         args, now = self._args, self.data.record
-        ranks = dist.all_gather((self.data.fingerprint, self._held_out and self._held_out.fingerprint))
+        ranks = dist.all_gather(
+            (self.data.fingerprint, self._held_out and self._held_out.fingerprint)
+        )
         if others := [rank for rank, seen in enumerate(ranks) if seen != ranks[0]]:
-            raise UserError(f"rank {others[0]} finds other data at {args.path} or --val than rank 0. Copy it again.")
+            raise UserError(
+                f"rank {others[0]} finds other data at {args.path} or --val than rank 0. Copy it again."
+            )
         before = resumed.get("data", now)
         made_by = [(record.get("tokenizer") or {}).get("id") for record in (before, now)]
         if self._start.mode == "ckpt" and all(made_by) and made_by[0] != made_by[1]:
-            notice(f"warning: {resumed['path']} learnt another tokenizer's codes. These mean something else.")
+            notice(
+                f"warning: {resumed['path']} learnt another tokenizer's codes. These mean something else."
+            )
         with dist.extra_time():
-            if not dist.is_primary() or self._start.mode != "folder" or before["fingerprint"] == now["fingerprint"]:
+            if (
+                not dist.is_primary()
+                or self._start.mode != "folder"
+                or before["fingerprint"] == now["fingerprint"]
+            ):
                 return
             if not self.data.was(before["fingerprint"], resumed):
                 example = self.data.difference(self.folder.listing)
@@ -108,11 +135,16 @@ class Keeper:
         device += ", deterministic" if args.deterministic else ""
         if args.device.type == "cuda" and plan.world_size > 1 and c10d.get_backend() == "gloo":
             device += "; ranks share a GPU, so they talk through gloo, which is slow"
-        sizes = {name: sum(p.numel() for p in module.parameters()) for name, module in self._state.modules.items()}
+        sizes = {
+            name: sum(p.numel() for p in module.parameters())
+            for name, module in self._state.modules.items()
+        }
         epochs = (self.images + max(0, total_steps - self.step) * args.batch) / length
         origin = f", resuming from {start.resumed['path']}" if start.resumed else ""
         notice(
-            f"data   {self.data}" + (f", and {len(self._val):,} held out in {args.val}" if self._val else "") + "\n"
+            f"data   {self.data}"
+            + (f", and {len(self._val):,} held out in {args.val}" if self._val else "")
+            + "\n"
             f"model  {', '.join(f'{size:,} parameters ({name})' for name, size in sizes.items() if size)}\n"
             f"batch  {plan} ({device})\n"
             f"steps  {self.step} to {total_steps} ({epochs:.4g} epochs){origin}\n"
@@ -147,22 +179,39 @@ class Keeper:
         """Bring the ranks' logged values together, and judge the steps since the last time."""
         means = self.means
         if means.gather():  # some rank left its share of the validation data unread
-            means.totals = {name: total for name, total in means.totals.items() if not str(name).startswith("val_")}
+            means.totals = {
+                name: total
+                for name, total in means.totals.items()
+                if not str(name).startswith("val_")
+            }
         for number, count in sorted(name for name in means.totals if isinstance(name, tuple)):
-            self.health.judge(number, means.totals.pop((number, count))[0] / count, number in self.skipped_steps)
+            self.health.judge(
+                number, means.totals.pop((number, count))[0] / count, number in self.skipped_steps
+            )
         self.skipped_steps.clear()
         if self.health.diverged and not self._told:
-            notice(f"warning: the loss has exploded, or updates keep being skipped. {self.way_back(step)}")
+            notice(
+                f"warning: the loss has exploded, or updates keep being skipped. {self.way_back(step)}"
+            )
         self._told = self.health.diverged
 
     def way_back(self, step: int) -> str:
-        sound = [self.folder.checkpoint(number) for number in self.health.sound(self.folder.steps(), step)]
+        sound = [
+            self.folder.checkpoint(number)
+            for number in self.health.sound(self.folder.steps(), step)
+        ]
         if self._start.mode == "ckpt" and len(sound) < 2:
             sound = sound or [self._start.resumed["path"]]
-        since = f"The trouble began at step {first}. " if (first := self.health.first_bad_step) else ""
+        since = (
+            f"The trouble began at step {first}. " if (first := self.health.first_bad_step) else ""
+        )
         if not sound:
             return f"{since}No checkpoint is from before it. Start again with a lower --lr and a new --out."
-        later = f" {sound[1]} is kept too, but its own last update may be the cause." if len(sound) > 1 else ""
+        later = (
+            f" {sound[1]} is kept too, but its own last update may be the cause."
+            if len(sound) > 1
+            else ""
+        )
         return (
             f"{since}The last healthy checkpoint is {sound[0]}, and it will not be pruned.{later} To go back, run the "
             f"command with --ckpt {sound[0]}, a new --out and a lower --lr."
@@ -187,7 +236,11 @@ class Keeper:
             self.log.write(step, row)
             if self._unproven:
                 self._prune(step, final=False)
-        if scores := [f"{name} {x:.4g}" for name, x in row.items() if name.startswith("val_") and x is not None]:
+        if scores := [
+            f"{name} {x:.4g}"
+            for name, x in row.items()
+            if name.startswith("val_") and x is not None
+        ]:
             notice(f"step {step}: {', '.join(scores)}")
         return row
 
@@ -207,11 +260,15 @@ class Keeper:
         assert self._held_out is not None
         same = self._held_out.was(rival["run"]["val"], rival, self._measure)
         other = None if same else "--val has changed, or its measure has"
-        if why := other or measures_differ(rival["flags"], self._flags, dist.broadcast(self.scored_with)):
+        if why := other or measures_differ(
+            rival["flags"], self._flags, dist.broadcast(self.scored_with)
+        ):
             self._best = math.inf
             if dist.is_primary():
                 kept = self.folder.retire_best(rival["step"])
-                notice(f"{why}, so this score replaces {self.folder.best}. The best until now is kept as {kept.name}.")
+                notice(
+                    f"{why}, so this score replaces {self.folder.best}. The best until now is kept as {kept.name}."
+                )
 
     def save(self, step: int, images: int, row: Row, regular: bool, final: bool) -> None:
         """Write the step's checkpoint if it is `regular`, and best.pt if `row` has the lowest `val_loss` so far."""
@@ -220,7 +277,9 @@ class Keeper:
             self._start_over_if_unlike()
             if score < self._best:
                 self._best = score
-                paths.insert(0, self.folder.best)  # first, as a resume from the other would not score this step again
+                paths.insert(
+                    0, self.folder.best
+                )  # first, as a resume from the other would not score this step again
         if not paths:
             return
         self._gather(step)
@@ -229,8 +288,10 @@ class Keeper:
         if regular:
             self.health.note_save(step)
         if self.log and (late := self._code.look_again()):
-            tell_changed(late.intersection(self._code.changed_since(self._start.resumed.get("run", {}))))
-            with blame_writing(self.folder.path):
+            tell_changed(
+                late.intersection(self._code.changed_since(self._start.resumed.get("run", {})))
+            )
+            with as_write_error(self.folder.path):
                 self._code.keep(self.folder.path, self.step)
         checkpoint: dict[str, Any] = {
             "format": FORMAT,
@@ -262,7 +323,10 @@ class Keeper:
                 dist.save_checkpoint(checkpoint, path)
             if regular and self._snapshot:
                 small = {key: value for key, value in checkpoint.items() if key != "run"}
-                small |= {"step": None, "state": {self._snapshot: checkpoint["state"][self._snapshot]}}
+                small |= {
+                    "step": None,
+                    "state": {self._snapshot: checkpoint["state"][self._snapshot]},
+                }
                 dist.save_checkpoint(small, self.folder.path / "snapshot" / f"{step:06d}.pt")
             self._prune(step, final)
         dist.synchronize()  # no rank may exit, or count on the file, before it is written

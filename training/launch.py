@@ -26,12 +26,16 @@ def join(args: Namespace) -> torch.device:
         _check_device(args.device)
     if args.n_gpu not in (None, dist.get_world_size()):
         if "RANK" in os.environ or dist.get_world_size() > 1:
-            raise UserError(f"--n_gpu {args.n_gpu} contradicts the launcher's {dist.get_world_size()} ranks. Drop it.")
+            raise UserError(
+                f"--n_gpu {args.n_gpu} contradicts the launcher's {dist.get_world_size()} ranks. Drop it."
+            )
         _start_ranks(args.n_gpu, args.dist_url)
     device = dist.init(args.timeout, args.device)
     if path := getattr(args, "kinds_file", None):
         if not os.path.isfile(path):
-            raise UserError(f"--kinds {path} is not a file. Give the Python file that adds your row to model.KINDS.")
+            raise UserError(
+                f"--kinds {path} is not a file. Give the Python file that adds your row to model.KINDS."
+            )
         sys.path.append(os.path.dirname(os.path.abspath(path)))
         runpy.run_path(path, run_name="kinds")
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
@@ -44,7 +48,11 @@ def join(args: Namespace) -> torch.device:
         for language in getattr(generated, "available_dsls", ()):
             getattr(generated, language).disable()
     if args.workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = (
+            len(os.sched_getaffinity(0))
+            if hasattr(os, "sched_getaffinity")
+            else os.cpu_count() or 1
+        )
         each = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         args.workers = min(64, max(1, each - 1)) if device.type == "cuda" else min(8, each // 4)
     return device
@@ -55,7 +63,9 @@ def _check_device(name: str) -> None:
     if not (name in ("cpu", "cuda") or (kind == "cuda" and index.isdecimal())):
         raise UserError(f"--device {name} is not supported. Use cpu or cuda.")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise UserError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs here. Try --device cpu.")
+        raise UserError(
+            f"--device {name}: torch sees {torch.cuda.device_count()} GPUs here. Try --device cpu."
+        )
 
 
 def _start_ranks(count: int, url: str) -> NoReturn:
@@ -69,10 +79,15 @@ def _start_ranks(count: int, url: str) -> NoReturn:
         with socket.create_server((address.hostname, address.port)) as probe:
             host, port = probe.getsockname()
     except (OSError, TypeError, ValueError) as error:
-        raise UserError(f"--dist_url {url} cannot be used ({error}). Leave it out to take a free port.") from error
+        raise UserError(
+            f"--dist_url {url} cannot be used ({error}). Leave it out to take a free port."
+        ) from error
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     options = [f"--nproc_per_node={count}", f"--master_addr={host}", f"--master_port={port}"]
-    for number in (signal.SIGUSR1, signal.SIGUSR2):  # these would kill torchrun, which passes SIGTERM on
+    for number in (
+        signal.SIGUSR1,
+        signal.SIGUSR2,
+    ):  # these would kill torchrun, which passes SIGTERM on
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGTERM))
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # torchrun would undo nohup
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
@@ -92,5 +107,11 @@ def choose_kernels(args: Namespace) -> None:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.set_num_threads(1)  # a sum's order depends on how many threads share it
-    if args.compile and args.device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
-        raise UserError("--compile needs a C++ compiler on the CPU. Install g++, set CXX, or drop the flag.")
+    if (
+        args.compile
+        and args.device.type == "cpu"
+        and not shutil.which(os.environ.get("CXX", "g++"))
+    ):
+        raise UserError(
+            "--compile needs a C++ compiler on the CPU. Install g++, set CXX, or drop the flag."
+        )

@@ -16,7 +16,7 @@ from torch import Tensor
 import distributed as dist
 import media
 from distributed.checkpoint import replacing
-from errors import UserError, blame_writing, import_extra
+from errors import UserError, as_write_error, import_extra
 from runtime.console import notice
 from runtime.stop import stop
 
@@ -54,20 +54,35 @@ class Means:
     def gather(self) -> bool:
         """Add up what all ranks have logged, and name each unreadable sample once. Did any give up on its data?"""
         remote = [x for _, x, _, _ in self._entries if isinstance(x, Tensor) and not x.is_cpu]
-        read, mine = iter(torch.stack(remote).tolist() if remote else ()), defaultdict(list)  # one wait for them all
+        read, mine = (
+            iter(torch.stack(remote).tolist() if remote else ()),
+            defaultdict(list),
+        )  # one wait for them all
         for name, x, count, drop in self._entries:
-            if math.isfinite(total := next(read) if isinstance(x, Tensor) and not x.is_cpu else float(x)) or not drop:
+            if (
+                math.isfinite(
+                    total := next(read) if isinstance(x, Tensor) and not x.is_cpu else float(x)
+                )
+                or not drop
+            ):
                 mine[name].append((total, count))
         ranks = dist.all_gather((mine, set(self.failures), stop.gave_up))
         self._entries.clear()
         self.failures.clear()
 
-        for name in dict.fromkeys([*self.totals, *(name for values, *_ in ranks for name in values)]):
-            pairs = [self.totals.get(name, (0, 0)), *(pair for values, *_ in ranks for pair in values.get(name, []))]
+        for name in dict.fromkeys(
+            [*self.totals, *(name for values, *_ in ranks for name in values)]
+        ):
+            pairs = [
+                self.totals.get(name, (0, 0)),
+                *(pair for values, *_ in ranks for pair in values.get(name, [])),
+            ]
             # fsum is exact, so the result does not depend on which rank had which value.
             total = math.fsum(x if math.isfinite(x) else math.nan for x, _ in pairs)
             self.totals[name] = [total, sum(count for _, count in pairs)]
-        for failure in sorted({failure for _, failures, _ in ranks for failure in failures} - self._named):
+        for failure in sorted(
+            {failure for _, failures, _ in ranks for failure in failures} - self._named
+        ):
             self._named.add(failure)
             notice(f"{failure}; it is not used")
         return any(gave_up for *_, gave_up in ranks)
@@ -76,7 +91,8 @@ class Means:
         """The means since the last call. JSON has no NaN, so a mean that is not finite is None."""
         totals, self.totals = self.totals, {}
         return {
-            name: total / count if count and math.isfinite(total) else None for name, (total, count) in totals.items()
+            name: total / count if count and math.isfinite(total) else None
+            for name, (total, count) in totals.items()
         }
 
 
@@ -92,7 +108,7 @@ class Log:
 
     def __init__(self, folder: Path, step: int, args: Namespace, flags: dict[str, Any]) -> None:
         self._path = folder / "log.jsonl"
-        with blame_writing(self._path):
+        with as_write_error(self._path):
             lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
         with replacing(self._path) as file:
             file.writelines(line.rstrip(b"\n") + b"\n" for line in lines if _step_of(line) <= step)
@@ -115,7 +131,7 @@ class Log:
 
     def write(self, step: int, row: Row) -> None:
         row = {name: float(f"{x:.7g}") if isinstance(x, float) else x for name, x in row.items()}
-        with blame_writing(self._path), open(self._path, "a", encoding="utf-8") as file:
+        with as_write_error(self._path), open(self._path, "a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **row}) + "\n")
         numbers = {name: value for name, value in row.items() if value is not None}
         self._to_board({"step": step, **row})
@@ -127,21 +143,21 @@ class Log:
             if self._board and name != "step" and isinstance(value, int | float):
                 self._board.add_scalar(name, value, row["step"])
 
-    def show(self, step: int, name: str, picture: Path) -> None:
+    def show(self, step: int, name: str, image: Path) -> None:
         if self._board:
-            self._board.add_image(name, media.to_tensor(media.decode(picture.read_bytes())), step)
+            self._board.add_image(name, media.to_tensor(media.decode(image.read_bytes())), step)
         if self._wandb:
             import wandb
 
-            self._wandb.log({"step": step, name: wandb.Image(str(picture))})
+            self._wandb.log({"step": step, name: wandb.Image(str(image))})
 
     def sync(self, step: int) -> None:
         """Before a checkpoint: its rows must survive a power cut if it does."""
-        with blame_writing(self._path), open(self._path, "ab") as file:
+        with as_write_error(self._path), open(self._path, "ab") as file:
             os.fsync(file.fileno())
         if self._board:
             self._board.flush()
-            with blame_writing(self._known):
+            with as_write_error(self._known):
                 self._known.write_text(str(step))
 
     def close(self) -> None:
@@ -162,14 +178,22 @@ def _step_of(line: bytes) -> float:
 def _open_wandb(folder: Path, flags: dict[str, Any]) -> Any:
     import wandb
 
-    with blame_writing(folder / "wandb_id.txt") as path:
+    with as_write_error(folder / "wandb_id.txt") as path:
         if not path.exists():
             path.write_text(uuid.uuid4().hex)
     try:
         project = os.environ.get("WANDB_PROJECT", "lockstep")
-        run = wandb.init(project=project, name=folder.name, id=path.read_text().strip(), resume="allow", dir=folder)
+        run = wandb.init(
+            project=project,
+            name=folder.name,
+            id=path.read_text().strip(),
+            resume="allow",
+            dir=folder,
+        )
     except wandb.Error as error:
-        raise UserError(f"--wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+        raise UserError(
+            f"--wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
+        ) from error
     run.config.update(flags, allow_val_change=True)
     run.define_metric("*", step_metric="step")  # wandb's own step cannot go back after a resume
     return run

@@ -61,7 +61,10 @@ class _Unfinished:
             return
         try:
             self.save()
-        except (UserError, dist.CheckpointError) as error:  # no exception gets out of a generator that is closing
+        except (
+            UserError,
+            dist.CheckpointError,
+        ) as error:  # no exception gets out of a generator that is closing
             assert job.watchdog is not None
             job.watchdog.end_job(f"error: {error}")
 

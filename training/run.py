@@ -19,10 +19,10 @@ from torch.optim import Optimizer
 import distributed as dist
 from model.decoding import usual_labels
 from runtime.console import notice, progress_bar
+from runtime.evaluation import read_in_order, spread
 from runtime.loader import Reader, in_workers, to_device
 from runtime.seeds import derive, seed_all
 from runtime.stop import stop
-from runtime.work import read_in_order, spread
 
 from . import script
 from .changes import names_in_caller
@@ -30,7 +30,7 @@ from .checks import Checks
 from .feed import Feed
 from .keeper import Keeper
 from .loop import Loop, unfinished
-from .plan import errands, make_plan
+from .plan import batch_indices, make_plan
 from .script import misuse
 from .sheet import save_sheet
 from .start import start_of, total_steps
@@ -71,10 +71,10 @@ class Run:
         self.plan = plan = make_plan(
             args.batch, args.micro_batch, dist.get_world_size(), max_micro_batch, group, fixed, even
         )
-        smaller = f"--micro_batch {' or '.join(map(str, plan.smaller[:2]))}, " if plan.smaller else ""
-        script.memory_advice = (
-            f"It ran {plan.micro_batch} samples at a time. Try {smaller}--amp bf16 or a smaller --size."
+        smaller = (
+            f"--micro_batch {' or '.join(map(str, plan.smaller[:2]))}, " if plan.smaller else ""
         )
+        script.memory_advice = f"It ran {plan.micro_batch} samples at a time. Try {smaller}--amp bf16 or a smaller --size."
 
         self._keeper = keeper = Keeper(args, data, val, self._state, snapshot, measure)
         keeper.health.worst = worst_loss
@@ -82,11 +82,16 @@ class Run:
         self.total_steps = total_steps(args, len(data), self._step, self.images)
         self._updater = Updater(plan, args.deterministic, args.amp == "fp16", keeper.phases)
         self._checks, self._feed = Checks(self._state), Feed(iter(()), 0, 0)
-        self._stopping: bool | None = None  # None until this step's gradients have carried the ranks' wishes
+        self._stopping: bool | None = (
+            None  # None until this step's gradients have carried the ranks' wishes
+        )
         self._batches: list[Any] = []
         self._occasions: Counter[str] = Counter()
         self._loop: str | None = None  # "train" or "val", inside a loop over this rank's share
-        self._place: tuple[object, int] = ("", 0)  # the loop over micro-batches, and which of the batch's this one is
+        self._place: tuple[object, int] = (
+            "",
+            0,
+        )  # the loop over micro-batches, and which of the batch's this one is
         self._shared, self._shared_seeded = torch.Generator(self._device), False
         self._over = False  # the last step is done, or the run has been stopped
         self._cut_short: str | None = None  # the line of such a loop that was left before its end
@@ -99,7 +104,9 @@ class Run:
 
         A `break`, on all ranks, saves the step too. The data is read ahead, so the loop must not change the dataset.
         """
-        self._held = Loop(self._steps)  # so that a script which calls `next` has its last step saved as it ends
+        self._held = Loop(
+            self._steps
+        )  # so that a script which calls `next` has its last step saved as it ends
         return self._held
 
     def _steps(self) -> Iterator[int]:
@@ -109,14 +116,27 @@ class Run:
             return None
         if self._step >= self.total_steps:
             self._over = True
-            return None if self._step > keeper.step else keeper.changes.nothing_to_do(args, self.checkpoint, self._step)
+            return (
+                None
+                if self._step > keeper.step
+                else keeper.changes.nothing_to_do(args, self.checkpoint, self._step)
+            )
         own, first = len(plan.indices(dist.get_rank())), self._step + 1
-        tasks = errands(len(self._data), args.seed, self.images, self.total_steps - self._step, plan, dist.get_rank())
+        tasks = batch_indices(
+            len(self._data),
+            args.seed,
+            self.images,
+            self.total_steps - self._step,
+            plan,
+            dist.get_rank(),
+        )
         workers, pin = args.workers if own else 0, self._device.type == "cuda"
         reader, ahead = Reader(self._data, replace=True), 2 * math.ceil(own / (workers or 1))
 
         with ExitStack() as stack:
-            stack.enter_context(stop.listening(args.time_limit and self._start.began + args.time_limit))
+            stack.enter_context(
+                stop.listening(args.time_limit and self._start.began + args.time_limit)
+            )
             loader = stack.enter_context(in_workers(reader, tasks, workers, ahead, pin))
             stack.enter_context(keeper.open(self._step))
             self._bar = stack.enter_context(progress_bar(self.total_steps, "step", self._step))
@@ -127,7 +147,11 @@ class Run:
             self._row_start = time.monotonic(), self.images
 
             for step in range(first, self.total_steps + 1):
-                self._step, self._stopping, self._batches = step, None, self.receive(step < self.total_steps)
+                self._step, self._stopping, self._batches = (
+                    step,
+                    None,
+                    self.receive(step < self.total_steps),
+                )
                 self._occasions.clear()
                 self._seed("step")
                 unfinished.begin(self._save_where_left)
@@ -142,7 +166,9 @@ class Run:
                     self._stopping = dist.any_rank(feed.stopping)
                 self._end_step(last=self._stopping)
                 if self._stopping and step < self.total_steps:
-                    notice(f"Stopped by {feed.reason()} and saved at step {step}. The same command goes on from there.")
+                    notice(
+                        f"Stopped by {feed.reason()} and saved at step {step}. The same command goes on from there."
+                    )
                     break
         self._batches, self._over = [], True
 
@@ -157,11 +183,15 @@ class Run:
         self._checks.after_step(self._updater.pending)
         if self._due(args.log_every) or self.eval_due:
             (began, images), self._row_start = self._row_start, (time.monotonic(), self.images)
-            row = self._keeper.log_row(self._step, self.images, (self.images - images) / (time.monotonic() - began))
+            row = self._keeper.log_row(
+                self._step, self.images, (self.images - images) / (time.monotonic() - began)
+            )
             self._bar.set_postfix({name: row[name] for name in list(row)[:3]}, refresh=False)
         if regular := last or self._due(args.save_every):
             self._checks.look_for_unsaved()
-        self._keeper.save(self._step, self.images, row, regular, final=last or self._step == self.total_steps)
+        self._keeper.save(
+            self._step, self.images, row, regular, final=last or self._step == self.total_steps
+        )
         self._bar.update()
 
     def _save_where_left(self) -> None:
@@ -184,7 +214,9 @@ class Run:
 
     def _outside_loop(self, name: str) -> None:
         if self._loop is not None:
-            raise misuse(f"{name} is inside a micro-batch loop, which ranks go round unequally often. Move it out.")
+            raise misuse(
+                f"{name} is inside a micro-batch loop, which ranks go round unequally often. Move it out."
+            )
         if line := self._cut_short:
             text = "this loop is left before its last micro-batch, so what is trained on depends on the ranks. "
             self._checks.warn(line, text + "To pass over a micro-batch, use `continue`.", line)
@@ -193,9 +225,17 @@ class Run:
         """This rank's share of the step's batch, each under its own seed. Every phase sees the same batch."""
         caller = sys._getframe(1)
         if self._over:
-            raise misuse("run.steps() has ended, so there is no batch. Go through it lazily, and not as a list.")
-        loop = partial(self._micro_batches, phase, f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
-        return Loop(lambda: loop() if self._batches else iter(list(loop())))  # `zip` would never start an idle rank's
+            raise misuse(
+                "run.steps() has ended, so there is no batch. Go through it lazily, and not as a list."
+            )
+        loop = partial(
+            self._micro_batches,
+            phase,
+            f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}",
+        )
+        return Loop(
+            lambda: loop() if self._batches else iter(list(loop()))
+        )  # `zip` would never start an idle rank's
 
     def _micro_batches(self, phase: str, line: str) -> Iterator[Any]:
         occasion, left = self._occasion(f"run.micro_batches({phase!r})"), len(self._batches)
@@ -231,7 +271,9 @@ class Run:
         if self._loop != "train":
             return draw(*shape, device=self._device)
         (occasion, index), count = self._place, self.plan.count
-        if not self._shared_seeded:  # every micro-batch draws the whole batch's numbers, and keeps its own
+        if (
+            not self._shared_seeded
+        ):  # every micro-batch draws the whole batch's numbers, and keeps its own
             self._shared.manual_seed(derive(self.args.seed, self._step, occasion, "by place"))
             self._shared_seeded = True
         whole = draw(count * shape[0], *shape[1:], device=self._device, generator=self._shared)
@@ -240,10 +282,16 @@ class Run:
     def val_batches(self) -> Iterator[Any]:
         """This rank's share of the validation data. Log `val_loss` here; the lowest mean is kept as best.pt."""
         if self._val is None:
-            raise misuse("run.val_batches needs validation data. Give Run(...) a `val`, and ask run.eval_due first.")
+            raise misuse(
+                "run.val_batches needs validation data. Give Run(...) a `val`, and ask run.eval_due first."
+            )
         occasion, args = self._occasion("run.val_batches"), self.args
         batches = read_in_order(
-            self._val, self.plan.micro_batch, self._device, args.workers, self._keeper.means.failures
+            self._val,
+            self.plan.micro_batch,
+            self._device,
+            args.workers,
+            self._keeper.means.failures,
         )
         self._loop = "val"
         try:
@@ -261,9 +309,13 @@ class Run:
     def backward(self, loss: Tensor, **options: Any) -> None:
         """`loss` is the mean over this micro-batch. `options` go to `Tensor.backward`."""
         if self._loop != "train":
-            raise misuse("run.backward belongs inside `for ... in run.micro_batches()`, or every rank would add it.")
+            raise misuse(
+                "run.backward belongs inside `for ... in run.micro_batches()`, or every rank would add it."
+            )
         if loss.numel() != 1:
-            raise misuse(f"run.backward takes the mean over the micro-batch, not a loss of shape {list(loss.shape)}.")
+            raise misuse(
+                f"run.backward takes the mean over the micro-batch, not a loss of shape {list(loss.shape)}."
+            )
         self._updater.backward(loss, **options)
         self._keeper.note_loss(self._step, loss.detach().float(), self.plan.count)
 
@@ -271,7 +323,9 @@ class Run:
         """After this, every rank holds the same, unscaled gradient of the mean loss over the global batch."""
         self._outside_loop("run.average_gradients")
         everything = (
-            p for module in modules for p in ([module] if isinstance(module, Tensor) else module.parameters())
+            p
+            for module in modules
+            for p in ([module] if isinstance(module, Tensor) else module.parameters())
         )
         if parameters := [p for p in dict.fromkeys(everything) if p.requires_grad]:
             self._stopping = self._updater.average(parameters, self._feed.stopping)
@@ -301,7 +355,9 @@ class Run:
 
     def log(self, **values: Tensor | float) -> None:
         """A row of the log holds each name's mean over all elements, ranks and steps since the row before."""
-        if self._loop is not None or dist.is_primary():  # outside a loop, all ranks hold the same value
+        if (
+            self._loop is not None or dist.is_primary()
+        ):  # outside a loop, all ranks hold the same value
             self._keeper.means.add(values, drop_non_finite=self._loop != "val")
         if "val_loss" in values:
             self._keeper.scored_with = names_in_caller(1)
@@ -336,12 +392,14 @@ class Run:
     def preview(self, count: int) -> Any:
         """A fixed batch of up to `count` samples to show, from the validation data if there is any."""
         data = self._data if self._val is None else self._val
-        batch, *_ = Reader(data, replace=True)[[(index, index) for index in spread(len(data), count)]]
+        batch, *_ = Reader(data, replace=True)[
+            [(index, index) for index in spread(len(data), count)]
+        ]
         return to_device(batch, self._device)
 
     @dist.primary_only
     def save_image(self, images: Tensor, columns: int | None = None, name: str = "sample") -> None:
-        """Write pictures or clips in [-1, 1] as `<name>/<step>.png` in the run folder. Clips get a GIF too."""
+        """Write images or clips in [-1, 1] as `<name>/<step>.png` in the run folder. Clips get a GIF too."""
         path = self._keeper.folder.path / name / f"{self._step:06d}.png"
         save_sheet(images, path, columns)
         if self._keeper.log:

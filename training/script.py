@@ -4,7 +4,6 @@ import functools
 import io
 import shlex
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,11 +16,12 @@ from distributed.report import PLUMBING, without_plumbing
 from errors import UserError
 from runtime.loader import WorkerDiedError
 
-from .flags import Parser
 from .loop import unfinished
 
 ROOT = Path(__file__).resolve().parent.parent
-PLUMBING.update(str(ROOT / name) for name in ("training", "runtime", "sampling", "scoring", "sources"))
+PLUMBING.update(
+    str(ROOT / name) for name in ("training", "runtime", "sampling", "metrics", "sources")
+)
 
 memory_advice = "Try a smaller --batch or --size."  # `Run` knows better once it has a plan
 
@@ -37,15 +37,20 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # any file name can be printed
         try:
-            return _in_any_dialect(main)
+            return _to_the_end(main)
         except WorkerDiedError as error:
             if job.watchdog is None or not job.watchdog.running:
                 raise
             job.watchdog.confess("lost", str(error), error.__traceback__)
         except (UserError, dist.CheckpointError) as error:
-            message = str(error).rpartition("UserError: ")[2].rstrip()  # a loader worker adds its traceback
+            message = (
+                str(error).rpartition("UserError: ")[2].rstrip()
+            )  # a loader worker adds its traceback
         except (MemoryError, RuntimeError) as error:
-            if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+            if not (
+                isinstance(error, MemoryError | torch.OutOfMemoryError)
+                or "can't allocate memory" in str(error)
+            ):
                 raise
             message = f"rank {dist.get_rank()} ran out of memory. {memory_advice}"
         except KeyboardInterrupt:
@@ -55,20 +60,6 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
         dist.abort(f"error: {message}")
 
     return wrapper
-
-
-def _in_any_dialect(main: Callable[[], None]) -> None:
-    try:
-        return _to_the_end(main)
-    except UserError as error:
-        *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
-        if raiser.f_code is not Parser.error.__code__:
-            raise
-        from .upstream import translate  # it imports this module
-
-        if not translate(Path(sys.argv[0]).resolve(), raiser.f_locals["self"]):
-            raise
-    _to_the_end(main)
 
 
 def _to_the_end(main: Callable[[], None]) -> None:
@@ -98,5 +89,7 @@ def command_line(script: str, *arguments: object) -> str:
     installed = ROOT.parent.name.endswith("-packages")
     path = ROOT / f"{script}.py"
     name = path.name if Path.cwd() == path.parent else str(path)
-    program = ["-m", "lockstep", path.stem if path.parent == ROOT else name] if installed else [name]
+    program = (
+        ["-m", "lockstep", path.stem if path.parent == ROOT else name] if installed else [name]
+    )
     return shlex.join(["python", *program, *map(str, arguments)])

@@ -35,7 +35,9 @@ class Start:
     origin: str | None  # the file that the folder began with
     began: float
     typed: Collection[str] = ()  # the flags that are on the command line
-    defaults: dict[str, Any] = field(default_factory=dict)  # what each would be in a new run, if it were not typed
+    defaults: dict[str, Any] = field(
+        default_factory=dict
+    )  # what each would be in a new run, if it were not typed
     plain_defaults: dict[str, Any] = field(default_factory=dict)  # and without a preset
 
     @property
@@ -70,12 +72,22 @@ def setup(parser: TrainingParser, argv: list[str] | None = None) -> Namespace:
     check_extras(args)
     if args.path is None:
         if args.ckpt or args.finetune:
-            raise UserError("DATA is missing. Put the path of the data first on the command line, or `demo`.")
-        notice("No data was given, so this is a short demo on generated pictures. For yours, give a folder or zip.")
+            raise UserError(
+                "DATA is missing. Put the path of the data first on the command line, or `demo`."
+            )
+        notice(
+            "No data was given, so this is a short demo on generated images. For yours, give a folder or zip."
+        )
         args.path = "demo"
-    args.out = args.out or os.path.join("runs", f"{_model_name(parser, args, typed)}-{_data_name(args.path)}")
-    if args.path != "demo" and Path(os.path.realpath(args.out)).is_relative_to(os.path.realpath(args.path)):
-        raise UserError(f"--out {args.out} lies inside {args.path}, so its samples would become data. Choose another.")
+    args.out = args.out or os.path.join(
+        "runs", f"{_model_name(parser, args, typed)}-{_data_name(args.path)}"
+    )
+    if args.path != "demo" and Path(os.path.realpath(args.out)).is_relative_to(
+        os.path.realpath(args.path)
+    ):
+        raise UserError(
+            f"--out {args.out} lies inside {args.path}, so its samples would become data. Choose another."
+        )
 
     start = _find_start(args, typed, parser.kind, began)
     _settle_flags(parser, args, typed, start)
@@ -97,10 +109,18 @@ def warn_unused(args: Namespace, when: str, *names: str) -> None:
         notice(f"warning: {when}, {' and '.join(typed)} will have no effect")
 
 
-def _settle_flags(parser: TrainingParser, args: Namespace, typed: dict[str, Any], start: Start) -> None:
-    if start.checkpoint and start.kind in KINDS and is_dataclass(config := KINDS[start.kind].config):
+def _settle_flags(
+    parser: TrainingParser, args: Namespace, typed: dict[str, Any], start: Start
+) -> None:
+    if (
+        start.checkpoint
+        and start.kind in KINDS
+        and is_dataclass(config := KINDS[start.kind].config)
+    ):
         # A field that is newer than the file has the value with which the config would open that file.
-        newer = {x.name: x.default for x in fields(config) if x.default is not MISSING and x.name in args}
+        newer = {
+            x.name: x.default for x in fields(config) if x.default is not MISSING and x.name in args
+        }
         start.checkpoint["architecture"] = newer | start.checkpoint["architecture"]
     architecture = start.checkpoint["architecture"] if start.checkpoint else {}
     stored, demo = start.resumed.get("flags", {}), parser.demo if args.path == "demo" else {}
@@ -111,19 +131,38 @@ def _settle_flags(parser: TrainingParser, args: Namespace, typed: dict[str, Any]
     new_preset = "cfg" in typed and typed["cfg"] != stored.get("cfg")
     if new_preset and stored.get("cfg"):  # what the old preset filled in goes with it
         old = parser.fill(Namespace(**vars(args) | stored))
-        stored = {key: x for key, x in stored.items() if key in LENGTHS or key not in old or show(x) != show(old[key])}
+        stored = {
+            key: x
+            for key, x in stored.items()
+            if key in LENGTHS or key not in old or show(x) != show(old[key])
+        }
     preset: dict[str, Any] = {}
-    for _ in range(3):  # a preset's values may follow from each other: size, then batch, then R1's weight
-        for layer in (preset, demo, stored, preset if new_preset and stored else {}, architecture, typed):
+    for _ in range(
+        3
+    ):  # a preset's values may follow from each other: size, then batch, then R1's weight
+        for layer in (
+            preset,
+            demo,
+            stored,
+            preset if new_preset and stored else {},
+            architecture,
+            typed,
+        ):
             if any(layer.get(name) for name in LENGTHS):
                 layer = dict.fromkeys(LENGTHS) | layer
-            vars(args).update({key: value for key, value in layer.items() if key in args and key not in UNSTORED})
+            vars(args).update(
+                {key: value for key, value in layer.items() if key in args and key not in UNSTORED}
+            )
         preset = parser.fill(args)
     overruled = [
-        x for x in architecture if new_preset and show(preset.get(x, architecture[x])) != show(architecture[x])
+        x
+        for x in architecture
+        if new_preset and show(preset.get(x, architecture[x])) != show(architecture[x])
     ]
     if kept := [f"--{name} {show(architecture[name])}" for name in overruled if name not in typed]:
-        notice(f"--cfg {args.cfg} does not change the architecture of a checkpoint, so it keeps {', '.join(kept)}.")
+        notice(
+            f"--cfg {args.cfg} does not change the architecture of a checkpoint, so it keeps {', '.join(kept)}."
+        )
     start.plain_defaults = storable(Namespace(**parser.defaults()))
     start.defaults = storable(Namespace(**parser.defaults() | preset | demo))
     names = [action.dest for action in parser.architecture._group_actions]
@@ -135,7 +174,9 @@ def _model_name(parser: TrainingParser, args: Namespace, typed: dict[str, Any]) 
         return parser.kind
     variant, given = getattr(args, parser.variant), args.ckpt or args.finetune
     if parser.variant not in typed and given:
-        read = dist.primary_only(lambda: open_checkpoint(given, parser.kind)["architecture"][parser.variant])
+        read = dist.primary_only(
+            lambda: open_checkpoint(given, parser.kind)["architecture"][parser.variant]
+        )
         variant = dist.broadcast(read())
     return f"{parser.kind}_{variant}"
 
@@ -167,7 +208,9 @@ def _find_start(args: Namespace, typed: dict[str, Any], kind: str, began: float)
         if given and not checkpoint:
             checkpoint, mode = open_checkpoint(given, kind), "ckpt" if args.ckpt else "finetune"
             if args.ckpt and checkpoint["step"] is None:
-                raise UserError(f"--ckpt {given} has weights but no training state to go on from. Use --finetune.")
+                raise UserError(
+                    f"--ckpt {given} has weights but no training state to go on from. Use --finetune."
+                )
 
     header = checkpoint and {key: value for key, value in checkpoint.items() if key != "state"}
     header, mode, origin = dist.broadcast((header, mode, origin))
@@ -184,8 +227,14 @@ def _check_own_file(
     args: Namespace, typed: dict[str, Any], folder: RunFolder, given: str, newest: dict[str, Any]
 ) -> None:
     """A file of the run itself must be its newest, or have been so when this command first ran."""
-    same = all(show(x) == show(typed.get(name, x)) for name, x in newest["flags"].items() if name not in LENGTHS)
-    if same and any(word.rpartition("=")[2] == given for words in folder.commands() for word in words):
+    same = all(
+        show(x) == show(typed.get(name, x))
+        for name, x in newest["flags"].items()
+        if name not in LENGTHS
+    )
+    if same and any(
+        word.rpartition("=")[2] == given for words in folder.commands() for word in words
+    ):
         return
     if args.finetune or open_checkpoint(given)["step"] != newest["step"]:
         raise UserError(
@@ -207,12 +256,18 @@ def show(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def check_architecture(args: Namespace, checkpoint: dict[str, Any], free: Collection[str] = ()) -> None:
+def check_architecture(
+    args: Namespace, checkpoint: dict[str, Any], free: Collection[str] = ()
+) -> None:
     for name, stored in checkpoint["architecture"].items():
         if name not in free and show(wanted := args.architecture.get(name, stored)) != show(stored):
             if name == "size":
                 wanted, stored = media.format_size(wanted), media.format_size(stored)
-            subject = f"--{name} {show(wanted)}" if name in args else f"{name} = {show(wanted)}, from the data,"
+            subject = (
+                f"--{name} {show(wanted)}"
+                if name in args
+                else f"{name} = {show(wanted)}, from the data,"
+            )
             raise UserError(
                 f"{subject} contradicts {checkpoint['path']}, which has {show(stored)}. To go on, keep the file's "
                 "value. For another architecture give a new --out, with --finetune to keep the weights that fit."
@@ -234,4 +289,6 @@ def total_steps(args: Namespace, data_length: int, step: int, images: int) -> in
     if args.iter:
         return args.iter
     wanted = round(args.kimg * 1000 if args.kimg else args.epoch * data_length)
-    return step + math.ceil((max(wanted, 1) - images) / args.batch)  # the batch may have changed on the way
+    return step + math.ceil(
+        (max(wanted, 1) - images) / args.batch
+    )  # the batch may have changed on the way

@@ -14,20 +14,28 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 import distributed as dist
 from distributed.checkpoint import on_cpu
-from errors import UserError, blame
+from errors import UserError, as_user_error
 from runtime.console import notice
 
 from .health import DivergedError
 from .script import misuse
 
 _PLAIN = (bool, int, float, str, type(None))
-_PROGRESS = ("last_epoch", "_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial")  # a scheduler's
+_PROGRESS = (
+    "last_epoch",
+    "_step_count",
+    "_last_lr",
+    "_get_lr_called_within_step",
+    "_is_initial",
+)  # a scheduler's
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Every tensor and plain value by its dotted name, also inside whatever has a state dict."""
     if hasattr(value, "state_dict"):
-        value = value.state_dict(keep_vars=True) if isinstance(value, nn.Module) else value.state_dict()
+        value = (
+            value.state_dict(keep_vars=True) if isinstance(value, nn.Module) else value.state_dict()
+        )
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, f"{name}.{key}" if name else str(key))
@@ -42,7 +50,9 @@ def checksum(tensor: Tensor) -> int:
 def _plain_entries(value: Any) -> dict[str, Any]:
     saved = value.state_dict()
     entries = saved.items() if isinstance(saved, dict) else ()
-    return {key: copy.deepcopy(x) for key, x in entries if all(type(x) in _PLAIN for _, x in leaves(x))}
+    return {
+        key: copy.deepcopy(x) for key, x in entries if all(type(x) in _PLAIN for _, x in leaves(x))
+    }
 
 
 def _misfits(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, str]:
@@ -60,43 +70,78 @@ class State:
     def __init__(self, objects: dict[str, Any]) -> None:
         for name, value in objects.items():
             if not (isinstance(value, Tensor) or hasattr(value, "load_state_dict")):
-                raise misuse(f"Run cannot save `{name}`. Give a tensor, or something that has a state_dict.")
+                raise misuse(
+                    f"Run cannot save `{name}`. Give a tensor, or something that has a state_dict."
+                )
         self.objects: dict[str, Any] = {
             name: dist.unwrap(x) if isinstance(x, nn.Module) else x for name, x in objects.items()
         }
         self.modules = {name: x for name, x in self.objects.items() if isinstance(x, nn.Module)}
         # How the script built its optimisers, before any schedule: this tells an edit from a schedule's work.
         self.settings = {
-            name: [{key: copy.copy(x) for key, x in group.items() if key != "params"} for group in value.param_groups]
+            name: [
+                {key: copy.copy(x) for key, x in group.items() if key != "params"}
+                for group in value.param_groups
+            ]
             for name, value in self.objects.items()
             if isinstance(value, Optimizer)
         }
         # AdamW is a kind of Adam, and can go on with its state. RMSprop cannot.
-        self.families = {name: type(self.objects[name]).mro()[-3].__name__ for name in self.settings}
+        self.families = {
+            name: type(self.objects[name]).mro()[-3].__name__ for name in self.settings
+        }
         # Likewise the plain values of anything else, such as the decay of an average.
-        others = {name: x for name, x in self.objects.items() if not isinstance(x, Tensor | nn.Module | Optimizer)}
+        others = {
+            name: x
+            for name, x in self.objects.items()
+            if not isinstance(x, Tensor | nn.Module | Optimizer)
+        }
         self.built = on_cpu({name: _plain_entries(value) for name, value in others.items()})
         # What is not finite by design, such as a causal mask, cannot diverge.
         floats = [(name, x) for name, x in leaves(self.objects) if isinstance(x, Tensor)]
-        self._unbounded = {name for name, x in floats if x.is_floating_point() and not x.isfinite().all()}
+        self._unbounded = {
+            name for name, x in floats if x.is_floating_point() and not x.isfinite().all()
+        }
 
     def parameters(self) -> list[Tensor]:
-        loose = [value for value in self.objects.values() if isinstance(value, Tensor) and value.requires_grad]
-        return [*(p for module in self.modules.values() for p in module.parameters() if p.requires_grad), *loose]
+        loose = [
+            value
+            for value in self.objects.values()
+            if isinstance(value, Tensor) and value.requires_grad
+        ]
+        return [
+            *(
+                p
+                for module in self.modules.values()
+                for p in module.parameters()
+                if p.requires_grad
+            ),
+            *loose,
+        ]
 
     def _copies(self, saved: dict[str, Any]) -> dict[str, str]:
         """For each network that the file lacks and that began as a copy of one that it has, that one's name."""
 
         def same(first: nn.Module, second: nn.Module) -> bool:
             ours, theirs = list(first.parameters()), list(second.parameters())
-            return len(ours) == len(theirs) > 0 and all(torch.equal(a, b.to(a)) for a, b in zip(ours, theirs))
+            return len(ours) == len(theirs) > 0 and all(
+                torch.equal(a, b.to(a)) for a, b in zip(ours, theirs)
+            )
 
-        pairs = itertools.product(self.modules.keys() - saved.keys(), self.modules.keys() & saved.keys())
-        return {name: other for name, other in sorted(pairs) if same(self.modules[name], self.modules[other])}
+        pairs = itertools.product(
+            self.modules.keys() - saved.keys(), self.modules.keys() & saved.keys()
+        )
+        return {
+            name: other
+            for name, other in sorted(pairs)
+            if same(self.modules[name], self.modules[other])
+        }
 
     def _copy_again(self, copies: dict[str, str]) -> None:
         for name, other in copies.items():
-            inner = getattr(self.modules[name], "module", self.modules[name])  # of torch's AveragedModel
+            inner = getattr(
+                self.modules[name], "module", self.modules[name]
+            )  # of torch's AveragedModel
             inner.load_state_dict(self.modules[other].state_dict(), strict=False)
             notice(f"`{name}` is not in the file, so it starts as a copy of the loaded `{other}`")
 
@@ -104,22 +149,40 @@ class State:
         """Where the script now builds a thing with another value than it did, such as a rate, that value is taken."""
         saved, path, run = checkpoint.pop("state"), checkpoint["path"], checkpoint.get("run", {})
         copies, edited = self._copies(saved), set[int]()
-        for name in (name for name, was in run.get("families", {}).items() if self.families.get(name, was) != was):
+        for name in (
+            name
+            for name, was in run.get("families", {}).items()
+            if self.families.get(name, was) != was
+        ):
             del saved[name]
             edited.add(id(self.objects[name]))
         for name in sorted(saved.keys() ^ self.objects.keys() - copies.keys()):
-            notice(f"`{name}` is {'in the file, but is no longer used' if name in saved else 'new, and starts afresh'}")
-        schedulers = {name: x for name, x in self.objects.items() if _can_replay(x) and name in saved}
+            notice(
+                f"`{name}` is {'in the file, but is no longer used' if name in saved else 'new, and starts afresh'}"
+            )
+        schedulers = {
+            name: x for name, x in self.objects.items() if _can_replay(x) and name in saved
+        }
         for name, value in self.objects.items():
             if name not in saved or name in schedulers:
                 continue
             try:
                 if name in self.modules and (misfits := _misfits(value.state_dict(), saved[name])):
-                    raise ValueError("; ".join(f"{key}: {why}" for key, why in list(misfits.items())[:3]))
+                    raise ValueError(
+                        "; ".join(f"{key}: {why}" for key, why in list(misfits.items())[:3])
+                    )
                 if name in self.settings:
                     before = run.get("optimizers", {}).get(name) or itertools.repeat({})
-                    for group, built, was in zip(saved[name]["param_groups"], self.settings[name], before):
-                        group.update(changes := {key: x for key, x in built.items() if key not in was or was[key] != x})
+                    for group, built, was in zip(
+                        saved[name]["param_groups"], self.settings[name], before
+                    ):
+                        group.update(
+                            changes := {
+                                key: x
+                                for key, x in built.items()
+                                if key not in was or was[key] != x
+                            }
+                        )
                         edited |= {id(value)} if changes else set()
                 for key, was in run.get("built", {}).get(name, {}).items():
                     if self.built.get(name, {}).get(key, was) != was:
@@ -132,18 +195,24 @@ class State:
         self._copy_again(copies)
 
         for name, scheduler in schedulers.items():
-            was = run.get("built", {}).get(name) or {k: x for k, x in saved[name].items() if k not in _PROGRESS}
+            was = run.get("built", {}).get(name) or {
+                k: x for k, x in saved[name].items() if k not in _PROGRESS
+            }
             if any(self.built[name].get(key, x) != x for key, x in was.items()):
                 edited.add(id(scheduler.optimizer))
         for name, scheduler in schedulers.items():
             if id(scheduler.optimizer) not in edited:
                 scheduler.load_state_dict(saved[name])
-                if isinstance(scheduler, LambdaLR) and len(schedulers) == 1:  # its function may read a changed flag
+                if (
+                    isinstance(scheduler, LambdaLR) and len(schedulers) == 1
+                ):  # its function may read a changed flag
                     for group, base, factor in zip(
                         scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas
                     ):
                         group["lr"] = base * factor(scheduler.last_epoch)
-        self._replay({name: x for name, x in schedulers.items() if id(x.optimizer) in edited}, saved)
+        self._replay(
+            {name: x for name, x in schedulers.items() if id(x.optimizer) in edited}, saved
+        )
 
     def _replay(self, schedulers: dict[str, Any], saved: dict[str, Any]) -> None:
         """A scheduler's saved state would undo a new rate or length, so the new one is stepped up to the present."""
@@ -151,8 +220,14 @@ class State:
             if any(x.optimizer is self.objects[name] for x in schedulers.values()):
                 for group, built in zip(self.objects[name].param_groups, settings):
                     group.update(copy.deepcopy(built))
-        steps = {x: next(n for key, n in leaves(saved[x]) if key.endswith("last_epoch")) for x in schedulers}
-        with warnings.catch_warnings(), blame("the new schedule does not reach the saved step"):
+        steps = {
+            x: next(n for key, n in leaves(saved[x]) if key.endswith("last_epoch"))
+            for x in schedulers
+        }
+        with (
+            warnings.catch_warnings(),
+            as_user_error("the new schedule does not reach the saved step"),
+        ):
             warnings.simplefilter("ignore")  # that the optimiser has not stepped
             for step, name in itertools.product(range(max(steps.values(), default=0)), schedulers):
                 if step < steps[name]:
@@ -162,7 +237,9 @@ class State:
         saved, copied, left = checkpoint.pop("state"), 0, list[str]()
         copies = self._copies(saved)
         for name, module in self.modules.items():
-            if name in copies or not list(module.parameters()):  # statistics of the old run, such as ADA's p
+            if name in copies or not list(
+                module.parameters()
+            ):  # statistics of the old run, such as ADA's p
                 continue
             if name not in saved:
                 left.append(f"{name}: not in the file")
@@ -173,9 +250,14 @@ class State:
             copied += len(fitting)
             left += [f"{name}.{key}: {why}" for key, why in misfits.items()]
         if not copied:
-            raise UserError(f"--finetune {checkpoint['path']}: none of its weights fit. Drop the architecture's flags.")
+            raise UserError(
+                f"--finetune {checkpoint['path']}: none of its weights fit. Drop the architecture's flags."
+            )
         rest = "".join(f"\n  {line}" for line in left)
-        notice(f"Took {copied} tensors from {checkpoint['path']}." + (f" These did not fit:{rest}" if left else ""))
+        notice(
+            f"Took {copied} tensors from {checkpoint['path']}."
+            + (f" These did not fit:{rest}" if left else "")
+        )
         self._copy_again(copies)
 
     def share(self) -> None:
@@ -188,7 +270,9 @@ class State:
     def compare_ranks(self, state: dict[str, Any]) -> None:
         sums = {name: checksum(x) for name, x in leaves(state) if isinstance(x, Tensor)}
         primary = dist.broadcast(sums)
-        differing = next((name for name in primary | sums if primary.get(name) != sums.get(name)), None)
+        differing = next(
+            (name for name in primary | sums if primary.get(name) != sums.get(name)), None
+        )
         for rank, name in enumerate(dist.all_gather(differing)):
             if name is not None:
                 raise UserError(
@@ -201,11 +285,15 @@ class State:
         state = on_cpu(self.objects)
         if dist.get_world_size() > 1:
             self.compare_ranks(state)
-        parameters = {f"{name}.{key}" for name, x in self.modules.items() for key, _ in x.named_parameters()}
+        parameters = {
+            f"{name}.{key}" for name, x in self.modules.items() for key, _ in x.named_parameters()
+        }
         for name, x in leaves(state):
             if isinstance(x, Tensor) and x.is_floating_point() and name not in self._unbounded:
                 trained = name in parameters or name.partition(".")[0] in self.settings
-                if not (x.isfinite() if trained else ~x.isnan()).all():  # a running minimum may well be infinite
+                if not (
+                    x.isfinite() if trained else ~x.isnan()
+                ).all():  # a running minimum may well be infinite
                     raise DivergedError(f"{name} is not finite, so nothing was saved.")
         return state
 

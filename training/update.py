@@ -28,15 +28,21 @@ class Updater:
         self.phases: dict[str, dict[str, float]] = saved
         self._phase: str | None = None  # the first phase of the update under way
         self._touched: dict[Tensor, None] = {}  # parameters that may hold a gradient
-        self._shelf: list[dict[Tensor, Tensor] | None] = []  # if deterministic, each micro-batch's own gradients
-        self._finite: dict[Tensor, bool] = {}  # for the parameters whose gradients have been averaged
+        self._shelf: list[
+            dict[Tensor, Tensor] | None
+        ] = []  # if deterministic, each micro-batch's own gradients
+        self._finite: dict[
+            Tensor, bool
+        ] = {}  # for the parameters whose gradients have been averaged
         self._judged = False
         self.pending = False  # whether a backward's gradients await their update
 
     def begin(self, phase: str, parameters: Sequence[Tensor]) -> None:
         """Start a loop over micro-batches. Two loops with no update between them add up."""
         if self._finite and not self._judged:
-            raise misuse("run.average_gradients must come after the last micro-batch loop of an update.")
+            raise misuse(
+                "run.average_gradients must come after the last micro-batch loop of an update."
+            )
         if self._phase is None or self._judged:
             for parameter in self._touched:  # such as a critic's, from the generator's loss
                 parameter.grad = None
@@ -54,7 +60,11 @@ class Updater:
 
     def end_micro_batch(self, index: int) -> None:
         if self._deterministic:
-            gradients = {parameter: parameter.grad for parameter in self._touched if parameter.grad is not None}
+            gradients = {
+                parameter: parameter.grad
+                for parameter in self._touched
+                if parameter.grad is not None
+            }
             self._shelf[index - self._plan.count] = gradients
             for parameter in gradients:
                 parameter.grad = None
@@ -62,13 +72,19 @@ class Updater:
     def average(self, parameters: Sequence[Tensor], stop: bool) -> bool:
         """Give every rank the global mean gradient. Returns whether any rank asked to stop."""
         if any(parameter in self._finite for parameter in parameters):
-            raise misuse("run.average_gradients was called twice for the same gradients. Remove one call.")
+            raise misuse(
+                "run.average_gradients was called twice for the same gradients. Remove one call."
+            )
         if any(parameter not in self._touched for parameter in parameters):
-            raise misuse("run.average_gradients needs a micro-batch loop before it, and modules named in Run(...).")
+            raise misuse(
+                "run.average_gradients needs a micro-batch loop before it, and modules named in Run(...)."
+            )
         if self._deterministic:
             flat = FlatGradients(parameters, [None] * len(parameters), [False])
             for own in self._shelf:  # in global order; adding the other ranks' zeros rounds nothing
-                part = FlatGradients(parameters, [(own or {}).pop(p, None) for p in parameters], [stop])
+                part = FlatGradients(
+                    parameters, [(own or {}).pop(p, None) for p in parameters], [stop]
+                )
                 flat.buffer += sum_in_place(part.buffer, "average_gradients")
         else:
             flat = FlatGradients(parameters, [parameter.grad for parameter in parameters], [stop])
@@ -77,20 +93,27 @@ class Updater:
             flat.values /= self._scale()  # after the sum, so that all ranks see the same overflow
 
         bounds = [bound[None] for bound in flat.values.aminmax()]
-        *used, stops, low, high = torch.cat([flat.flags, *bounds]).tolist()  # the one wait for the device
+        *used, stops, low, high = torch.cat(
+            [flat.flags, *bounds]
+        ).tolist()  # the one wait for the device
         flat.assign(used)
         self._finite.update(dict.fromkeys(parameters, math.isfinite(low) and math.isfinite(high)))
         return bool(stops)
 
     def step(self, optimizer: Optimizer) -> tuple[bool, bool]:
         """Returns whether the update was made, and if not whether that is just fp16's search for a scale."""
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        parameters = [
+            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
+        ]
         if self._phase is None or not all(parameter in self._finite for parameter in parameters):
             raise misuse(
                 "run.step got gradients that were not averaged, so the ranks would drift apart. Call "
                 "run.average_gradients on every module that this optimiser trains, after the micro-batch loop."
             )
-        finite, searching = all(self._finite[parameter] for parameter in parameters), self._scale() > 1
+        finite, searching = (
+            all(self._finite[parameter] for parameter in parameters),
+            self._scale() > 1,
+        )
         if finite:
             optimizer.step()
         optimizer.zero_grad()
@@ -122,10 +145,14 @@ def sum_parts(
     """The sum over all ranks of what each collected in a micro-batch loop."""
     parts = [part.detach().to(device, torch.float32) for part in parts]
     if odd := [list(part.shape) for part in parts if list(part.shape) != list(shape)]:
-        raise misuse(f"run.sum was told the shape {list(shape)}, and given a part of shape {odd[0]}.")
+        raise misuse(
+            f"run.sum was told the shape {list(shape)}, and given a part of shape {odd[0]}."
+        )
 
     def over_ranks(own: Sequence[Tensor]) -> Tensor:
-        return sum_in_place(sum(own[1:], own[0] + 0) if own else torch.zeros(tuple(shape), device=device), "run.sum")
+        return sum_in_place(
+            sum(own[1:], own[0] + 0) if own else torch.zeros(tuple(shape), device=device), "run.sum"
+        )
 
     if not in_order:
         return over_ranks(parts)
@@ -151,5 +178,7 @@ def by_micro_batch(parts: Sequence[Tensor], plan: Plan) -> dict[int, Sequence[Te
     indices = plan.indices(dist.get_rank())
     each, left = divmod(len(parts), len(indices) or 1)
     if left:
-        raise misuse(f"{len(parts)} tensors came from {len(indices)} micro-batches. Collect equally many from each.")
+        raise misuse(
+            f"{len(parts)} tensors came from {len(indices)} micro-batches. Collect equally many from each."
+        )
     return {index: parts[n * each : (n + 1) * each] for n, index in enumerate(indices) if each}

@@ -23,7 +23,11 @@ UNTRAINED = "D_untrained"  # the name of a discriminator that our export holds o
 _MAX_FILE_BYTES = 2 << 30  # a snapshot at 1024 pixels has 0.4 GB
 _MAX_ENTRIES = 2000  # modules or tensors of one network; it has about 200 of each
 _MAX_NAME = 200
-_STORAGE_TYPES = {"torch.HalfStorage": "<f2", "torch.FloatStorage": "<f4", "torch.DoubleStorage": "<f8"}
+_STORAGE_TYPES = {
+    "torch.HalfStorage": "<f2",
+    "torch.FloatStorage": "<f4",
+    "torch.DoubleStorage": "<f8",
+}
 _LINEAR_LAYERS = ("affine", "embed", "skip", "out")
 
 
@@ -69,7 +73,9 @@ def _import(content: Any, file_size: int) -> ImportedGAN:
         content = dict(zip(("G", "D", "G_ema"), content))
     elif isinstance(content, dict) and ("variables" in content or "module_src" in content):
         content = {"G_ema": content}
-    if not isinstance(content, dict) or all(content.get(name) is None for name in ("G", "D", "G_ema")):
+    if not isinstance(content, dict) or all(
+        content.get(name) is None for name in ("G", "D", "G_ema")
+    ):
         raise ValueError("it holds no G, D or G_ema")
 
     networks: dict[str, Foreign] = {}
@@ -95,10 +101,14 @@ def _import(content: Any, file_size: int) -> ImportedGAN:
     gan = assemble(networks, multiplier)
     gan.mbstd = mbstd
     gan.notes += notes
-    if isinstance(data := content.get("training_set_kwargs"), dict) and isinstance(data.get("path"), str):
+    if isinstance(data := content.get("training_set_kwargs"), dict) and isinstance(
+        data.get("path"), str
+    ):
         gan.data_path = data["path"]
     if content.get("augment_pipe") is not None:
-        gan.ada_p = probability(_Copier(file_size)(_unpack(content["augment_pipe"]["state"]["_buffers"]["p"])))
+        gan.ada_p = probability(
+            _Copier(file_size)(_unpack(content["augment_pipe"]["state"]["_buffers"]["p"]))
+        )
     return gan
 
 
@@ -112,7 +122,12 @@ def _pytorch_network(root: dict[str, Any], is_d: bool, file_size: int) -> tuple[
     copy, tensors = _Copier(file_size), {}
     for prefix, state in states.items():
         activation = "linear" if prefix[:-1].rpartition(".")[2] in _LINEAR_LAYERS else "lrelu"
-        _expect(state, activation=[activation], architecture=["resnet", "orig"] if is_d else ["skip"], use_noise=[True])
+        _expect(
+            state,
+            activation=[activation],
+            architecture=["resnet", "orig"] if is_d else ["skip"],
+            use_noise=[True],
+        )
         for name, packed in _few(state["_parameters"] | state["_buffers"]).items():
             if packed is not None:
                 tensors[prefix + name] = copy(_unpack(packed))
@@ -120,7 +135,11 @@ def _pytorch_network(root: dict[str, Any], is_d: bool, file_size: int) -> tuple[
         if not is_our_blur(tensors.pop(key)):
             raise _Unsupported("has another blur than [1, 3, 3, 1]")
 
-    clamps = {_optional(state.get("conv_clamp")) for prefix, state in states.items() if prefix.endswith("conv1.")}
+    clamps = {
+        _optional(state.get("conv_clamp"))
+        for prefix, state in states.items()
+        if prefix.endswith("conv1.")
+    }
     settings = {"conv_clamp": clamps.pop()} if clamps else {}
     if clamps:
         raise _Unsupported("has a different conv_clamp in each layer")
@@ -129,14 +148,20 @@ def _pytorch_network(root: dict[str, Any], is_d: bool, file_size: int) -> tuple[
 
     options = states["" if is_d else "synthesis."].get("_init_kwargs", {})
     if not is_d:
-        return Foreign(tensors, keys.nvlabs_generator(tensors), settings), None, options.get("channel_base")
+        return (
+            Foreign(tensors, keys.nvlabs_generator(tensors), settings),
+            None,
+            options.get("channel_base"),
+        )
     stddev = states.get("b4.mbstd.", {"num_channels": 0})
     _expect(stddev, num_channels=[1])
     network = Foreign(tensors, keys.nvlabs_discriminator(tensors), settings)
     return network, stddev["group_size"], options.get("channel_base")
 
 
-def _tensorflow_network(root: dict[str, Any], is_d: bool, file_size: int) -> tuple[Foreign, Any, Any]:
+def _tensorflow_network(
+    root: dict[str, Any], is_d: bool, file_size: int
+) -> tuple[Foreign, Any, Any]:
     """As `_pytorch_network`. A file holds only the options that were given, so their defaults are repeated here."""
     if _number(root["version"]) < 4:
         raise _Unsupported("is older than StyleGAN2")
@@ -164,18 +189,25 @@ def _tensorflow_network(root: dict[str, Any], is_d: bool, file_size: int) -> tup
                 raise _Unsupported("was grown progressively (StyleGAN, or config A to D)")
             if "LabelConcat" in name:
                 raise _Unsupported("takes labels in the way of before StyleGAN2-ADA")
-            tensors[prefix + name] = _from_tensorflow(name, copy(np.array(array) if type(array) is float else array))
+            tensors[prefix + name] = _from_tensorflow(
+                name, copy(np.array(array) if type(array) is float else array)
+            )
     tensors.pop("lod", None)  # left over from progressive growing
 
     settings = {"conv_clamp": _optional(options.get("conv_clamp"))}
     base = 2 * _number(options.get("fmap_base", 16384))  # theirs is counted at two pixels
     if not is_d:
         settings["lr_mlp"] = _number(options.get("mapping_lrmul", 0.01))
-        depths = keys.count_levels(tensors, r"synthesis/(\d+)x"), keys.count(tensors, r"mapping/Dense(\d+)")
+        depths = (
+            keys.count_levels(tensors, r"synthesis/(\d+)x"),
+            keys.count(tensors, r"mapping/Dense(\d+)"),
+        )
         return Foreign(tensors, keys.tensorflow_generator(*depths), settings), None, base
     if "Mapping0/weight" in tensors:
         settings["d_lr_mlp"] = _number(options.get("mapping_lrmul", 0.1))
-    group = options.get("mbstd_group_size", 4 if root.get("build_func_name") == "D_stylegan2" else None)
+    group = options.get(
+        "mbstd_group_size", 4 if root.get("build_func_name") == "D_stylegan2" else None
+    )
     depths = keys.count_levels(tensors, r"(\d+)x"), keys.count(tensors, r"Mapping(\d+)")
     return Foreign(tensors, keys.tensorflow_discriminator(*depths), settings), group, base
 
@@ -188,10 +220,14 @@ def _from_tensorflow(name: str, tensor: Tensor) -> Tensor:
     if tensor.ndim != 4:
         return tensor.t()
     tensor = tensor.permute(3, 2, 0, 1)  # from [height, width, in, out]
-    return tensor.flip(2, 3) if "Conv0_up" in name else tensor  # stored for a convolution after zero insertion
+    return (
+        tensor.flip(2, 3) if "Conv0_up" in name else tensor
+    )  # stored for a convolution after zero insertion
 
 
-def _walk(root: Any, separator: str, children: Callable[[Any], dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+def _walk(
+    root: Any, separator: str, children: Callable[[Any], dict[str, Any]]
+) -> Iterator[tuple[str, Any]]:
     """Every module, with the prefix of its tensors' names."""
     found = [("", root)]
     for prefix, module in found:
@@ -219,11 +255,15 @@ def _unpack(packed: _PackedTensor) -> np.ndarray:
     geometry = (packed.offset, *packed.shape, *packed.strides)
     if len(geometry) > 17 or any(type(number) is not int or number < 0 for number in geometry):
         raise ValueError("a tensor has an impossible shape")
-    last = packed.offset + sum((side - 1) * stride for side, stride in zip(packed.shape, packed.strides, strict=True))
+    last = packed.offset + sum(
+        (side - 1) * stride for side, stride in zip(packed.shape, packed.strides, strict=True)
+    )
     if len(values) != length or (last >= length and 0 not in packed.shape):
         raise ValueError("a tensor does not fit in its storage")
     strides = [stride * values.itemsize for stride in packed.strides]
-    return np.lib.stride_tricks.as_strided(values[packed.offset :], packed.shape, strides, writeable=False)
+    return np.lib.stride_tricks.as_strided(
+        values[packed.offset :], packed.shape, strides, writeable=False
+    )
 
 
 class _Copier:
@@ -243,7 +283,9 @@ class _Copier:
 def _expect(options: dict[str, Any], **allowed: list[Any]) -> None:
     for name, values in allowed.items():
         if name in options and (value := options[name]) not in values:
-            shown = f"{value!r:.40}" if isinstance(value, str | int | float | None) else "of its own"
+            shown = (
+                f"{value!r:.40}" if isinstance(value, str | int | float | None) else "of its own"
+            )
             raise _Unsupported(f"has the {name} {shown}")
 
 

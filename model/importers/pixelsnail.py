@@ -10,7 +10,11 @@ from torch.nn import functional as F
 
 from ..pixelsnail import CausalConv, Conv, Normed, PixelSNAIL, PriorConfig
 
-_ABOVE, _LEFT, _CONDITION = "horizontal.conv.conv", "vertical.conv.conv", "cond_resnet.blocks.0.conv"
+_ABOVE, _LEFT, _CONDITION = (
+    "horizontal.conv.conv",
+    "vertical.conv.conv",
+    "cond_resnet.blocks.0.conv",
+)
 
 # Our layer's name becomes upstream's by these substitutions, in order.
 _RENAMES = (
@@ -55,7 +59,9 @@ class _Reader:
         tensor = self.state.get(key)
         if not isinstance(tensor, Tensor):
             raise _misfit(f"it has no tensor {key}")
-        if tensor.ndim != len(shape) or any(size not in (None, found) for size, found in zip(shape, tensor.shape)):
+        if tensor.ndim != len(shape) or any(
+            size not in (None, found) for size, found in zip(shape, tensor.shape)
+        ):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise _misfit(f"{key} has shape {list(tensor.shape)}, not [{wanted}]")
         self.unread.discard(key)
@@ -77,7 +83,9 @@ def _read_config(file: _Reader) -> PriorConfig:
         grid=(height, width),
         n_embed=n_embed,
         channel=channel,
-        n_res_channel=len(file.take("blocks.0.resblocks.0.conv1.conv.conv.weight_v", None, channel, 5, 5)),
+        n_res_channel=len(
+            file.take("blocks.0.resblocks.0.conv1.conv.conv.weight_v", None, channel, 5, 5)
+        ),
         n_block=file.length("blocks.{}."),
         n_res_block=file.length("blocks.0.resblocks.{}."),
         n_out_res_block=file.length("out.{}.conv1."),
@@ -89,18 +97,24 @@ def _read_layer(file: _Reader, name: str, layer: Normed) -> dict[str, Tensor]:
     out_channel, in_channel = layer.direction.shape[0], layer.direction.shape[1] // layer.taps
     side = {CausalConv: 5, Conv: 3}.get(type(layer), 1)
     window = () if "causal_attention" in name else (side, side)
-    direction = file.take(f"{name}.weight_v", out_channel, in_channel, *window).reshape(out_channel, in_channel, -1)
+    direction = file.take(f"{name}.weight_v", out_channel, in_channel, *window).reshape(
+        out_channel, in_channel, -1
+    )
     state = {
         # A causal kernel's masked taps come last. Files hold stale values there, which must stay out of the norm.
         "direction": direction[:, :, : layer.taps].transpose(1, 2).flatten(1).contiguous(),
-        "gain": file.take(f"{name}.weight_g", out_channel, 1, *(1 for _ in window)).reshape(out_channel, 1),
+        "gain": file.take(f"{name}.weight_g", out_channel, 1, *(1 for _ in window)).reshape(
+            out_channel, 1
+        ),
     }
     if layer.bias is not None:
         state["bias"] = file.take(f"{name}.bias", out_channel)
     return state
 
 
-def _read_table(file: _Reader, name: str, n_embed: int, channel: int, *window: int) -> tuple[Tensor, Tensor]:
+def _read_table(
+    file: _Reader, name: str, n_embed: int, channel: int, *window: int
+) -> tuple[Tensor, Tensor]:
     """A convolution of one-hot codes as look-ups [1 + n_embed, *window, channel], entry 0 empty, and its bias."""
     direction = file.take(f"{name}.weight_v", channel, n_embed, *window)
     length = torch.linalg.vector_norm(direction, dim=(1, 2, 3), keepdim=True)
@@ -148,7 +162,9 @@ def import_upstream_prior(checkpoint: object) -> tuple[PriorConfig, dict[str, Te
             theirs = f"out.{config.n_out_res_block + 1}.conv" if ours == "to_logits" else ours
             for pattern, replacement in _RENAMES:
                 theirs = re.sub(pattern, replacement, theirs)
-            state |= {f"{ours}.{key}": tensor for key, tensor in _read_layer(file, theirs, layer).items()}
+            state |= {
+                f"{ours}.{key}": tensor for key, tensor in _read_layer(file, theirs, layer).items()
+            }
 
     if unread := sorted(file.unread):
         more = f" and {len(unread) - 3} more" if len(unread) > 3 else ""

@@ -43,7 +43,9 @@ class Foreign:
 
     tensors: dict[str, Tensor]  # under their keys, with the axes in our order
     table: dict[str, str]  # our keys to theirs
-    settings: dict[str, Any] = field(default_factory=dict)  # the fields of GANConfig that shapes cannot tell
+    settings: dict[str, Any] = field(
+        default_factory=dict
+    )  # the fields of GANConfig that shapes cannot tell
 
     def __contains__(self, key: str) -> bool:
         return self.table.get(key) in self.tensors
@@ -54,7 +56,9 @@ class Foreign:
             raise ValueError(f"it lacks {self.table.get(key, key)}")
         shape = self.tensors[self.table[key]].shape
         if len(shape) < ndim or 0 in shape:
-            raise ValueError(f"{self.table[key]} has the shape {list(shape)}, which cannot be right")
+            raise ValueError(
+                f"{self.table[key]} has the shape {list(shape)}, which cannot be right"
+            )
         return tuple(shape[-ndim:])
 
 
@@ -63,12 +67,16 @@ def assemble(networks: Mapping[str, Foreign], multiplier: float | None = None) -
     fields: dict[str, Any] = {}
     for part, network in networks.items():
         try:
-            found = (_discriminator_fields if part == "d" else _generator_fields)(network) | network.settings
+            found = (_discriminator_fields if part == "d" else _generator_fields)(
+                network
+            ) | network.settings
         except ValueError as error:
             raise ValueError(f"{part} is not a whole StyleGAN2 network: {error}") from None
         for name, value in found.items():
             if fields.setdefault(name, value) != value:
-                raise ValueError(f"its networks disagree: {name} is {fields[name]}, but {value} in {part}")
+                raise ValueError(
+                    f"its networks disagree: {name} is {fields[name]}, but {value} in {part}"
+                )
 
     gan = ImportedGAN(_with_formula(GANConfig(**fields), multiplier))
     for part, network in networks.items():
@@ -90,7 +98,9 @@ def fitted(name: str, tensor: Any, shape: torch.Size) -> Tensor:
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         raise ValueError(f"{name} is not a tensor of real numbers")
     if [side for side in tensor.shape if side != 1] != [side for side in shape if side != 1]:
-        raise ValueError(f"{name} has the shape {list(tensor.shape)}, where the other tensors call for {list(shape)}")
+        raise ValueError(
+            f"{name} has the shape {list(tensor.shape)}, where the other tensors call for {list(shape)}"
+        )
     copy = torch.empty(shape, dtype=torch.float32).copy_(tensor.detach().reshape(shape))
     if not copy.isfinite().all():
         raise ValueError(f"{name} holds values that are not finite")
@@ -98,7 +108,9 @@ def fitted(name: str, tensor: Any, shape: torch.Size) -> Tensor:
 
 
 def is_our_blur(kernel: Tensor) -> bool:
-    return kernel.shape == (4, 4) and torch.allclose((kernel / kernel.sum()).float().cpu(), blur_kernel())
+    return kernel.shape == (4, 4) and torch.allclose(
+        (kernel / kernel.sum()).float().cpu(), blur_kernel()
+    )
 
 
 def _generator_fields(network: Foreign) -> dict[str, Any]:
@@ -112,7 +124,9 @@ def _generator_fields(network: Foreign) -> dict[str, Any]:
         "w_dim": w_dim,
         "n_mlp": count(network.table, r"mapping\.layers\.(\d+)"),
         "n_class": n_class,
-        "g_widths": tuple(network.shape(f"synthesis.blocks.{level}.conv.weight", 4)[0] for level in range(n_level)),
+        "g_widths": tuple(
+            network.shape(f"synthesis.blocks.{level}.conv.weight", 4)[0] for level in range(n_level)
+        ),
     }
 
 
@@ -142,15 +156,24 @@ def _with_formula(config: GANConfig, hint: float | None) -> GANConfig:
     widths = config.g_widths or config.d_widths
     from_finest = widths[-1] * 2 ** (len(widths) - 1) / 4096
     hints = [hint] if isinstance(hint, int | float) and 0 < hint < 4096 else []
-    candidates = [replace(config, channel_multiplier=m, channel_max=max(widths)) for m in (*hints, 2, 1, from_finest)]
-    best = next((candidate for candidate in candidates if level_widths(candidate) == widths), candidates[-1])
-    g_widths, d_widths = (() if given == level_widths(best) else given for given in (best.g_widths, best.d_widths))
+    candidates = [
+        replace(config, channel_multiplier=m, channel_max=max(widths))
+        for m in (*hints, 2, 1, from_finest)
+    ]
+    best = next(
+        (candidate for candidate in candidates if level_widths(candidate) == widths), candidates[-1]
+    )
+    g_widths, d_widths = (
+        () if given == level_widths(best) else given for given in (best.g_widths, best.d_widths)
+    )
     return replace(best, g_widths=g_widths, d_widths=d_widths)
 
 
 def _checked_state(part: str, network: Foreign, config: GANConfig) -> dict[str, Tensor]:
     shapes = {key: tensor.shape for key, tensor in skeleton(part, config).state_dict().items()}
-    missing = [key for key in shapes if key not in network and not key.endswith(("w_avg", ".noise"))]
+    missing = [
+        key for key in shapes if key not in network and not key.endswith(("w_avg", ".noise"))
+    ]
     if missing:
         raise ValueError(f"{part} lacks {_some(network.table.get(key, key) for key in missing)}")
     unknown = network.tensors.keys() - {network.table.get(key) for key in shapes}
@@ -168,7 +191,11 @@ def _fill_in(state: dict[str, Tensor], config: GANConfig) -> list[str]:
     notes = []
     generator = skeleton("g", config)
     assert isinstance(generator, Generator)
-    noises = {key: noise for key, noise in generator.named_buffers() if key.endswith(".noise") and key not in state}
+    noises = {
+        key: noise
+        for key, noise in generator.named_buffers()
+        if key.endswith(".noise") and key not in state
+    }
     if noises:
         random = torch.Generator().manual_seed(0)
         state |= {key: torch.randn(noise.shape, generator=random) for key, noise in noises.items()}
@@ -176,7 +203,9 @@ def _fill_in(state: dict[str, Tensor], config: GANConfig) -> list[str]:
     if "w_avg" not in state:
         if config.n_class:
             raise ValueError("its conditional generator lacks the mean w")
-        weights = {key.removeprefix("mapping."): state[key] for key in state if key.startswith("mapping.")}
+        weights = {
+            key.removeprefix("mapping."): state[key] for key in state if key.startswith("mapping.")
+        }
         generator.mapping.load_state_dict(weights, assign=True)
         z = torch.randn(_MEAN_W_SAMPLES, config.latent, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():

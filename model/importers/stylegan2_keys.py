@@ -17,10 +17,15 @@ def rosinality_generator(n_level: int, n_mlp: int) -> dict[str, str]:
     for index, (ours, _) in enumerate(_styled_convs(n_level)):
         theirs = f"convs.{index - 1}" if index else "conv1"
         table |= _styled(ours, theirs + ".", "conv.weight", "activate.bias", "conv.modulation.")
-        table |= {f"{ours}.noise_gain": f"{theirs}.noise.weight", f"{ours}.noise": f"noises.noise_{index}"}
+        table |= {
+            f"{ours}.noise_gain": f"{theirs}.noise.weight",
+            f"{ours}.noise": f"noises.noise_{index}",
+        }
     for level in range(n_level):
         theirs = f"to_rgbs.{level - 1}." if level else "to_rgb1."
-        table |= _styled(f"synthesis.blocks.{level}.to_image", theirs, "conv.weight", "bias", "conv.modulation.")
+        table |= _styled(
+            f"synthesis.blocks.{level}.to_image", theirs, "conv.weight", "bias", "conv.modulation."
+        )
     return table
 
 
@@ -42,7 +47,10 @@ def nvlabs_generator(keys: Collection[str]) -> dict[str, str]:
     for ours, level in _styled_convs(n_level):
         theirs = f"synthesis.b{4 << level}.{'conv0' if ours.endswith('up') else 'conv1'}."
         table |= _styled(ours, theirs, "weight", "bias", "affine.")
-        table |= {f"{ours}.noise_gain": theirs + "noise_strength", f"{ours}.noise": theirs + "noise_const"}
+        table |= {
+            f"{ours}.noise_gain": theirs + "noise_strength",
+            f"{ours}.noise": theirs + "noise_const",
+        }
     for level in range(n_level):
         theirs = f"synthesis.b{4 << level}.torgb."
         table |= _styled(f"synthesis.blocks.{level}.to_image", theirs, "weight", "bias", "affine.")
@@ -54,7 +62,9 @@ def nvlabs_discriminator(keys: Collection[str]) -> dict[str, str]:
     table = _affine(f"from_image.{n_level - 1}", f"b{2 << n_level}.fromrgb.")
     for level in range(1, n_level):
         ours, theirs = f"blocks.{level}.", f"b{4 << level}."
-        table |= _affine(ours + "conv", theirs + "conv0.") | _affine(ours + "down", theirs + "conv1.")
+        table |= _affine(ours + "conv", theirs + "conv0.") | _affine(
+            ours + "down", theirs + "conv1."
+        )
         table[ours + "skip.weight"] = theirs + "skip.weight"
     table |= _affine("conv", "b4.conv.") | _affine("dense", "b4.fc.") | _affine("out", "b4.out.")
     return table | _mapping(count(keys, r"mapping\.fc(\d+)"), "mapping.embed", "mapping.fc", ".")
@@ -67,7 +77,10 @@ def tensorflow_generator(n_level: int, n_mlp: int) -> dict[str, str]:
         layer = "Conv" if level == 0 else "Conv0_up" if ours.endswith("up") else "Conv1"
         theirs = f"synthesis/{_scope(level)}{layer}/"
         table |= _styled(ours, theirs, "weight", "bias", "mod_")
-        table |= {f"{ours}.noise_gain": theirs + "noise_strength", f"{ours}.noise": f"synthesis/noise{index}"}
+        table |= {
+            f"{ours}.noise_gain": theirs + "noise_strength",
+            f"{ours}.noise": f"synthesis/noise{index}",
+        }
     for level in range(n_level):
         theirs = f"synthesis/{_scope(level)}ToRGB/"
         table |= _styled(f"synthesis.blocks.{level}.to_image", theirs, "weight", "bias", "mod_")
@@ -78,9 +91,13 @@ def tensorflow_discriminator(n_level: int, n_mlp: int) -> dict[str, str]:
     table = _affine(f"from_image.{n_level - 1}", _scope(n_level - 1) + "FromRGB/")
     for level in range(1, n_level):
         ours, theirs = f"blocks.{level}.", _scope(level)
-        table |= _affine(ours + "conv", theirs + "Conv0/") | _affine(ours + "down", theirs + "Conv1_down/")
+        table |= _affine(ours + "conv", theirs + "Conv0/") | _affine(
+            ours + "down", theirs + "Conv1_down/"
+        )
         table[ours + "skip.weight"] = theirs + "Skip/weight"
-    table |= _affine("conv", "4x4/Conv/") | _affine("dense", "4x4/Dense0/") | _affine("out", "Output/")
+    table |= (
+        _affine("conv", "4x4/Conv/") | _affine("dense", "4x4/Dense0/") | _affine("out", "Output/")
+    )
     return table | _mapping(n_mlp, "LabelEmbed", "Mapping", "/")
 
 
@@ -95,7 +112,11 @@ def count_levels(keys: Collection[str], pattern: str, uncounted: int = 0) -> int
 
 def _styled_convs(n_level: int) -> list[tuple[str, int]]:
     """Our name and the level of each convolution of the generator, in running order."""
-    layers = [(f"synthesis.blocks.{level}.{name}", level) for level in range(n_level) for name in ("up", "conv")]
+    layers = [
+        (f"synthesis.blocks.{level}.{name}", level)
+        for level in range(n_level)
+        for name in ("up", "conv")
+    ]
     return layers[1:]
 
 

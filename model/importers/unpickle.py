@@ -19,7 +19,16 @@ _MAX_STEPS = 1_000_000
 _MAX_DEPTH = 64
 
 _LITERALS = {
-    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
+    *(
+        "BININT",
+        "BININT1",
+        "BININT2",
+        "LONG1",
+        "BINFLOAT",
+        "SHORT_BINUNICODE",
+        "BINUNICODE",
+        "BINUNICODE8",
+    ),
     *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8", "SHORT_BINSTRING"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -79,7 +88,9 @@ class _Machine:
         match opcode:
             case _ if opcode in _LITERALS:
                 stack.append(argument)
-            case "BINSTRING":  # Python 2 has one type for text and bytes; what is long is taken for bytes
+            case (
+                "BINSTRING"
+            ):  # Python 2 has one type for text and bytes; what is long is taken for bytes
                 stack.append(argument.encode("latin-1"))
             case _ if opcode in _CONSTANTS:
                 stack.append(_CONSTANTS[opcode])
@@ -103,7 +114,9 @@ class _Machine:
                 list.extend(self.stack[-1], items)
             case "SETITEM" | "SETITEMS":
                 items = self._take(2 if opcode == "SETITEM" else None)
-                dict.update(self.stack[-1], zip(map(_checked_key, items[::2]), items[1::2], strict=True))
+                dict.update(
+                    self.stack[-1], zip(map(_checked_key, items[::2]), items[1::2], strict=True)
+                )
             case "GLOBAL":
                 stack.append(self._look_up(*argument.split(" ", 1)))
             case "STACK_GLOBAL":
@@ -118,7 +131,9 @@ class _Machine:
             case "PROTO" | "FRAME" | "STOP" | "BINPERSID":  # a persistent id stands for itself
                 pass
             case _:
-                raise _Refused(f"the pickle is damaged, or uses the opcode {opcode}, which plain data does not need")
+                raise _Refused(
+                    f"the pickle is damaged, or uses the opcode {opcode}, which plain data does not need"
+                )
 
     def _spend(self, steps: int) -> None:
         self.steps += steps
@@ -135,7 +150,9 @@ class _Machine:
     def _look_up(self, module: str, name: str) -> Any:
         full_name = ".".join((module[:100], name[:100]))
         if full_name not in self.stand_ins:
-            raise _Refused(f"the pickle names {full_name!r}, which is not allowed; nothing in it was run")
+            raise _Refused(
+                f"the pickle names {full_name!r}, which is not allowed; nothing in it was run"
+            )
         return self.stand_ins[full_name]
 
     def _build(self, target: Any, state: Any) -> Any:
@@ -157,16 +174,24 @@ def _checked_key(key: Any) -> Any:
         or (isinstance(key, int) and abs(key) < 2**32)
     ):
         return key
-    raise _Refused(f"the pickle has a dict key ({type(key).__name__}) that is not a short string or a small integer")
+    raise _Refused(
+        f"the pickle has a dict key ({type(key).__name__}) that is not a short string or a small integer"
+    )
 
 
 def _check_depth(value: Any) -> None:
     level = [value]
     for _ in range(_MAX_DEPTH + 1):
-        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
+        containers = {
+            id(item): item for item in level if isinstance(item, dict | list | tuple)
+        }.values()
         if not containers:
             return
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        level = [
+            child
+            for item in containers
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
     raise ValueError(f"the pickle nests more than {_MAX_DEPTH} deep, or contains itself")
 
 
@@ -174,12 +199,16 @@ def _dtype(code: str, *_: Any) -> _Unfinished:
     if not isinstance(code, str):
         raise TypeError("a dtype is named by a string")
     if code not in _NUMBER_TYPES:
-        raise _Refused(f"the pickle holds a NumPy array of {reprlib.repr(code)}; only numbers are allowed")
+        raise _Refused(
+            f"the pickle holds a NumPy array of {reprlib.repr(code)}; only numbers are allowed"
+        )
     return _Unfinished(lambda state: np.dtype(code).newbyteorder(">" if state[1] == ">" else "="))
 
 
 def _array(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: str) -> np.ndarray:
-    if not (isinstance(data, bytes | bytearray) and isinstance(dtype, np.dtype) and order in ("C", "F")):
+    if not (
+        isinstance(data, bytes | bytearray) and isinstance(dtype, np.dtype) and order in ("C", "F")
+    ):
         raise TypeError("not the parts of an array")
     if (
         len(shape) > 32
@@ -192,7 +221,9 @@ def _array(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: str) -> 
 
 def _array_from_state(state: tuple[Any, ...]) -> np.ndarray:
     _, shape, dtype, fortran, data = state
-    data = data.encode("latin-1") if isinstance(data, str) and len(data) < 256 else data  # from Python 2
+    data = (
+        data.encode("latin-1") if isinstance(data, str) and len(data) < 256 else data
+    )  # from Python 2
     return _array(data, dtype, shape, "F" if fortran else "C")
 
 

@@ -20,11 +20,13 @@ _HEAD_WIDTH = 64
 class CausalConv(nn.Module):
     """3x3x3 over a frame and the two before it, with zeros before the first.
 
-    The taps on earlier frames start at zero, and pictures give them no gradient. So a network trained on pictures is
-    already the paper's inflated one: on a clip it begins by treating frames as pictures.
+    The taps on earlier frames start at zero, and images give them no gradient. So a network trained on images is
+    already the paper's inflated one: on a clip it begins by treating frames as images.
     """
 
-    def __init__(self, in_channel: int, out_channel: int, time_stride: int = 1, space_stride: int = 1) -> None:
+    def __init__(
+        self, in_channel: int, out_channel: int, time_stride: int = 1, space_stride: int = 1
+    ) -> None:
         super().__init__()
         self.stride = (time_stride, space_stride, space_stride)
         flat = nn.Conv2d(in_channel, out_channel, 3)
@@ -34,7 +36,11 @@ class CausalConv(nn.Module):
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
         if memory is None and x.shape[2] == 1:  # a third of the work
             return F.conv3d(x, self.weight[:, :, 2:], self.bias, self.stride, (0, 1, 1))
-        x = torch.cat([memory[self], x], 2) if memory and self in memory else F.pad(x, (0, 0, 0, 0, 2, 0))
+        x = (
+            torch.cat([memory[self], x], 2)
+            if memory and self in memory
+            else F.pad(x, (0, 0, 0, 0, 2, 0))
+        )
         out = F.conv3d(x, self.weight, self.bias, self.stride, (0, 1, 1))
         if memory is not None:
             memory[self] = x[:, :, out.shape[2] * self.stride[0] :].clone()
@@ -50,10 +56,18 @@ class FrameNorm(nn.GroupNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         # CUDA's autocast would keep a float32 copy for the backward. Its half kernel sums in float32 anyway.
-        weight, bias = (y if y is None or x.is_cpu else y.to(x.dtype) for y in (self.weight, self.bias))
+        weight, bias = (
+            y if y is None or x.is_cpu else y.to(x.dtype) for y in (self.weight, self.bias)
+        )
         with manual_precision(x.device):
-            out = F.group_norm(x.transpose(1, 2).flatten(0, 1), self.num_groups, weight, bias, self.eps)
-        return out.unflatten(0, (len(x), -1)).transpose(1, 2).contiguous(memory_format=torch.channels_last_3d)
+            out = F.group_norm(
+                x.transpose(1, 2).flatten(0, 1), self.num_groups, weight, bias, self.eps
+            )
+        return (
+            out.unflatten(0, (len(x), -1))
+            .transpose(1, 2)
+            .contiguous(memory_format=torch.channels_last_3d)
+        )
 
 
 class AdaptiveNorm(nn.Module):
@@ -67,10 +81,19 @@ class AdaptiveNorm(nn.Module):
         nn.init.zeros_(self.style.bias)
 
     def forward(self, x: Tensor, values: Tensor) -> Tensor:
-        style = self.style(values.movedim(1, -1))[:, :, None].expand(-1, -1, self.time_factor, -1, -1, -1)
-        style = style.flatten(1, 2)[:, -x.shape[2] :]  # the first token of a clip covers one frame only
+        style = self.style(values.movedim(1, -1))[:, :, None].expand(
+            -1, -1, self.time_factor, -1, -1, -1
+        )
+        style = style.flatten(1, 2)[
+            :, -x.shape[2] :
+        ]  # the first token of a clip covers one frame only
         scale, shift = style[:, :, :, None, :, None].chunk(2, -1)
-        cells = self.norm(x).movedim(1, -1).unflatten(3, (values.shape[4], -1)).unflatten(2, (values.shape[3], -1))
+        cells = (
+            self.norm(x)
+            .movedim(1, -1)
+            .unflatten(3, (values.shape[4], -1))
+            .unflatten(2, (values.shape[3], -1))
+        )
         return torch.addcmul(shift, cells, 1 + scale).flatten(4, 5).flatten(2, 3).movedim(-1, 1)
 
 
@@ -79,22 +102,32 @@ class ResBlock(nn.Module):
         super().__init__()
         self.norm1, self.conv1 = FrameNorm(in_channel), CausalConv(in_channel, out_channel)
         self.norm2, self.conv2 = FrameNorm(out_channel), CausalConv(out_channel, out_channel)
-        self.skip = nn.Identity() if in_channel == out_channel else nn.Linear(in_channel, out_channel, bias=False)
+        self.skip = (
+            nn.Identity()
+            if in_channel == out_channel
+            else nn.Linear(in_channel, out_channel, bias=False)
+        )
 
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
         inner = self.conv1(F.silu(self.norm1(x)), memory)
-        return self.conv2(F.silu(self.norm2(inner)), memory) + self.skip(x.movedim(1, -1)).movedim(-1, 1)
+        return self.conv2(F.silu(self.norm2(inner)), memory) + self.skip(x.movedim(1, -1)).movedim(
+            -1, 1
+        )
 
 
 class Upsample(nn.Module):
     """Depth to space. The first frame stays one frame: the mean of those that it would become."""
 
-    def __init__(self, in_channel: int, out_channel: int, time_factor: int, space_factor: int) -> None:
+    def __init__(
+        self, in_channel: int, out_channel: int, time_factor: int, space_factor: int
+    ) -> None:
         super().__init__()
         self.factors = (time_factor, space_factor, space_factor)
         self.conv = CausalConv(in_channel, math.prod(self.factors) * out_channel)
         weights = self.conv.weight.detach().unflatten(0, (-1, out_channel))
-        weights[1:] = weights[0]  # it starts as a nearest-neighbour resize, with no chequered pattern to unlearn
+        weights[1:] = weights[
+            0
+        ]  # it starts as a nearest-neighbour resize, with no chequered pattern to unlearn
 
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
         begins, (n, _, t, h, w) = not memory or self.conv not in memory, x.shape
@@ -110,7 +143,11 @@ class _Attention(nn.Module):
     def __init__(self, channel: int) -> None:
         super().__init__()
         self.heads = channel // _HEAD_WIDTH if channel % _HEAD_WIDTH == 0 else 1
-        self.norm, self.qkv, self.out = FrameNorm(channel), nn.Linear(channel, 3 * channel), nn.Linear(channel, channel)
+        self.norm, self.qkv, self.out = (
+            FrameNorm(channel),
+            nn.Linear(channel, 3 * channel),
+            nn.Linear(channel, channel),
+        )
         nn.init.zeros_(self.out.weight)  # adding one to a trained network changes nothing at first
         nn.init.zeros_(self.out.bias)
 

@@ -29,38 +29,63 @@ def convolve(
     transposed: bool = False,
 ) -> Tensor:
     """All three tensors have one dtype, which autocast does not change."""
-    return _Convolution.apply(x, weight, bias, stride, padding, [0] * len(stride) if transposed else None)
+    return _Convolution.apply(
+        x, weight, bias, stride, padding, [0] * len(stride) if transposed else None
+    )
 
 
 class _Convolution(torch.autograd.Function):
     """A convolution, or with an `extra` output padding its transpose. Each is the other's backward.
 
     R1 and path length differentiate that backward. For autograd's own, the weight gradient would be a convolution with
-    a kernel as large as the picture, which no library is tuned for.
+    a kernel as large as the image, which no library is tuned for.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, extra: Any
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Any,
+        padding: Any,
+        extra: Any,
     ) -> Tensor:
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, weight)
         ctx.geometry, flat = (stride, padding, extra, x.shape[2:]), x.dim() == 4
-        with manual_precision(x.device):  # this also runs in a backward, which autocast may surround
+        with manual_precision(
+            x.device
+        ):  # this also runs in a backward, which autocast may surround
             if extra is None:
                 return (F.conv2d if flat else F.conv3d)(x, weight, bias, stride, padding)
-            return (F.conv_transpose2d if flat else F.conv_transpose3d)(x, weight, bias, stride, padding, extra)
+            return (F.conv_transpose2d if flat else F.conv_transpose3d)(
+                x, weight, bias, stride, padding, extra
+            )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (stride, padding, extra, sides) = ctx.saved_tensors, ctx.geometry
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            unread = [(n + 2 * p - k) % s for n, p, k, s in zip(sides, padding, weight.shape[2:], stride)]
-            grad_x = _Convolution.apply(grad, weight, None, stride, padding, unread if extra is None else None)
+            unread = [
+                (n + 2 * p - k) % s for n, p, k, s in zip(sides, padding, weight.shape[2:], stride)
+            ]
+            grad_x = _Convolution.apply(
+                grad, weight, None, stride, padding, unread if extra is None else None
+            )
         wanted = [False, _is_wanted(ctx, 1), _is_wanted(ctx, 2)]
         if any(wanted):
-            geometry = stride, padding, [1] * len(sides), extra is not None, extra or [0] * len(sides), 1
-            grads = torch.ops.aten.convolution_backward(grad, x, weight, [grad.shape[1]], *geometry, wanted)
+            geometry = (
+                stride,
+                padding,
+                [1] * len(sides),
+                extra is not None,
+                extra or [0] * len(sides),
+                1,
+            )
+            grads = torch.ops.aten.convolution_backward(
+                grad, x, weight, [grad.shape[1]], *geometry, wanted
+            )
             grad_weight, grad_bias = (grads[index] if wanted[index] else None for index in (1, 2))
         return grad_x, grad_weight, grad_bias, None, None, None
 

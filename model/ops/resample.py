@@ -26,7 +26,7 @@ def upfirdn2d(
 
 
 def reflect_pad(x: Tensor, pad: _Sides) -> Tensor:
-    """`F.pad(x, pad, "reflect")`, but it may reach past the picture, and deterministic mode allows it on CUDA."""
+    """`F.pad(x, pad, "reflect")`, but it may reach past the image, and deterministic mode allows it on CUDA."""
     for dim, before, after in (3, pad[0], pad[1]), (2, pad[2], pad[3]):
         last = x.shape[dim] - 1
         index = torch.arange(-before, last + 1 + after, device=x.device)
@@ -54,14 +54,22 @@ class _UpFirDn(torch.autograd.Function):
             before = pad[2 * axis]
             sides += [kernel.shape[dim] - 1 - before]
             sides += [(shape[dim] - 1) * up[axis] + 1 - grad.shape[dim] * down[axis] + before]
-        return _UpFirDn.apply(grad, kernel.flip(-2, -1), down, up, tuple(sides)), None, None, None, None
+        return (
+            _UpFirDn.apply(grad, kernel.flip(-2, -1), down, up, tuple(sides)),
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 def _convolve(x: Tensor, kernel: Tensor, up: _Pair, down: _Pair, pad: _Sides) -> Tensor:
     channels, (height, width) = x.shape[1], kernel.shape[-2:]
     weight = kernel.expand(channels, height, width)[:, None]
     # The layouts that oneDNN's and torch's own CUDA depthwise kernels are written for.
-    x = x.contiguous(memory_format=torch.channels_last if x.device.type == "cpu" else torch.contiguous_format)
+    x = x.contiguous(
+        memory_format=torch.channels_last if x.device.type == "cpu" else torch.contiguous_format
+    )
 
     if up == (1, 1):
         even, rest = _split(pad)
@@ -69,7 +77,9 @@ def _convolve(x: Tensor, kernel: Tensor, up: _Pair, down: _Pair, pad: _Sides) ->
         return F.conv2d(x, weight.flip(2, 3), stride=down[::-1], padding=even, groups=channels)
 
     # A transposed convolution never stores the zeros. It gives the full convolution, which is then cropped.
-    even, rest = _split((width - 1 - pad[0], width - up[0] - pad[1], height - 1 - pad[2], height - up[1] - pad[3]))
+    even, rest = _split(
+        (width - 1 - pad[0], width - up[0] - pad[1], height - 1 - pad[2], height - up[1] - pad[3])
+    )
     x = F.conv_transpose2d(x, weight, stride=up[::-1], padding=even, groups=channels)
     x = F.pad(x, [-side for side in rest]) if any(rest) else x
     return x if down == (1, 1) else x[:, :, :: down[1], :: down[0]].contiguous()

@@ -21,7 +21,9 @@ _GAIN = math.sqrt(2)
 _HALF_LEVELS = 4
 
 
-def level_dtype(level: int, n_level: int, half: torch.dtype | None, full: torch.dtype) -> torch.dtype:
+def level_dtype(
+    level: int, n_level: int, half: torch.dtype | None, full: torch.dtype
+) -> torch.dtype:
     """Half precision for the finest levels, where the time goes, and never for level 0 (ADA paper, appendix D.1)."""
     return half if half is not None and level >= max(1, n_level - _HALF_LEVELS) else full
 
@@ -33,7 +35,9 @@ def _prefers_channels_last(device: torch.device, dtype: torch.dtype) -> bool:
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Feature maps or a weight in this dtype, laid out as its convolutions prefer."""
-    layout = torch.channels_last if _prefers_channels_last(x.device, dtype) else torch.contiguous_format
+    layout = (
+        torch.channels_last if _prefers_channels_last(x.device, dtype) else torch.contiguous_format
+    )
     return x.to(dtype, memory_format=layout).contiguous(memory_format=layout)
 
 
@@ -52,7 +56,12 @@ def blur_kernel() -> Tensor:
 
 
 def _convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, padding: int = 0, transposed: bool = False
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int = 1,
+    padding: int = 0,
+    transposed: bool = False,
 ) -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
     return convolve(x, cast(weight, x.dtype), bias, [stride] * 2, [padding] * 2, transposed)
@@ -65,7 +74,9 @@ class _Filter(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel: Tensor, stride: int, padding: int, transposed: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, kernel: Tensor, stride: int, padding: int, transposed: bool
+    ) -> Tensor:
         ctx.save_for_backward(kernel)
         ctx.transpose = stride, padding, not transposed
         if transposed and stride == 1:  # the same as a wider padding, which has faster kernels
@@ -74,7 +85,9 @@ class _Filter(torch.autograd.Function):
         # oneDNN has no quick half-precision kernel for the transpose: it would take 20 times as long.
         dtype = torch.promote_types(x.dtype, torch.float32) if transposed and x.is_cpu else x.dtype
         with manual_precision(x.device):
-            out = convolve(x.to(dtype), kernel.to(dtype), stride=stride, padding=padding, groups=len(kernel))
+            out = convolve(
+                x.to(dtype), kernel.to(dtype), stride=stride, padding=padding, groups=len(kernel)
+            )
         return out.to(x.dtype)
 
     @staticmethod
@@ -91,14 +104,18 @@ class Blur(nn.Module):
         super().__init__()
         self.padding, self.stride, self.up = padding, stride, up
         gain = stride**2 if up else 1  # makes up for the zeros between the pixels
-        self.register_buffer("kernel", (blur_kernel() * gain).repeat(channels, 1, 1, 1), persistent=False)
+        self.register_buffer(
+            "kernel", (blur_kernel() * gain).repeat(channels, 1, 1, 1), persistent=False
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return _Filter.apply(x, self.kernel.to(x.dtype), self.stride, self.padding, self.up)
 
 
 class Dense(nn.Module):
-    def __init__(self, n_in: int, n_out: int, activate: bool = False, lr_scale: float = 1, bias: float = 0) -> None:
+    def __init__(
+        self, n_in: int, n_out: int, activate: bool = False, lr_scale: float = 1, bias: float = 0
+    ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(n_out, n_in) / lr_scale)
         self.bias = nn.Parameter(torch.full((n_out,), float(bias)))
@@ -106,7 +123,9 @@ class Dense(nn.Module):
         self.gain = lr_scale * (_GAIN if activate else 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = torch.addmm(self.bias, x, self.weight.T, beta=self.gain, alpha=self.gain / math.sqrt(x.shape[1]))
+        x = torch.addmm(
+            self.bias, x, self.weight.T, beta=self.gain, alpha=self.gain / math.sqrt(x.shape[1])
+        )
         return F.leaky_relu_(x, _SLOPE) if self.activate else x
 
 
@@ -114,7 +133,13 @@ class Conv(nn.Module):
     """Convolution, bias, leaky ReLU and clamp, all times `gain`. `down` blurs first, and has a stride of 2."""
 
     def __init__(
-        self, n_in: int, n_out: int, kernel: int, clamp: float | None, down: bool = False, gain: float = 1
+        self,
+        n_in: int,
+        n_out: int,
+        kernel: int,
+        clamp: float | None,
+        down: bool = False,
+        gain: float = 1,
     ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(n_out, n_in, kernel, kernel))
@@ -126,7 +151,9 @@ class Conv(nn.Module):
         self.clamp = None if clamp is None else clamp * gain
 
     def forward(self, x: Tensor) -> Tensor:
-        x = _convolve(self.blur(x), self.weight * self.scale, self.bias * self.gain, self.stride, self.padding)
+        x = _convolve(
+            self.blur(x), self.weight * self.scale, self.bias * self.gain, self.stride, self.padding
+        )
         return _clamp(F.leaky_relu_(x, _SLOPE), self.clamp)
 
 
@@ -152,7 +179,13 @@ class StyledConv(nn.Module):
     noise: Tensor
 
     def __init__(
-        self, n_in: int, n_out: int, w_dim: int, size: tuple[int, int], clamp: float | None, up: bool = False
+        self,
+        n_in: int,
+        n_out: int,
+        w_dim: int,
+        size: tuple[int, int],
+        clamp: float | None,
+        up: bool = False,
     ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(n_out, n_in, 3, 3))
@@ -171,11 +204,17 @@ class StyledConv(nn.Module):
         weight, floor = self.weight, EPSILON * self.weight[0].numel()
         if x.dtype == torch.float16:  # but here they need one that keeps the convolution in range
             style = style / torch.linalg.vector_norm(style.detach(), math.inf, 1, keepdim=True)
-            weight = weight / (torch.linalg.vector_norm(weight.detach(), dim=(1, 2, 3), keepdim=True) + EPSILON)
+            weight = weight / (
+                torch.linalg.vector_norm(weight.detach(), dim=(1, 2, 3), keepdim=True) + EPSILON
+            )
             floor = EPSILON
-        gain = _GAIN if self.blur is None else 4 * _GAIN  # 4 makes up for the zeros between the pixels
+        gain = (
+            _GAIN if self.blur is None else 4 * _GAIN
+        )  # 4 makes up for the zeros between the pixels
         energy = style.square() @ weight.square().sum((2, 3)).T
-        demodulation = torch.rsub(energy, floor / gain**2, alpha=-1 / gain**2).rsqrt()  # gain / sqrt(energy + floor)
+        demodulation = torch.rsub(
+            energy, floor / gain**2, alpha=-1 / gain**2
+        ).rsqrt()  # gain / sqrt(energy + floor)
 
         x = x * style.to(x.dtype)[:, :, None, None]
         if self.blur is None:
@@ -206,7 +245,11 @@ class ToImage(nn.Module):
         weight = (self.weight.flatten(1) * self.scale * style[:, None]).to(x.dtype)
         # The order of the factors decides the layout of the gradient.
         pixels = x.flatten(2)
-        image = (pixels.mT @ weight.mT).mT if _prefers_channels_last(x.device, x.dtype) else weight @ pixels
+        image = (
+            (pixels.mT @ weight.mT).mT
+            if _prefers_channels_last(x.device, x.dtype)
+            else weight @ pixels
+        )
         return _clamp(image.unflatten(2, x.shape[2:]) + self.bias[:, None, None], self.clamp)
 
 
@@ -222,9 +265,14 @@ class Styles(nn.Module):
         self.register_buffer("slots", torch.tensor(columns), persistent=False)
 
     def forward(self, layers: Sequence[Dense], w: Tensor) -> Sequence[Tensor]:
-        weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
+        weight, bias = (
+            torch.cat([layer.weight for layer in layers]),
+            torch.cat([layer.bias for layer in layers]),
+        )
         styles = F.linear(w / math.sqrt(w.shape[-1]), weight, bias)
-        if w.ndim == 3:  # every w has gone through every layer, which costs less than a launch for each
+        if (
+            w.ndim == 3
+        ):  # every w has gone through every layer, which costs less than a launch for each
             styles = styles.gather(1, self.slots.expand(len(w), 1, -1)).squeeze(1)
         return styles.split(self.widths, 1)
 
@@ -237,8 +285,17 @@ def append_stddev(x: Tensor, group: int, adjacent: bool) -> Tensor:
     batch, _, height, width = x.shape
     group = min(group, batch)
     if group < 1 or batch % group:
-        raise ValueError(f"a batch of {batch} cannot be cut into stddev groups of {group}; set mbstd to a divisor")
-    groups, axis = (x.unflatten(0, (-1, group)), 1) if adjacent else (x.unflatten(0, (group, -1)), 0)
+        raise ValueError(
+            f"a batch of {batch} cannot be cut into stddev groups of {group}; set mbstd to a divisor"
+        )
+    groups, axis = (
+        (x.unflatten(0, (-1, group)), 1) if adjacent else (x.unflatten(0, (group, -1)), 0)
+    )
     variance = (groups - groups.mean(axis, keepdim=True)).square().mean(axis, keepdim=True)
-    spread = (variance + EPSILON).sqrt().mean((2, 3, 4), keepdim=True).expand(*groups.shape[:2], 1, height, width)
+    spread = (
+        (variance + EPSILON)
+        .sqrt()
+        .mean((2, 3, 4), keepdim=True)
+        .expand(*groups.shape[:2], 1, height, width)
+    )
     return cast(torch.cat([groups, spread], 2).flatten(0, 1), x.dtype)

@@ -10,7 +10,7 @@ from .resample import reflect_pad, upfirdn2d
 
 
 def warp(images: Tensor, source_x: Tensor, source_y: Tensor, lowpass: Tensor) -> Tensor:
-    """Enlarge 2x, sample bilinearly and shrink again; outside its frame the picture is mirrored without end.
+    """Enlarge 2x, sample bilinearly and shrink again; outside its frame the image is mirrored without end.
 
     The output at (x, y), in pixels from the centre, comes from (source_x . (x, y, 1), source_y . (x, y, 1)); both are
     [batch, 3]. `lowpass` has 4 n taps of sum 1, from an orthogonal wavelet so that shrinking undoes enlarging.
@@ -27,7 +27,9 @@ def warp(images: Tensor, source_x: Tensor, source_y: Tensor, lowpass: Tensor) ->
 
     def half_pixels(size: int) -> Tensor:
         first = -(reach + size - 1) / 2
-        return torch.arange(first, first + size + reach, 0.5, dtype=images.dtype, device=images.device)
+        return torch.arange(
+            first, first + size + reach, 0.5, dtype=images.dtype, device=images.device
+        )
 
     def coordinate(source: Tensor, size: int) -> Tensor:
         a, b, c = 2 * source.T[:, :, None, None]
@@ -40,7 +42,7 @@ def warp(images: Tensor, source_x: Tensor, source_y: Tensor, lowpass: Tensor) ->
 
 
 # Bilinear sampling and its transpose are each other's derivative. Saying so gives torch 2.9 the double backward that
-# it lacks, and spares keeping the enlarged picture.
+# it lacks, and spares keeping the enlarged image.
 
 
 class _Sample(torch.autograd.Function):
@@ -63,7 +65,9 @@ class _Spread(torch.autograd.Function):
             return _spread_in_order(values, grid, shape)
         images = values.new_zeros(()).expand(shape)  # only the shape matters
         bilinear, border = 0, 1
-        return torch.ops.aten.grid_sampler_2d_backward(values, images, grid, bilinear, border, True, (True, False))[0]
+        return torch.ops.aten.grid_sampler_2d_backward(
+            values, images, grid, bilinear, border, True, (True, False)
+        )[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -82,5 +86,7 @@ def _spread_in_order(values: Tensor, grid: Tensor, shape: torch.Size) -> Tensor:
     images = values.new_zeros(batch, channels, height * width)
     for dy, weight_y in enumerate((top + 1 - y, y - top)):
         for dx, weight_x in enumerate((left + 1 - x, x - left)):
-            images.scatter_add_(2, (corner + (dy * width + dx)).expand_as(values), values * (weight_y * weight_x))
+            images.scatter_add_(
+                2, (corner + (dy * width + dx)).expand_as(values), values * (weight_y * weight_x)
+            )
     return images.view(shape)

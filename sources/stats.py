@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import media
-from runtime.work import spread
+from runtime.evaluation import spread
 
 from .listing import PROBES
 
@@ -15,7 +15,9 @@ def used_classes(classes: Sequence[str], count: int, label: Callable[[int], Any]
     if not classes or isinstance(label(0), list):
         return []
     used = set()
-    for index in itertools.chain(spread(count, 8 * len(classes)), range(count)):  # the first pass mostly finds all
+    for index in itertools.chain(
+        spread(count, 8 * len(classes)), range(count)
+    ):  # the first pass mostly finds all
         used.add(label(index))
         if len(used) == len(classes):
             break

@@ -14,10 +14,10 @@ from errors import UserError
 from model import Generator
 from model.tokenizer import Levels
 from runtime.console import notice, some
-from runtime.work import Table, Work
+from runtime.evaluation import EvalContext, Table
 
 from .features import Distance, shrink
-from .metrics import trimmed_mean
+from .scores import trimmed_mean
 
 PATH_STEP = 1e-4
 
@@ -43,13 +43,17 @@ def labels_like(data: Any, names: Sequence[str], count: int) -> Tensor | None:
     """A label for each of `count` samples, in the data's own proportions. None if the data or the model has none."""
     if not (names and data.classes):
         if names:
-            notice(f"{data} has no labels, so the samples go evenly through those that the model has seen")
+            notice(
+                f"{data} has no labels, so the samples go evenly through those that the model has seen"
+            )
         return None
     labels = torch.tensor(sorted(data.label(index) for index in range(len(data))))
     return renumber(labels[(2 * torch.arange(count) + 1) * len(labels) // (2 * count)], data, names)
 
 
-def bits_per_code(network: Any, batches: Iterable[tuple[Levels, Tensor]]) -> tuple[dict[str, float], int]:
+def bits_per_code(
+    network: Any, batches: Iterable[tuple[Levels, Tensor]]
+) -> tuple[dict[str, float], int]:
     """For each level that `network.nats` scores, over all ranks' (codes, labels); and the number of samples."""
     sums, count = defaultdict(list), 0
     for codes, labels in batches:
@@ -59,12 +63,18 @@ def bits_per_code(network: Any, batches: Iterable[tuple[Levels, Tensor]]) -> tup
     ranks = dist.all_gather((count, sums))
     count, levels = sum(count for count, _ in ranks), max((own for _, own in ranks), key=len)
     return {
-        level: math.fsum(x for _, own in ranks for x in own[level]) / count / math.log(2) for level in levels
+        level: math.fsum(x for _, own in ranks for x in own[level]) / count / math.log(2)
+        for level in levels
     }, count
 
 
 def path_length(
-    g: Generator, seeds: Sequence[int], labels: Tensor, truncation: float, distance: Distance, work: Work
+    g: Generator,
+    seeds: Sequence[int],
+    labels: Tensor,
+    truncation: float,
+    distance: Distance,
+    work: EvalContext,
 ) -> float:
     """The distance over a short step in W, divided by the step's square (Karras et al. 2019, eq. 3, at t = 0)."""
     lengths = Table(len(seeds))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class Kept:
+class SampleCache:
     """Room for `count` uint8 samples of `shape` [C, ...], if that fits in `budget` bytes. Pages count once written."""
 
     def __init__(self, count: int = 0, shape: tuple[int, ...] = (1,), budget: float = 0) -> None:
@@ -18,7 +18,10 @@ class Kept:
         self.size = size if size <= budget else 0
         if self.size:  # anonymous, since a container's /dev/shm is tiny
             memory = np.frombuffer(mmap.mmap(-1, size), np.uint8)
-            self._known, self._samples = memory[:count], memory[count:].reshape(count, *shape[1:], shape[0])
+            self._known, self._samples = (
+                memory[:count],
+                memory[count:].reshape(count, *shape[1:], shape[0]),
+            )
 
     def get(self, index: int, decode: Callable[[], Tensor]) -> Tensor:
         if not self.size:
@@ -29,4 +32,7 @@ class Kept:
         return torch.from_numpy(self._samples[index].copy()).movedim(-1, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kept, ()  # only a fork can share the memory, so a spawned worker decodes every time
+        return (
+            SampleCache,
+            (),
+        )  # only a fork can share the memory, so a spawned worker decodes every time

@@ -1,7 +1,6 @@
 """`Scorer` holds the networks and the real data's statistics, and scores whatever it is shown against them."""
 
 import math
-from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -17,15 +16,15 @@ from model import Generator, Tokenizer, psnr
 from model.decoding import labels_for
 from model.tokenizer import codes_of, pixels_of
 from runtime.console import notice
+from runtime.evaluation import EvalContext, eval_context, spread, summed
 from runtime.stop import stop
-from runtime.work import Work, measuring, spread, summed
 
 from .distribution import compare, distances, frechet, named, too_few
 from .features import InceptionFeatures, Thumbnails
 from .generator import labels_like
 from .i3d import I3D
-from .metrics import code_use, ssim
 from .networks import load_distance, load_features
+from .scores import code_use, ssim
 from .statistics import (
     KEPT,
     Collector,
@@ -50,7 +49,7 @@ def batch_for(*sides: int) -> int:
 class Scorer:
     """Scores against `data`, with the networks that `features` and `perceptual` name. Making it loads them.
 
-    `Scorer(data=pictures, features="resnet18")` needs no flags. A training script passes its `args`, which then give
+    `Scorer(data=images, features="resnet18")` needs no flags. A training script passes its `args`, which then give
     the features, device and workers. With `data` None there is nothing to score, and nothing is loaded.
     A `generative` model's samples have no other score, so with no network they are compared as thumbnails.
     `classes` are a conditional generator's.
@@ -58,21 +57,24 @@ class Scorer:
 
     def __init__(
         self,
-        args: Namespace | None = None,
-        data: Any = None,
+        data: Any,
+        features: str | None = "none",
         *,
         generative: bool = False,
         classes: Sequence[str] = (),
-        features: str | None = "none",
         perceptual: str | None = "none",
         device: torch.device | str = "cpu",
-        batch: int = 16,
+        batch: int | None = None,
         workers: int = 0,
     ) -> None:
-        if args is not None:
-            features, device, workers = args.features, args.device, args.workers
-            batch = batch_for(*getattr(args, "size", None) or (256, 256), getattr(args, "frames", None) or 1)
-        self.data, self.work, self._warned = data, Work(torch.device(device), batch, workers), False
+        batch = batch or batch_for(
+            *getattr(data, "size", None) or (256, 256), getattr(data, "frames", 1)
+        )
+        self.data, self.work, self._warned = (
+            data,
+            EvalContext(torch.device(device), batch, workers),
+            False,
+        )
         self.features = None if data is None else load_features(features, self.work.device)
         if isinstance(self.features, I3D) and self._length:
             check_length(self.features, self._length)  # now, and not after hours of training
@@ -94,16 +96,21 @@ class Scorer:
         """The name of the Fréchet distance, such as `fid`, or `fvd` for clips. It is empty if there is no network."""
         if not self.features:
             return ""
-        return named("fvd" if isinstance(self.features, I3D) or (self._length or 1) > 1 else "fd", self.features.name)
+        return named(
+            "fvd" if isinstance(self.features, I3D) or (self._length or 1) > 1 else "fd",
+            self.features.name,
+        )
 
     def reconstructions(self, n_embed: int = 0) -> "Reconstructions":
         """A fresh tally for one pass of a tokenizer over the data."""
         return Reconstructions(self, n_embed)
 
-    def samples(self, count: int, batches: Iterable[tuple[Sequence[int], Tensor]]) -> dict[str, float]:
-        """The scores of `count` pictures or clips, of which this rank has `batches` of (indices, samples)."""
+    def samples(
+        self, count: int, batches: Iterable[tuple[Sequence[int], Tensor]]
+    ) -> dict[str, float]:
+        """The scores of `count` images or clips, of which this rank has `batches` of (indices, samples)."""
         assert self.features is not None
-        with measuring(self.work.device):
+        with eval_context(self.work.device):
             real, fake = self._real, collect(self.features, count, batches, logits=True)
             self._count(real, fake)
             return compare(real, fake, self.features.name, self.work)
@@ -111,38 +118,54 @@ class Scorer:
     def tokenizer(self, tokenizer: Tokenizer, prefix: str = "") -> dict[str, float]:
         """The scores of its reconstructions of the data, and of its use of the codes."""
         tally = self.reconstructions(tokenizer.n_embed)
-        with measuring(self.work.device):
-            for _, x in self.work.pictures(self.data, "reconstructions"):
+        with eval_context(self.work.device):
+            for _, x in self.work.images(self.data, "reconstructions"):
                 codes = codes_of(tokenizer, x)
                 out = pixels_of(tokenizer, codes, x.shape[2] if x.dim() == 5 else 1)
-                tally.add(out, x, **{level if len(codes) > 1 else "code": own for level, own in codes.items()})
+                tally.add(
+                    out,
+                    x,
+                    **{level if len(codes) > 1 else "code": own for level, own in codes.items()},
+                )
         return tally.finish(prefix)
 
-    def drawn(self, draw: Callable[..., Tensor], seeds: Sequence[int], labels: Tensor) -> dict[str, float]:
+    def drawn(
+        self, draw: Callable[..., Tensor], seeds: Sequence[int], labels: Tensor
+    ) -> dict[str, float]:
         """The scores of `draw(seeds, labels)`. A sample follows from its seed, whatever its batch or rank."""
         parts = self.work.deal(len(seeds), "samples")
-        return self.samples(len(seeds), ((x, draw(seeds[x.start : x.stop], labels[x.start : x.stop])) for x in parts))
+        return self.samples(
+            len(seeds),
+            ((x, draw(seeds[x.start : x.stop], labels[x.start : x.stop])) for x in parts),
+        )
 
     def generator(self, g: Any, prefix: str = "") -> dict[str, float]:
         """The scores of as many samples from `g.generate` as the data has, up to 50,000, always with the same seeds."""
         seeds = range(min(len(self.data), KEPT))
         labels = labels_for(seeds, self._labels, self._n_class, getattr(g, "usual_labels", None))
-        draw = partial(g.generate, noise="random") if isinstance(g, Generator) else g.generate  # as is published
+        draw = (
+            partial(g.generate, noise="random") if isinstance(g, Generator) else g.generate
+        )  # as is published
         scores = self.drawn(draw, seeds, labels.to(self.work.device))
         return {prefix + name: score for name, score in scores.items()}
 
-    def redrawn(self, draw: Callable[[Any, Sequence[int]], Tensor], prefix: str = "") -> dict[str, float]:
+    def redrawn(
+        self, draw: Callable[[Any, Sequence[int]], Tensor], prefix: str = ""
+    ) -> dict[str, float]:
         """For codes: `draw(batch, seeds)` decodes them, then as many of a prior's. Empty with no network."""
         if self.features is None:
             return {}
         sides = Collector(self.features), Collector(self.features)
-        with measuring(self.work.device):
+        with eval_context(self.work.device):
             for indices, batch in self.work.read(self.data, "samples"):
                 for side, images in zip(sides, draw(batch, indices).chunk(2)):
                     side.add(images)
             real, fake = (side.finish() for side in sides)
         self._count(real, fake)
-        return {prefix + name: score for name, score in distances(real, fake, self.features.name).items()}
+        return {
+            prefix + name: score
+            for name, score in distances(real, fake, self.features.name).items()
+        }
 
     @cached_property
     def _content(self) -> str:
@@ -155,12 +178,15 @@ class Scorer:
 
     @cached_property
     def _length(self) -> int | None:
-        """The frames in a sample of the data, and 1 for a picture. Codes do not tell."""
+        """The frames in a sample of the data, and 1 for an image. Codes do not tell."""
         for index in spread(0 if self.data is None else len(self.data), _PROBES):
-            with measuring(self.work.device), suppress(UnreadableError):
+            with eval_context(self.work.device), suppress(UnreadableError):
                 sample = self.data[index]
                 pixels = sample[0] if isinstance(sample, tuple | list) else sample
-                if not (isinstance(pixels, Tensor) and (pixels.dtype == torch.uint8 or pixels.is_floating_point())):
+                if not (
+                    isinstance(pixels, Tensor)
+                    and (pixels.dtype == torch.uint8 or pixels.is_floating_point())
+                ):
                     return None
                 return pixels.shape[1] if pixels.dim() == 4 else 1
         return None
@@ -179,7 +205,7 @@ class Scorer:
 
 
 class Reconstructions:
-    """`add` this rank's batches, then `finish` on all ranks. Each picture, or frame of a clip, weighs the same."""
+    """`add` this rank's batches, then `finish` on all ranks. Each image, or frame of a clip, weighs the same."""
 
     def __init__(self, scorer: Scorer, n_embed: int) -> None:
         self._scorer, self._n_embed, self._count = scorer, n_embed, 0
@@ -187,12 +213,14 @@ class Reconstructions:
         self._codes: dict[str, Tensor] = {}
         self._collector = scorer.features and Collector(scorer.features)
         # With no network, clips are still compared as thumbnails. The originals are at hand, so nothing is read twice.
-        self._thumbnails = None if scorer.features else (Collector(Thumbnails()), Collector(Thumbnails()))
+        self._thumbnails = (
+            None if scorer.features else (Collector(Thumbnails()), Collector(Thumbnails()))
+        )
 
     def add(self, out: Tensor, image: Tensor, **codes: Tensor) -> None:
-        """Pictures [N, C, H, W] or clips [N, C, T, H, W] in [-1, 1], and the codes of each level by its name."""
+        """Images [N, C, H, W] or clips [N, C, T, H, W] in [-1, 1], and the codes of each level by its name."""
         out, distance = out.float().clamp(-1, 1), self._scorer.distance
-        with measuring(image.device):
+        with eval_context(image.device):
             if self._collector:
                 self._collector.add(out)
             elif self._thumbnails and is_moving(image):
@@ -203,14 +231,21 @@ class Reconstructions:
             scores = {"psnr": psnr(out, image), "ssim": ssim(out, image)}
             if distance is not None:
                 name = named("perceptual", distance.name)
-                scores[name] = torch.cat([distance(*pair) for pair in zip(out.split(16), image.split(16))])
+                scores[name] = torch.cat(
+                    [distance(*pair) for pair in zip(out.split(16), image.split(16))]
+                )
         for name, values in scores.items():
             self._sums[name].append(values.double().sum())
         for level, seen in codes.items():
-            self._codes[level] = self._codes.get(level, 0) + seen.flatten().cpu().bincount(minlength=self._n_embed)
+            self._codes[level] = self._codes.get(level, 0) + seen.flatten().cpu().bincount(
+                minlength=self._n_embed
+            )
 
     def finish(self, prefix: str = "") -> dict[str, float]:
-        scorer, mine = self._scorer, {name: torch.stack(sums).tolist() for name, sums in self._sums.items()}
+        scorer, mine = (
+            self._scorer,
+            {name: torch.stack(sums).tolist() for name, sums in self._sums.items()},
+        )
         ranks = dist.all_gather((self._count, mine, list(self._codes)))
         if not (count := sum(count for count, _, _ in ranks)):
             if dist.any_rank(stop.gave_up):  # the run is stopping, and its loader does not answer
@@ -218,14 +253,17 @@ class Reconstructions:
             raise UserError(f"none of the samples in {scorer.data} can be read. Repair them.")
         _, names, levels = max(ranks, key=lambda rank: rank[0])
         # fsum is exact, so the result does not depend on which rank had which batch.
-        scores = {name: math.fsum(x for _, sums, _ in ranks for x in sums.get(name, ())) / count for name in names}
+        scores = {
+            name: math.fsum(x for _, sums, _ in ranks for x in sums.get(name, ())) / count
+            for name in names
+        }
         for level in levels:
             counts = summed(self._codes.get(level))
             assert counts is not None
             scores[f"{level}_use"], scores[f"{level}_perplexity"] = code_use(counts)
         scorer._counts = {"n_real": count, "n_sample": count}
         if self._collector and scorer.features:
-            with measuring(scorer.work.device):
+            with eval_context(scorer.work.device):
                 real, fake = scorer._real, self._collector.finish()
             scorer._count(real, fake)
             scores |= distances(real, fake, scorer.features.name, "r")

@@ -42,7 +42,9 @@ def read_in_order(
     An unreadable sample is left out. The reason goes into `failures`, or is printed if there is no such list.
     """
     tasks = ([(index, index) for index in part] for part in shares(len(data), batch))
-    with in_workers(Reader(data, replace=False), tasks, workers, pin=device.type == "cuda") as results:
+    with in_workers(
+        Reader(data, replace=False), tasks, workers, pin=device.type == "cuda"
+    ) as results:
         for samples, indices, failed in counted(results):
             if failures is not None:
                 failures += failed
@@ -54,7 +56,9 @@ def read_in_order(
 
 def mostly_unreadable(failures: Sequence[str]) -> UserError:
     examples = "".join(f"\n  {failure}" for failure in list(dict.fromkeys(failures))[:3])
-    return UserError(f"most of the data is unreadable. Repair or remove these files and their like:{examples}")
+    return UserError(
+        f"most of the data is unreadable. Repair or remove these files and their like:{examples}"
+    )
 
 
 def check_readable(data: Any) -> list[str]:
@@ -72,7 +76,7 @@ def check_readable(data: Any) -> list[str]:
 
 
 @dataclass
-class Work:
+class EvalContext:
     """Where a job outside a training loop runs, and how much of it at a time."""
 
     device: torch.device
@@ -90,12 +94,14 @@ class Work:
         """`read_in_order`, with a progress bar. An unreadable sample is named once, however often it is read."""
         failures: list[str] = []
         with progress_bar(len(shares(len(data), self.batch)), "batch", aside=what) as bar:
-            yield from counted(read_in_order(data, self.batch, self.device, self.workers, failures), bar)
+            yield from counted(
+                read_in_order(data, self.batch, self.device, self.workers, failures), bar
+            )
         for failure in sorted(set(failures) - self._named):
             tqdm.write(f"{failure}; left out")
         self._named.update(failures)
 
-    def pictures(self, data: Any, what: str) -> Iterator[tuple[list[int], Tensor]]:
+    def images(self, data: Any, what: str) -> Iterator[tuple[list[int], Tensor]]:
         """The same without the labels, if there are any."""
         for indices, batch in self.read(data, what):
             yield indices, batch if isinstance(batch, Tensor) else batch[0]
@@ -132,17 +138,23 @@ def summed(tensor: Tensor | None) -> Tensor | None:
 
 
 @contextmanager
-def measuring(device: torch.device) -> Iterator[None]:
+def eval_context(device: torch.device) -> Iterator[None]:
     """Full float32 and no gradients. Afterwards, every random generator is where it was."""
     # Not `allow_tf32`, which cannot be read once a script has set these.
     conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     matmul = torch.backends.cuda.matmul
     before = conv.fp32_precision, matmul.fp32_precision, random.getstate(), np.random.get_state()
-    conv.fp32_precision = matmul.fp32_precision = "ieee"  # TF32's rounding is larger than the step of path length
+    conv.fp32_precision = matmul.fp32_precision = (
+        "ieee"  # TF32's rounding is larger than the step of path length
+    )
     try:
         generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
         # Parts of the compiler do read `allow_tf32`. If it is not loaded, nothing is compiled.
-        eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+        eager = (
+            torch.compiler.set_stance("force_eager")
+            if "torch._dynamo" in sys.modules
+            else nullcontext()
+        )
         with eager, generators, torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
     finally:

@@ -31,8 +31,15 @@ _STAGES = (
 
 def _padded(x: Tensor, window: Sequence[int], stride: Sequence[int]) -> Tensor:
     """TensorFlow's SAME, which puts an odd cell at the end. Zeros serve for pooling too, since it follows a ReLU."""
-    lacking = [max(0, span - 1 - (side - 1) % step) for side, span, step in zip(x.shape[2:], window, stride)]
-    return F.pad(x, [cells for n in reversed(lacking) for cells in (n // 2, n - n // 2)]) if any(lacking) else x
+    lacking = [
+        max(0, span - 1 - (side - 1) % step)
+        for side, span, step in zip(x.shape[2:], window, stride)
+    ]
+    return (
+        F.pad(x, [cells for n in reversed(lacking) for cells in (n // 2, n - n // 2)])
+        if any(lacking)
+        else x
+    )
 
 
 class _Pool(nn.Module):
@@ -47,7 +54,10 @@ class _Pool(nn.Module):
 class _Conv(nn.Module):
     def __init__(self, before: int, after: int, span: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv, self.norm = nn.Conv3d(before, after, span, stride, bias=False), nn.BatchNorm3d(after, _EPSILON)
+        self.conv, self.norm = (
+            nn.Conv3d(before, after, span, stride, bias=False),
+            nn.BatchNorm3d(after, _EPSILON),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.conv(_padded(x, self.conv.kernel_size, self.conv.stride))).relu_()
@@ -57,7 +67,9 @@ class _Block(nn.ModuleList):
     """Four paths side by side. Each is pointwise and then perhaps 3x3x3, and the last one pools first."""
 
     def __init__(self, before: int, paths: Sequence[Sequence[int]]) -> None:
-        layers: list[list[nn.Module]] = [[*map(_Conv, (before, *widths), widths, (1, 3))] for widths in paths]
+        layers: list[list[nn.Module]] = [
+            [*map(_Conv, (before, *widths), widths, (1, 3))] for widths in paths
+        ]
         layers[-1].insert(0, _Pool((3, 3, 3), halve=False))
         super().__init__(nn.Sequential(*path) for path in layers)
 
@@ -70,7 +82,9 @@ def _shared_names() -> Iterator[str]:
     yield from ("Conv3d_1a_7x7", "Conv3d_2b_1x1", "Conv3d_2c_3x3")
     for number, (_, blocks) in enumerate(_STAGES, 3):
         for letter in "bcdef"[: len(blocks)]:
-            yield from (f"Mixed_{number}{letter}.b{path}" for path in ("0", "1a", "1b", "2a", "2b", "3b"))
+            yield from (
+                f"Mixed_{number}{letter}.b{path}" for path in ("0", "1a", "1b", "2a", "2b", "3b")
+            )
 
 
 class I3D(Features):
@@ -80,7 +94,9 @@ class I3D(Features):
 
     def __init__(self) -> None:
         super().__init__()
-        self.trunk = nn.Sequential(_Conv(3, 64, 7, 2), _Pool((1, 3, 3)), _Conv(64, 64, 1), _Conv(64, width := 192, 3))
+        self.trunk = nn.Sequential(
+            _Conv(3, 64, 7, 2), _Pool((1, 3, 3)), _Conv(64, 64, 1), _Conv(64, width := 192, 3)
+        )
         for window, blocks in _STAGES:
             self.trunk.append(_Pool(window))
             for paths in blocks:
@@ -100,5 +116,8 @@ class I3D(Features):
         units = (name for name, layer in self.named_modules() if isinstance(layer, _Conv))
         for ours, theirs in zip(units, _shared_names(), strict=True):
             keys[f"{ours}.conv.weight"] = f"{theirs}.conv3d.weight"
-            keys |= {f"{ours}.norm.{x}": f"{theirs}.bn.{x}" for x in ("weight", "bias", "running_mean", "running_var")}
+            keys |= {
+                f"{ours}.norm.{x}": f"{theirs}.bn.{x}"
+                for x in ("weight", "bias", "running_mean", "running_var")
+            }
         return keys

@@ -1,4 +1,4 @@
-"""The search for the latents from which a StyleGAN2 draws the picture nearest to a given one."""
+"""The search for the latents from which a StyleGAN2 draws the image nearest to a given one."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from metrics.features import Distance, between, shrink
 from model.stylegan2 import Generator
-
-from .features import Distance, between, shrink
 
 
 class Latents(NamedTuple):
@@ -37,15 +36,24 @@ class Search:
 
 
 def _randn(shape: Sequence[int], streams: Sequence[torch.Generator]) -> Tensor:
-    return torch.stack([torch.randn(shape, generator=stream, device=stream.device) for stream in streams])
+    return torch.stack(
+        [torch.randn(shape, generator=stream, device=stream.device) for stream in streams]
+    )
 
 
 @torch.no_grad()
-def centre_and_spread(generator: Generator, label: int | Sequence[float] | None) -> tuple[Tensor, Tensor]:
+def centre_and_spread(
+    generator: Generator, label: int | Sequence[float] | None
+) -> tuple[Tensor, Tensor]:
     """The mean w of a class or a label vector, and the root of the mean squared distance from it."""
-    z = torch.randn(10_000, generator.config.latent, generator=torch.Generator().manual_seed(0)).to(generator.w_avg)
+    z = torch.randn(10_000, generator.config.latent, generator=torch.Generator().manual_seed(0)).to(
+        generator.w_avg
+    )
     w = generator.mapping(
-        z, None if label is None else torch.tensor([label], device=z.device).repeat_interleave(len(z), 0)
+        z,
+        None
+        if label is None
+        else torch.tensor([label], device=z.device).repeat_interleave(len(z), 0),
     )
     return w.mean(0), w.var(0, correction=0).sum().sqrt()
 
@@ -59,9 +67,13 @@ def _pyramid(maps: Tensor) -> list[Tensor]:
 
 
 def noise_penalty(noise: Sequence[Tensor]) -> Tensor:
-    """For each sample, the squared correlation of neighbours at every scale. It keeps the picture out of the noise."""
+    """For each sample, the squared correlation of neighbours at every scale. It keeps the image out of the noise."""
     levels = (level for layer in noise for level in _pyramid(layer))
-    return torch.stack([(x * x.roll(1, axis)).mean((1, 2, 3)) for x in levels for axis in (2, 3)]).square().sum(0)
+    return (
+        torch.stack([(x * x.roll(1, axis)).mean((1, 2, 3)) for x in levels for axis in (2, 3)])
+        .square()
+        .sum(0)
+    )
 
 
 def project(
@@ -95,7 +107,9 @@ def project(
         shake = _randn(w.shape[1:], streams)
         strength = spreads * search.noise * (1 - _ramp(t, search.noise_ramp)) ** 2
 
-        images = generator.synthesis(w + shake.to(w) * strength.view(-1, *[1] * (w.dim() - 1)), found.noise)
+        images = generator.synthesis(
+            w + shake.to(w) * strength.view(-1, *[1] * (w.dim() - 1)), found.noise
+        )
         loss = between(embed(images), wanted) + search.noise_regularize * noise_penalty(found.noise)
         if search.mse:
             loss = loss + search.mse * (images - targets).square().mean((1, 2, 3))

@@ -1,4 +1,4 @@
-"""Pictures in an LMDB, under rosinality's keys such as `32-00000`."""
+"""Images in an LMDB, under rosinality's keys such as `32-00000`."""
 
 import json
 import re
@@ -11,8 +11,10 @@ from .base import Label, Source
 from .database import Reader
 
 
-def row_entries(index: int, pictures: dict[tuple[int, int], bytes], name: str, label: Label) -> dict[str, bytes]:
-    entries = {f"{media.format_size(size)}-{index:05d}": data for size, data in pictures.items()}
+def row_entries(
+    index: int, images: dict[tuple[int, int], bytes], name: str, label: Label
+) -> dict[str, bytes]:
+    entries = {f"{media.format_size(size)}-{index:05d}": data for size, data in images.items()}
     return {**entries, f"info-{index:05d}": json.dumps({"name": name, "label": label}).encode()}
 
 
@@ -21,7 +23,7 @@ def _area(size: str) -> int:
     return sides[0] * sides[-1]
 
 
-class PictureLMDB(Source):
+class ImageLMDB(Source):
     def __init__(self, path: str, size: tuple[int, int] | None) -> None:
         """With no `size` it is read at its largest."""
         self.path = path
@@ -29,7 +31,9 @@ class PictureLMDB(Source):
         self.classes = self._reader.meta.get("classes", [])
         sizes = self._sizes()
         if not sizes:
-            raise UserError(f"{path} holds no pictures. Is it an LMDB of codes? Give one that prepare_data.py wrote.")
+            raise UserError(
+                f"{path} holds no images. Is it an LMDB of codes? Give one that prepare_data.py wrote."
+            )
         self._size = media.format_size(size) if size else max(sizes, key=_area)
         if self._size not in sizes:
             raise UserError(

@@ -6,8 +6,8 @@ from pathlib import Path
 from checkpoints import open_checkpoint
 from errors import UserError
 from runtime.console import notice
+from training import flags
 
-from .. import flags
 from .dialect import PATH, REQUIRED, Command, Dialect, Native
 
 _DEFAULT_CKPT = "stylegan2-ffhq-config-f.pt"
@@ -23,11 +23,21 @@ def _drawing(command: Command, default: float) -> Native:
 def _is_generate(command: Command) -> bool:
     """It has no flag that we lack. What tells it from a command of ours that forgot OUT is that it draws from a GAN."""
     own = command.own
-    theirs = {"ckpt", "size", "sample", "pics", "truncation", "truncation_mean", "channel_multiplier"}
+    theirs = {
+        "ckpt",
+        "size",
+        "sample",
+        "pics",
+        "truncation",
+        "truncation_mean",
+        "channel_multiplier",
+    }
     if own.keys() - theirs - {"device", "batch", "n_gpu", "timeout", "local_rank"}:
         return False
     path = own.get("ckpt", _DEFAULT_CKPT)
-    return bool(own.keys() & {"sample", "pics"}) or (os.path.isfile(path) and open_checkpoint(path)["kind"] == "gan")
+    return bool(own.keys() & {"sample", "pics"}) or (
+        os.path.isfile(path) and open_checkpoint(path)["kind"] == "gan"
+    )
 
 
 def _generate(command: Command) -> Native:
@@ -36,7 +46,9 @@ def _generate(command: Command) -> Native:
 
 def _apply_factor(command: Command) -> Native:
     if not (saved := os.path.exists(command.factor)):
-        notice(f"warning: {command.factor} does not exist, so the directions are found in --ckpt. Signs may differ.")
+        notice(
+            f"warning: {command.factor} does not exist, so the directions are found in --ckpt. Signs may differ."
+        )
     degree, count = command.own.get("degree", command.d), command.n
     native = {
         "--direction": command.index,
@@ -44,7 +56,11 @@ def _apply_factor(command: Command) -> Native:
         "--n_sample": count,
         "--factors": saved and command.factor,
     }
-    return native | _drawing(command, 0.7) | {"out": f"{command.out_prefix}_index-{command.index}_degree-{degree}.png"}
+    return (
+        native
+        | _drawing(command, 0.7)
+        | {"out": f"{command.out_prefix}_index-{command.index}_degree-{degree}.png"}
+    )
 
 
 def _factorize(command: Command) -> Native:
@@ -63,7 +79,11 @@ def _convert_weight(command: Command) -> Native:
 GENERATE = Dialect("rosinality's generate.py", {}, _generate, guess=_is_generate)
 APPLY_FACTOR = Dialect(
     "rosinality's apply_factor.py",
-    {"factor": {}, "--index -i": {"type": flags.up_to(2**16, 0), "default": 0}, "--out_prefix": {"default": "factor"}}
+    {
+        "factor": {},
+        "--index -i": {"type": flags.up_to(2**16, 0), "default": 0},
+        "--out_prefix": {"default": "factor"},
+    }
     | {"-d": {"type": flags.real, "default": 5}, "-n": {"type": flags.samples, "default": 7}},
     _apply_factor,
     signs=["--index", "-i", "-d", "-n", "--out_prefix"],

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 import media
 from sources.base import numbered
-from sources.video import MOVIES
+from sources.video_reader import MOVIES
 
 Pairs = list[tuple[int, int]]  # a place in each list
 _Key = tuple[int | str, ...]  # a name's characters, with each number as one
@@ -41,7 +41,11 @@ def _attempts(inputs: Sequence[str], outputs: Sequence[str]) -> Iterator[tuple[P
 
 def _without_extension(name: str) -> str:
     """A folder of frames has none, even with a dot in its name."""
-    return posixpath.splitext(name)[0] if media.is_picture(name) or name.lower().endswith(MOVIES) else name
+    return (
+        posixpath.splitext(name)[0]
+        if media.is_image(name) or name.lower().endswith(MOVIES)
+        else name
+    )
 
 
 def _equal(first: Sequence[str], second: Sequence[str]) -> Pairs:
@@ -60,9 +64,13 @@ def _readings(names: Sequence[str]) -> Iterator[list[_Key]]:
     yield [*map(_key, names)]
     folders, stems = zip(*map(posixpath.split, names))
     own = [_cores([*map(_key, parts)]) for parts in (folders, stems)]
-    yield [(*folder, "/", *stem) for folder, stem in zip(*own)]  # each with a prefix and a suffix of its own
+    yield [
+        (*folder, "/", *stem) for folder, stem in zip(*own)
+    ]  # each with a prefix and a suffix of its own
     yield [*map(_key, stems)]  # in other folders, or in none
-    yield [_key(re.sub(r"^[0-9]{6,}_", "", stem)) for stem in stems]  # sample.py's, once the inputs have changed
+    yield [
+        _key(re.sub(r"^[0-9]{6,}_", "", stem)) for stem in stems
+    ]  # sample.py's, once the inputs have changed
 
 
 def _shared(keys: Sequence[_Key], step: int = 1) -> int:
@@ -80,10 +88,16 @@ def _cores(keys: Sequence[_Key]) -> list[_Key]:
 
 def _framed(few: Sequence[_Key], many: Sequence[_Key]) -> Pairs:
     """Finds the one prefix and suffix that, in place of their own, turn all of `few` into names among `many`."""
-    cores, places = _cores(few) if len(few) > 1 else few, {key: place for place, key in enumerate(many)}
+    cores, places = (
+        _cores(few) if len(few) > 1 else few,
+        {key: place for place, key in enumerate(many)},
+    )
     if len(set(few)) < len(few) or len(places) < len(many):
         return []
-    probe, start = max(range(len(few)), key=lambda n: len(cores[n])), _shared(few) if len(few) > 1 else 0
+    probe, start = (
+        max(range(len(few)), key=lambda n: len(cores[n])),
+        _shared(few) if len(few) > 1 else 0,
+    )
     core, end, fitting = cores[probe], start + len(cores[probe]), []
     for key in many:
         for at in range(len(key) - len(core) + 1):
@@ -91,8 +105,14 @@ def _framed(few: Sequence[_Key], many: Sequence[_Key]) -> Pairs:
                 prefix, suffix = key[:at], key[at + len(core) :]
                 if all(prefix + other + suffix in places for other in cores):
                     # If only b1_rec and b2_rec are there, a1 and a2 fit too. The nearer names win, and a tie is none.
-                    near = _shared([prefix, few[probe][:start]], -1) + _shared([suffix, few[probe][end:]])
+                    near = _shared([prefix, few[probe][:start]], -1) + _shared(
+                        [suffix, few[probe][end:]]
+                    )
                     fitting.append((near, prefix, suffix))
     nearest = max((near for near, _, _ in fitting), default=0)
     best = [(prefix, suffix) for near, prefix, suffix in fitting if near == nearest]
-    return [(n, places[best[0][0] + own + best[0][1]]) for n, own in enumerate(cores)] if len(best) == 1 else []
+    return (
+        [(n, places[best[0][0] + own + best[0][1]]) for n, own in enumerate(cores)]
+        if len(best) == 1
+        else []
+    )

@@ -88,7 +88,9 @@ def _load(
             notice(f"warning: going on with {flag} none. {problem}")
             return None
     if len(set(dist.all_gather(digest(network.state_dict().values())))) > 1:
-        raise UserError(f"{flag} {choice}: the ranks have different weights. Copy one file to all nodes.")
+        raise UserError(
+            f"{flag} {choice}: the ranks have different weights. Copy one file to all nodes."
+        )
     return network.to(device).eval().requires_grad_(False)
 
 
@@ -98,12 +100,16 @@ def _parse(flag: str, text: str, standard: str) -> _Choice:
         return _Choice(flag, name, None, [text])
     match = re.fullmatch(r"(?:timm/)?([\w.-]+)(?:@([1-9]\d{0,3}))?(?:=(.+))?", text)
     if not match:
-        raise UserError(f"{flag} {text}: give none, {standard} or a timm name; for weights in a file, NAME=FILE.")
+        raise UserError(
+            f"{flag} {text}: give none, {standard} or a timm name; for weights in a file, NAME=FILE."
+        )
     name, size, files = match.groups()
     if size and name in (standard, "i3d"):
         raise UserError(f"{flag} {text}: {name} is defined with its own size. Drop @{size}.")
     paths = [] if files is None else files.split(",") if name == "lpips" else [files]
-    return _Choice(flag, name, int(size) if size else None, [os.path.expanduser(path) for path in paths])
+    return _Choice(
+        flag, name, int(size) if size else None, [os.path.expanduser(path) for path in paths]
+    )
 
 
 def _network_in(file: Path) -> str:
@@ -144,10 +150,14 @@ def _fetch(choice: _Choice, *urls: str) -> list[str]:
     return list(map(str, paths))
 
 
-def _read(path: str, wanted: str = "the network's weights alone, as a state dict") -> dict[str, Tensor]:
+def _read(
+    path: str, wanted: str = "the network's weights alone, as a state dict"
+) -> dict[str, Tensor]:
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-            raise UserError(f"{path} is a TorchScript program, and opening it could run code. Give {wanted}.")
+            raise UserError(
+                f"{path} is a TorchScript program, and opening it could run code. Give {wanted}."
+            )
     if path.endswith(".safetensors"):
         safetensors = import_extra("safetensors", "safetensors", path)
         try:
@@ -156,7 +166,11 @@ def _read(path: str, wanted: str = "the network's weights alone, as a state dict
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(f"cannot read {path}: {error}") from error
     state = dist.load_checkpoint(path)
-    if not (isinstance(state, dict) and state and all(isinstance(value, Tensor) for value in state.values())):
+    if not (
+        isinstance(state, dict)
+        and state
+        and all(isinstance(value, Tensor) for value in state.values())
+    ):
         raise UserError(f"{path} is not a state dict. Give {wanted}.")
     return state
 
@@ -171,7 +185,9 @@ def _is_published(path: str, url: str) -> bool:
 
 
 def _misfit(choice: _Choice, files: list[str], wanted: str) -> UserError:
-    return UserError(f"{choice.flag} {choice}: the weights in {' and '.join(files)} do not fit it. Give {wanted}")
+    return UserError(
+        f"{choice.flag} {choice}: the weights in {' and '.join(files)} do not fit it. Give {wanted}"
+    )
 
 
 def _inception(choice: _Choice) -> Features:
@@ -181,21 +197,32 @@ def _inception(choice: _Choice) -> Features:
     torch.save(_read(path), checked)
     checked.seek(0)
     try:
-        network = fidelity.FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], checked)
+        network = fidelity.FeatureExtractorInceptionV3(
+            "inception", ["2048", "logits_unbiased"], checked
+        )
     except RuntimeError as error:
         raise _misfit(choice, [path], f"a copy of {_INCEPTION_URL}") from error
     if not choice.files or _is_published(path, _INCEPTION_URL):
         return InceptionFeatures("inception", network)
-    notice(f"warning: {path} is not the published file, so its scores are not called FID, KID or Inception score")
+    notice(
+        f"warning: {path} is not the published file, so its scores are not called FID, KID or Inception score"
+    )
     return InceptionFeatures("other_inception", network)
 
 
 def _i3d(choice: _Choice) -> Features:
     if not choice.files:
-        raise UserError(f"{choice.flag} i3d is never downloaded. Give {choice.flag} i3d=FILE, with {_I3D_FILE}.")
-    network, state = I3D(), {key.removeprefix("module."): x for key, x in _read(choice.files[0], _I3D_FILE).items()}
+        raise UserError(
+            f"{choice.flag} i3d is never downloaded. Give {choice.flag} i3d=FILE, with {_I3D_FILE}."
+        )
+    network, state = (
+        I3D(),
+        {key.removeprefix("module."): x for key, x in _read(choice.files[0], _I3D_FILE).items()},
+    )
     try:
-        network.load_state_dict({ours: state[theirs] for ours, theirs in network.shared_keys().items()})
+        network.load_state_dict(
+            {ours: state[theirs] for ours, theirs in network.shared_keys().items()}
+        )
     except (KeyError, RuntimeError) as error:
         raise _misfit(choice, choice.files, f"{_I3D_FILE}.") from error
     return network
@@ -212,12 +239,19 @@ def _lpips(choice: _Choice) -> Distance:
     layers, (trunk, heads) = vgg.make_layers(vgg.cfgs["D"]), map(_read, files)
     try:
         layers.load_state_dict({name: trunk[f"features.{name}"] for name in layers.state_dict()})
-        weights = [heads[f"lin{n}.model.1.weight"].reshape(width) for n, width in enumerate((64, 128, 256, 512, 512))]
+        weights = [
+            heads[f"lin{n}.model.1.weight"].reshape(width)
+            for n, width in enumerate((64, 128, 256, 512, 512))
+        ]
     except (KeyError, RuntimeError) as error:
-        raise _misfit(choice, files, f"copies of {_VGG_URL} and {_LPIPS_URL}, in this order") from error
+        raise _misfit(
+            choice, files, f"copies of {_VGG_URL} and {_LPIPS_URL}, in this order"
+        ) from error
     if not choice.files or (_is_published(files[0], _VGG_URL) and digest(weights) == _LPIPS_DIGEST):
         return Distance("lpips", VGGStages(layers), weights=weights)
-    notice(f"warning: {' and '.join(files)} are not the published files, so their distance is not called LPIPS")
+    notice(
+        f"warning: {' and '.join(files)} are not the published files, so their distance is not called LPIPS"
+    )
     return Distance("other_vgg16", VGGStages(layers), weights=weights)
 
 
@@ -231,7 +265,9 @@ def _timm(choice: _Choice, **options: Any) -> tuple[Any, tuple[int, int], bool]:
             f"{choice.flag} {choice}: timm has no such model. Try resnet18.a1_in1k or "
             "vit_large_patch14_dinov2.lvd142m; for weights in a file, NAME=FILE."
         ) from error
-    side = choice.size or (224 if "dinov2" in choice.name else None)  # as published distances are taken
+    side = choice.size or (
+        224 if "dinov2" in choice.name else None
+    )  # as published distances are taken
     size = (side, side) if side else config.input_size[1:]
     if config.fixed_input_size:
         options["img_size"] = size
@@ -239,7 +275,11 @@ def _timm(choice: _Choice, **options: Any) -> tuple[Any, tuple[int, int], bool]:
         options["pretrained_cfg_overlay"] = {"state_dict": _read(choice.files[0])}
     logging.getLogger("timm").setLevel(logging.ERROR)
     try:
-        return timm.create_model(choice.name, pretrained=True, **options), size, config.fixed_input_size
+        return (
+            timm.create_model(choice.name, pretrained=True, **options),
+            size,
+            config.fixed_input_size,
+        )
     except MemoryError:
         raise
     except Exception as error:  # the hub's client raises many kinds
@@ -258,7 +298,9 @@ def _tried(choice: _Choice, network: _Network, *inputs: Tensor) -> _Network:
         with torch.no_grad():
             network.eval()(*inputs)
     except (AssertionError, RuntimeError) as error:
-        raise UserError(f"{choice.flag} {choice} does not run ({error}). Try a larger @SIZE, or none.") from error
+        raise UserError(
+            f"{choice.flag} {choice} does not run ({error}). Try a larger @SIZE, or none."
+        ) from error
     return network
 
 
@@ -269,5 +311,7 @@ def _timm_features(choice: _Choice) -> Features:
 
 def _timm_distance(choice: _Choice) -> Distance:
     network, size, fixed = _timm(choice, features_only=True)
-    distance = Distance(str(choice), network, network.pretrained_cfg, size if fixed or choice.size else None)
+    distance = Distance(
+        str(choice), network, network.pretrained_cfg, size if fixed or choice.size else None
+    )
     return _tried(choice, distance, *torch.zeros(2, 1, 3, 8, 8))

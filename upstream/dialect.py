@@ -11,8 +11,7 @@ from typing import Any, NoReturn
 import distributed as dist
 from errors import UserError
 from runtime.console import notice
-
-from ..flags import Parser
+from training.flags import Parser
 
 _TRUE, _FALSE = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off")
 
@@ -33,7 +32,11 @@ class Command(argparse.Namespace):
         for name, value in native.items():
             if not name.startswith("-"):
                 words.append(str(value))
-            elif value is not None and value is not False and getattr(actions.get(name), "dest", None) not in self.own:
+            elif (
+                value is not None
+                and value is not False
+                and getattr(actions.get(name), "dest", None) not in self.own
+            ):
                 words += _spelt(name, [] if value is True else [str(value)])
         return words + [word for typed in self.passed.values() for word in typed]
 
@@ -50,7 +53,11 @@ class Command(argparse.Namespace):
 
 
 def _spelt(flag: str, values: list[str]) -> list[str]:
-    return [f"{flag}={values[0]}"] if len(values) == 1 and values[0].startswith("-") else [flag, *values]
+    return (
+        [f"{flag}={values[0]}"]
+        if len(values) == 1 and values[0].startswith("-")
+        else [flag, *values]
+    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,9 @@ class Dialect:
 
     def translate(self, parser: Parser, argv: list[str]) -> list[str] | None:
         """None if the command is not this script's."""
-        if parser._option_string_actions.keys() & set(self.signs):  # an edited script has taken them for its own
+        if parser._option_string_actions.keys() & set(
+            self.signs
+        ):  # an edited script has taken them for its own
             return None
         sure = any(word.partition("=")[0] in self.signs for word in argv)
         if not (sure or self.guess):
@@ -75,19 +84,31 @@ class Dialect:
             if sure:
                 raise
             return None
-        return command.words(self.native(command)) if sure or (self.guess and self.guess(command)) else None
+        return (
+            command.words(self.native(command))
+            if sure or (self.guess and self.guess(command))
+            else None
+        )
 
     def _parse(self, parser: Parser, argv: list[str]) -> Command:
         command, reader = Command(parser=parser, passed={}, own={}), _Reader(self.name)
         ours = {
-            flag: x for flag, x in parser._option_string_actions.items() if x.nargs != 0 or flag not in self.shadows
+            flag: x
+            for flag, x in parser._option_string_actions.items()
+            if x.nargs != 0 or flag not in self.shadows
         }
         for flag, action in ours.items():
-            reader.add_argument(flag, action=_PassOn, nargs=action.nargs, const=action, default=argparse.SUPPRESS)
+            reader.add_argument(
+                flag, action=_PassOn, nargs=action.nargs, const=action, default=argparse.SUPPRESS
+            )
         for names, options in self.flags.items():
             first, *others = names.split()
             setattr(command, dest := first.lstrip("-").replace("-", "_"), options.get("default"))
-            spellings = [first, first[:2] + first[2:].replace("-", "_"), *others]  # NVlabs' README has both
+            spellings = [
+                first,
+                first[:2] + first[2:].replace("-", "_"),
+                *others,
+            ]  # NVlabs' README has both
             if not first.startswith("-"):
                 reader.add_argument(first, **options)
             elif free := [x for x in dict.fromkeys(spellings) if x not in ours]:
@@ -101,7 +122,9 @@ class _Reader(Parser):
             super().error(message)
         except UserError as error:  # our --help does not list upstream's flags
             cause = str(error).rpartition(" (see ")[0]
-            raise UserError(f"{cause} (read as a command of {self.description}; see docs/upstream.md)") from None
+            raise UserError(
+                f"{cause} (read as a command of {self.description}; see docs/upstream.md)"
+            ) from None
 
 
 class _PassOn(argparse.Action):
@@ -120,20 +143,35 @@ def _boolean(text: str) -> bool:
 def _network(text: str) -> str:
     """A local file. NVlabs' name for a snapshot also serves in a run folder of ours."""
     if re.match(r"(?!file:)\w+://", text):
-        raise argparse.ArgumentTypeError(f"URLs are not fetched. Download {text}, and give the file's path")
+        raise argparse.ArgumentTypeError(
+            f"URLs are not fetched. Download {text}, and give the file's path"
+        )
     path = Path(os.path.expanduser(text.removeprefix("file://")))
     kimg = re.fullmatch(r"network-snapshot-(\d+)\.pkl", path.name)
-    files = [file for folder in ("checkpoint", "snapshot") for file in sorted(path.parent.glob(f"{folder}/*.pt"))]
-    if path.exists() or not kimg or not (files := [file for file in files if file.stem.isdecimal()]):
+    files = [
+        file
+        for folder in ("checkpoint", "snapshot")
+        for file in sorted(path.parent.glob(f"{folder}/*.pt"))
+    ]
+    if (
+        path.exists()
+        or not kimg
+        or not (files := [file for file in files if file.stem.isdecimal()])
+    ):
         return str(path)
     newest = max(files, key=lambda file: int(file.stem))
     batch = dist.load_checkpoint(newest)["flags"]["batch"]
     if found := [file for file in files if int(file.stem) * batch // 1000 == int(kimg[1])]:
         return str(max(found, key=lambda file: int(file.stem)))
-    raise argparse.ArgumentTypeError(f"{path.parent} saved nothing at {int(kimg[1])} kimg. Its newest file is {newest}")
+    raise argparse.ArgumentTypeError(
+        f"{path.parent} saved nothing at {int(kimg[1])} kimg. Its newest file is {newest}"
+    )
 
 
 BOOLEAN: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True}
-PATH: dict[str, Any] = {"type": os.path.expanduser, "metavar": "FILE"}  # no shell expands the ~ in --outdir=~/runs
+PATH: dict[str, Any] = {
+    "type": os.path.expanduser,
+    "metavar": "FILE",
+}  # no shell expands the ~ in --outdir=~/runs
 NETWORK = PATH | {"type": _network}
 REQUIRED = {"required": True}

@@ -14,12 +14,14 @@ _SEED = 2020  # torch-fidelity's, so that the same features give its KID and Inc
 def ssim(out: Tensor, image: Tensor) -> Tensor:
     """Wang et al. 2004, eq. 13, for each of [N, C, H, W] in [-1, 1]: the mean over channels and whole windows.
 
-    The window is a Gaussian of 11 pixels with sigma 1.5, cut to fit a smaller picture.
+    The window is a Gaussian of 11 pixels with sigma 1.5, cut to fit a smaller image.
     """
     x, y = (out.float().clamp(-1, 1) + 1) / 2, (image.float() + 1) / 2
     maps = torch.cat([x, y, x * x + y * y, x * y], 1)
     groups, taps = maps.shape[1], min(11, *maps.shape[2:])
-    window = ((torch.arange(taps, device=x.device) - (taps - 1) / 2).square() / (-2 * 1.5**2)).softmax(0)
+    window = (
+        (torch.arange(taps, device=x.device) - (taps - 1) / 2).square() / (-2 * 1.5**2)
+    ).softmax(0)
     for kernel in (window.expand(groups, 1, 1, taps), window[:, None].expand(groups, 1, taps, 1)):
         maps = F.conv2d(maps, kernel, groups=groups)
     mean_x, mean_y, squares, product = maps.chunk(4, 1)
@@ -31,7 +33,9 @@ def ssim(out: Tensor, image: Tensor) -> Tensor:
 
 def code_use(counts: Tensor) -> tuple[float, float]:
     """The share of the codes that occur, and the perplexity of their frequencies."""
-    return float((counts > 0).double().mean()), float(torch.special.entr(counts.double() / counts.sum()).sum().exp())
+    return float((counts > 0).double().mean()), float(
+        torch.special.entr(counts.double() / counts.sum()).sum().exp()
+    )
 
 
 def moments(rows: Tensor) -> Tensor:
@@ -54,14 +58,18 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
     values, vectors = torch.linalg.eigh(a)
     root = vectors * values.clamp(min=0).sqrt()
     shared = torch.linalg.eigvalsh(root.T @ b @ root).clamp(min=0).sqrt().sum()
-    return float(((mean_a - mean_b).square().sum() + a.trace() + b.trace() - 2 * shared).clamp(min=0))
+    return float(
+        ((mean_a - mean_b).square().sum() + a.trace() + b.trace() - 2 * shared).clamp(min=0)
+    )
 
 
 def kernel_subsets(n_fake: int, n_real: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The rows of both sets for each of KID's estimates."""
     draw, size = np.random.RandomState(_SEED).choice, min(SUBSET_SIZE, n_fake, n_real)
     count = 1 if n_fake == n_real == size else SUBSETS  # every subset would be the whole set
-    return [(draw(n_fake, size, replace=False), draw(n_real, size, replace=False)) for _ in range(count)]
+    return [
+        (draw(n_fake, size, replace=False), draw(n_real, size, replace=False)) for _ in range(count)
+    ]
 
 
 def kernel_distance(x: Tensor, y: Tensor) -> Tensor:
@@ -80,7 +88,11 @@ def inception_score(logits: Tensor) -> Tensor:
     """exp E[KL(p(y|x) || p(y))] (Salimans et al. 2016, section 4) for each split of the shuffled samples."""
     order, scores = np.random.RandomState(_SEED).permutation(len(logits)), []
     for split in range(SPLITS):
-        p = logits[order[split * len(order) // SPLITS : (split + 1) * len(order) // SPLITS]].double().softmax(1)
+        p = (
+            logits[order[split * len(order) // SPLITS : (split + 1) * len(order) // SPLITS]]
+            .double()
+            .softmax(1)
+        )
         scores.append(torch.special.entr(p.mean(0)).sum() - torch.special.entr(p).sum(1).mean())
     return torch.stack(scores).exp()
 
@@ -89,5 +101,8 @@ def trimmed_mean(values: Tensor) -> float:
     """The mean from the 1st to the 99th percentile, as perceptual path length takes it."""
     if values.isnan().any():
         return float("nan")
-    low, high = values.quantile(0.01, interpolation="lower"), values.quantile(0.99, interpolation="higher")
+    low, high = (
+        values.quantile(0.01, interpolation="lower"),
+        values.quantile(0.99, interpolation="higher"),
+    )
     return float(values[(low <= values) & (values <= high)].double().mean())

@@ -1,4 +1,4 @@
-"""Networks that judge pictures. They take [N, C, H, W] in [-1, 1] with 1, 3 or 4 channels, at any size."""
+"""Networks that judge images. They take [N, C, H, W] in [-1, 1] with 1, 3 or 4 channels, at any size."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_LEAST_SIDE = 32  # most classifiers halve a picture five times
+_LEAST_SIDE = 32  # most classifiers halve an image five times
 _DIRECTIONS = 32  # few, so that some hundred clips fill the covariance
 
 
 def rgb(images: Tensor) -> Tensor:
-    """Of pictures or clips. Grey is repeated, and alpha laid over white."""
+    """Of images or clips. Grey is repeated, and alpha laid over white."""
     if images.shape[1] == 4:
         return 1 + (images[:, :3] - 1) * (images[:, 3:] + 1) / 2
     return images.expand(-1, 3, *images.shape[2:])
@@ -29,14 +29,18 @@ def _resize(images: Tensor, size: Sequence[int]) -> Tensor:
     if images.shape[2:] == tuple(size):
         return images
     images = images.to(torch.promote_types(images.dtype, torch.float32))
-    rows, columns = (_bicubic(old, new, images.device).to(images) for old, new in zip(images.shape[2:], size))
+    rows, columns = (
+        _bicubic(old, new, images.device).to(images) for old, new in zip(images.shape[2:], size)
+    )
     with torch.autocast(images.device.type, enabled=False):
         return rows @ images @ columns.T
 
 
 def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
     """[new, old]: Keys' kernel with a = -0.5, widened when it shrinks."""
-    source, target = (torch.arange(count, dtype=torch.float64, device=device) + 0.5 for count in (old, new))
+    source, target = (
+        torch.arange(count, dtype=torch.float64, device=device) + 0.5 for count in (old, new)
+    )
     x = ((source - target[:, None] * (old / new)).abs() / max(1, old / new)).clamp(max=2)
     weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
     return weights / weights.sum(1, keepdim=True)
@@ -56,10 +60,10 @@ class _Standardize(nn.Module):
 
 
 class Features(nn.Module):
-    """Turns pictures into vectors [N, width], and into class logits if it is a classifier. `name` goes into scores."""
+    """Turns images into vectors [N, width], and into class logits if it is a classifier. `name` goes into scores."""
 
     name: str
-    resize: str  # how a picture reaches the network's size
+    resize: str  # how an image reaches the network's size
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         raise NotImplementedError
@@ -88,22 +92,28 @@ class InceptionFeatures(Features):
 
 
 class TimmFeatures(Features):
-    """What a timm model's last linear layer would read. The whole picture is resized; nothing is cropped."""
+    """What a timm model's last linear layer would read. The whole image is resized; nothing is cropped."""
 
     def __init__(self, name: str, network: Any, size: Sequence[int]) -> None:
         super().__init__()
-        self.name, self.size, self.resize = name, size, f"antialiased bicubic to {size[0]}x{size[1]}"
+        self.name, self.size, self.resize = (
+            name,
+            size,
+            f"antialiased bicubic to {size[0]}x{size[1]}",
+        )
         self.network = network.to(memory_format=torch.channels_last)
         self.standardize = _Standardize(network.pretrained_cfg)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        maps = self.network.forward_features(self.standardize(_resize(rgb(images), self.size).clamp(-1, 1)))
+        maps = self.network.forward_features(
+            self.standardize(_resize(rgb(images), self.size).clamp(-1, 1))
+        )
         logits = self.network.forward_head(maps) if self.network.num_classes else None
         return self.network.forward_head(maps, pre_logits=True), logits
 
 
 def over_time(rows: Tensor) -> Tensor:
-    """From a picture network's vectors [N, T, width] to one for each clip, which sees its content and its motion.
+    """From an image network's vectors [N, T, width] to one for each clip, which sees its content and its motion.
 
     Along each of some fixed directions, it holds where the frames lie on average and how far they travel. Frames that
     flicker or are out of order travel too far, and frozen ones too little.
@@ -115,7 +125,10 @@ def over_time(rows: Tensor) -> Tensor:
 @cache
 def _directions(width: int) -> Tensor:
     """A random projection that keeps lengths on average. NumPy promises never to change this stream."""
-    return torch.from_numpy(np.random.RandomState(0).standard_normal((width, _DIRECTIONS))) / _DIRECTIONS**0.5
+    return (
+        torch.from_numpy(np.random.RandomState(0).standard_normal((width, _DIRECTIONS)))
+        / _DIRECTIONS**0.5
+    )
 
 
 class Distance(nn.Module):
@@ -134,7 +147,12 @@ class Distance(nn.Module):
         weights: Sequence[Tensor] = (),
     ) -> None:
         super().__init__()
-        self.name, self.stages, self.size, self.standardize = name, stages, size, _Standardize(config)
+        self.name, self.stages, self.size, self.standardize = (
+            name,
+            stages,
+            size,
+            _Standardize(config),
+        )
         self.scales = nn.ParameterList(weight.reshape(-1, 1, 1).sqrt() for weight in weights)
         self.to(memory_format=torch.channels_last)
 
@@ -160,7 +178,9 @@ class Perceptual(nn.Module):
 
     def forward(self, out: Tensor, target: Tensor) -> Tensor:
         ours, theirs = self.distance.embed(out), self.distance.embed(target)
-        return between(ours, theirs).mean() / (1 if self.distance.scales else len(ours))  # LPIPS weighs its own
+        return between(ours, theirs).mean() / (
+            1 if self.distance.scales else len(ours)
+        )  # LPIPS weighs its own
 
 
 def between(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""One video, read from any frame on: an animation or a row of pictures. Movie files are in movie.py."""
+"""One video, read from any frame on: an animation or a row of images. Movie files are in movie.py."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,7 +15,22 @@ from .base import Label
 from .demo import Demo
 
 MOVIES = (
-    *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".divx", ".flv", ".wmv", ".asf"),
+    *(
+        ".mp4",
+        ".m4v",
+        ".mov",
+        ".qt",
+        ".3gp",
+        ".3g2",
+        ".f4v",
+        ".mkv",
+        ".webm",
+        ".avi",
+        ".divx",
+        ".flv",
+        ".wmv",
+        ".asf",
+    ),
     *(".mpg", ".mpeg", ".mpe", ".vob", ".ts", ".mts", ".m2ts", ".m2t", ".ogv", ".mxf"),
 )
 
@@ -49,14 +64,16 @@ class Stills(Video):
             try:
                 yield media.decode(self._read(self.files[index]), channels)
             except ValueError as error:
-                raise ValueError(f"{self.files[index]}: {error}" if self.length > 1 else error) from error
+                raise ValueError(
+                    f"{self.files[index]}: {error}" if self.length > 1 else error
+                ) from error
 
     def sides(self) -> tuple[int, int]:
         return media.measure(self._read(self.files[0]))[:2]
 
 
 class DemoVideo(Video):
-    """A camera that circles over one of the demo's pictures."""
+    """A camera that circles over one of the demo's images."""
 
     def __init__(self, index: int, length: int) -> None:
         self.name, self.length, self._index = f"{index:03d}", length, index
@@ -64,12 +81,17 @@ class DemoVideo(Video):
 
     def frames(self, start: int, stride: int, size: tuple[int, int], channels: int) -> Frames:
         height, width = size
-        picture = Demo((3 * height, 3 * width)).picture(self._index, channels)
+        image = Demo((3 * height, 3 * width)).image(self._index, channels)
         for index in range(start, self.length, stride):
             angle = self._index + (-1) ** self._index * index / 6
             left, top = width * (1 + math.cos(angle)) / 2, height * (1 + math.sin(angle)) / 2
-            box = (left, top, min(left + 2 * width, picture.width), min(top + 2 * height, picture.height))
-            yield picture.resize((width, height), Image.Resampling.BILINEAR, box)
+            box = (
+                left,
+                top,
+                min(left + 2 * width, image.width),
+                min(top + 2 * height, image.height),
+            )
+            yield image.resize((width, height), Image.Resampling.BILINEAR, box)
 
     def sides(self) -> tuple[int, int]:
         return media.LONGEST_SIDE, media.LONGEST_SIDE  # it is drawn at any size
@@ -85,16 +107,24 @@ class Animation(Video):
             if self.length == 1:
                 return
             times = []
-            for index in range(min(self.length, 30)):  # durations are rounded, so one would not give the rate
+            for index in range(
+                min(self.length, 30)
+            ):  # durations are rounded, so one would not give the rate
                 image.seek(index)
                 media.check_pixels(*image.size)  # a GIF's later frame can enlarge it
                 image.load()
-                times.append(image.info.get("duration") or 100)  # as players show a frame that has none
+                times.append(
+                    image.info.get("duration") or 100
+                )  # as players show a frame that has none
             self.fps = 1000 * len(times) / sum(times)
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
-        with reasons(), self.opener(self.name) as file, Image.open(file, formats=("GIF", "WEBP")) as image:
+        with (
+            reasons(),
+            self.opener(self.name) as file,
+            Image.open(file, formats=("GIF", "WEBP")) as image,
+        ):
             media.check_pixels(*image.size)
             yield image
 
@@ -128,6 +158,11 @@ def reasons() -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise media.too_large() from error
     except Exception as error:  # FFmpeg and Pillow raise many kinds on damaged bytes
-        if isinstance(error, Image.UnidentifiedImageError) or type(error).__name__ == "InvalidDataError":
+        if (
+            isinstance(error, Image.UnidentifiedImageError)
+            or type(error).__name__ == "InvalidDataError"
+        ):
             raise ValueError("it is damaged, cut short, or not a video") from error
-        raise ValueError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
+        raise ValueError(
+            getattr(error, "strerror", None) or str(error) or type(error).__name__
+        ) from error
