@@ -7,7 +7,7 @@ from torch import Tensor
 
 from runtime.evaluation import EvalContext, Table
 
-from . import metrics
+from . import scores as metrics
 from .statistics import KEPT, Statistics
 
 CLIPS = 2048  # on each side of a published FVD
