@@ -173,7 +173,7 @@ class LoadedModel:
         check_codes(subject, made_by, self.identity())
         return self
 
-    def draw(self, seeds: Any, labels: Tensor, **options: Any) -> Tensor:
+    def generate(self, seeds: Any, labels: Tensor, **options: Any) -> Tensor:
         """A generator's images or clips."""
         try:
             out = self.network.generate(
@@ -183,6 +183,8 @@ class LoadedModel:
             raise UserError(f"{self.file['path']}: {error}") from error
         out = pixels_of(self.tokenizer.network, out) if self.tokenizer else out
         return out.squeeze(2) if out.dim() == 5 else out  # a clip of one frame is an image
+
+    draw = generate
 
 
 def open_model(
