@@ -62,7 +62,7 @@ class Clips(Dataset[Tensor]):
         self._path, self.size, self._channels = os.fspath(path), size, channels
         self.frames, self._stride, self._span = frames, stride, (frames - 1) * stride + 1
         self._hop = hop
-        self._shift, self._crop, self._mirror, self._resample = shift, crop, mirror, resample
+        self._shift, self._crop, self.mirror, self._resample = shift, crop, mirror, resample
         self._found = found = Videos(
             self._path, size, frames == 1, together, labels, os.fspath(held_out or "")
         )
@@ -104,7 +104,7 @@ class Clips(Dataset[Tensor]):
     def __getitem__(self, index: int) -> Tensor:
         video, starts = self._place(index)
         start = random.choice(starts) if self._shift else starts[len(starts) // 2]
-        mirror = self._mirror and random.random() < 0.5
+        mirror = self.mirror and random.random() < 0.5
         place = self._firsts.get(video, 0) + start if self._shift else index
         clip = self._kept.get(place, lambda: self._decode(video, start))
         return clip.flip(3) if mirror else clip

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
+from torch.nn import functional as F
 
 from distributed.checkpoint import staged
 from errors import UserError, as_user_error, as_write_error
@@ -183,19 +184,29 @@ def to_uint8(images: Tensor) -> Tensor:
     return (images.detach().float() * 127.5 + 128).nan_to_num().clamp(0, 255).to(torch.uint8)
 
 
+def grid(cells: Tensor, columns: int | None = None, gap: int = 0) -> Tensor:
+    """Tile images [N, C, H, W] into one image, or clips [N, C, T, H, W] into one clip.
+
+    The grid is filled row by row, and is square by default. Values are in [-1, 1]. Spare cells are
+    black, and so is a border of `gap` pixels around each cell.
+    """
+    columns = min(len(cells), columns or math.ceil(math.sqrt(len(cells))))
+    spare = cells.new_full((-len(cells) % columns, *cells.shape[1:]), -1)
+    cells = F.pad(torch.cat([cells, spare]), (gap, 0, gap, 0), value=-1)
+    rows = [torch.cat(list(row), -1) for row in cells.split(columns)]
+    return F.pad(torch.cat(rows, -2), (0, gap, 0, gap), value=-1)
+
+
+def to_image(image: Tensor) -> Image.Image:
+    """Convert [C, H, W] in [-1, 1] to a Pillow image."""
+    return Image.fromarray(to_uint8(image).cpu().permute(1, 2, 0).squeeze(2).numpy())
+
+
 def save_image(images: Tensor, path: str | Path, columns: int | None = None) -> None:
     """Write one image [C, H, W], or a grid of [N, C, H, W], with values in [-1, 1]."""
-    pixels = to_uint8(images if images.dim() == 4 else images[None]).cpu()
-    count, channels, height, width = pixels.shape
-    columns = min(count, columns or math.ceil(math.sqrt(count)))
-    rows = math.ceil(count / columns)
-    cells = torch.cat([pixels, pixels.new_zeros(rows * columns - count, channels, height, width)])
-    grid = (
-        cells.unflatten(0, (rows, columns))
-        .permute(0, 3, 1, 4, 2)
-        .reshape(rows * height, columns * width, channels)
-    )
-    if (kind := Image.registered_extensions().get(Path(path).suffix.lower())) not in Image.SAVE:
+    image = to_image(grid(images, columns) if images.dim() == 4 else images)
+    kind = Image.registered_extensions().get(Path(path).suffix.lower())
+    if kind not in Image.SAVE:
         raise UserError(f"cannot write {path}: its extension names no image format. Use .png.")
     with as_user_error(f"cannot write {path}"), as_write_error(path), staged(Path(path)) as partial:
-        Image.fromarray(grid.squeeze(2).numpy()).save(partial, kind, quality=95)
+        image.save(partial, kind, quality=95)

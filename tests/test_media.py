@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from torchvision.utils import make_grid
 
 import media
 from errors import UserError
@@ -117,3 +118,12 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path):
         with pytest.raises(UserError, match=f"cannot write .*{name}"):
             media.save_image(torch.zeros(4, 4, 4), tmp_path / name)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def test_a_grid_of_images_is_torchvisions_and_clips_are_tiled_frame_by_frame():
+    clips = torch.rand(5, 3, 2, 4, 6)
+    for columns, gap in ((3, 0), (2, 2), (8, 1)):
+        wanted = [make_grid(frame, columns, gap, pad_value=-1) for frame in clips.unbind(2)]
+        assert torch.equal(media.grid(clips[:, :, 0], columns, gap), wanted[0])
+        assert torch.equal(media.grid(clips, columns, gap), torch.stack(wanted, 1))
+    assert media.grid(clips[:, :1, 0]).shape == (1, 8, 18)
