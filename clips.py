@@ -1,11 +1,11 @@
-"""Video as users keep it: movie files, GIF and WebP, folders of frames, or the generated set named `demo`."""
+"""The video dataset: clips from movie files, GIFs, WebPs, folders of frames, or `demo`."""
 
 import bisect
 import functools
 import itertools
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -17,24 +17,25 @@ import media
 from errors import UnreadableError, UserError
 from sources import stats
 from sources.cache import SampleCache
-from sources.earlier import earlier_fingerprints
 from sources.video_index import Videos
-from sources.video_reader import Frames, Video, back_off
+from sources.video_reader import Video, back_off
 
-__all__ = ["Clips", "read_video"]
-
-_NAMED = 20  # unusable videos that get a line each
-_WINDOW_PIXELS = 2**27  # 2,048 frames of 256 px; a sample is held whole
+_MAX_NOTES = 20  # unusable videos that are named one by one
+_MAX_CLIP_PIXELS = 2**27  # 2,048 frames of 256 px; a clip is held in memory
 
 
 class Clips(Dataset[Tensor]):
-    """Windows of `frames` frames, `stride` apart, as uint8 [C, T, H, W]. With one frame, each image is a sample.
+    """Clips of `frames` frames, `stride` apart, as uint8 [C, T, H, W].
 
-    A video gives as many samples as windows would fit into it end to end, spread over it. With `hop`, one begins at
-    every so many frames instead, and with `shift` anywhere in its share of the video. That, crops and flips draw from
-    Python's `random`, which training seeds for each sample. With `labels` it looks for `classes`, as `Pictures` does.
-    With `together` every rank makes this call, and they share the reading of the movies' headers.
-    Files that the data at `held_out` has too are left out.
+    A video gives as many samples as clips fit into it end to end. With `frames=1`, each image in a
+    folder is a sample. Random starts, crops and flips use Python's `random`, which training seeds
+    for each sample.
+
+    shift: start each clip at a random frame in its part of the video, not in the middle.
+    hop: start a clip at every `hop`th frame instead.
+    labels: look for labels, as `Pictures` does.
+    together: every rank makes this call, and they share the reading of the movies' headers.
+    held_out: leave out the files that the data at this path has too.
     """
 
     def __init__(
@@ -54,147 +55,128 @@ class Clips(Dataset[Tensor]):
         hop: int | None = None,
         held_out: str | os.PathLike[str] | None = None,
     ) -> None:
-        if frames * size[0] * size[1] > _WINDOW_PIXELS:
+        if frames * size[0] * size[1] > _MAX_CLIP_PIXELS:
             raise UserError(
-                f"--frames {frames} at --size {media.format_size(size)} is past the limit of {_WINDOW_PIXELS:,} "
-                "pixels in a clip. Lower one of them."
+                f"--frames {frames} at --size {media.format_size(size)} is over the limit of "
+                f"{_MAX_CLIP_PIXELS:,} pixels in a clip. Lower one of them."
             )
-        self._path, self.size, self._channels = os.fspath(path), size, channels
-        self.frames, self._stride, self._span = frames, stride, (frames - 1) * stride + 1
-        self._hop = hop
-        self._shift, self._crop, self.mirror, self._resample = shift, crop, mirror, resample
-        self._found = found = Videos(
-            self._path, size, frames == 1, together, labels, os.fspath(held_out or "")
+        self.path, self.size, self.channels, self.frames = os.fspath(path), size, channels, frames
+        self.crop, self.mirror, self.resample = crop, mirror, resample
+        self._stride, self._shift, self._hop = stride, shift, hop
+        self._span = span = (frames - 1) * stride + 1
+        self._found = Videos(
+            self.path, size, frames == 1, together, labels, os.fspath(held_out or "")
         )
-        self._videos = [video for video in found.videos if video.length >= self._span]
+        self._videos = [video for video in self._found.videos if video.length >= span]
+        self.classes, self.notes = self._found.classes, self._found.notes + self._unusable()
         counts = (
-            1 + (x.length - self._span) // hop if hop else x.length // (frames * stride)
-            for x in self._videos
+            1 + (video.length - span) // hop if hop else max(1, video.length // (frames * stride))
+            for video in self._videos
         )
-        self._ends = list(itertools.accumulate(max(1, count) for count in counts))
-        self.classes, self._kept = found.classes, SampleCache()
-        self._firsts: dict[Video, int] = {}  # each video's first place among the kept windows
+        self._first_samples = list(itertools.accumulate(counts, initial=0))
+        self._fingerprint = self._found.fingerprint()
+        self._cache = SampleCache()
+        self._first_slots: dict[Video, int] = {}  # in the cache, which has a slot for each start
 
-        short = [video for video in found.videos if video.length < self._span]
-        unused = [
-            f"cannot read {name} in {path}: {why}" for name, why in sorted(found.broken.items())
+    def _unusable(self) -> list[str]:
+        """Notes on the broken and the short videos. Too many of them are an error."""
+        broken = [
+            f"cannot read {name} in {self.path}: {reason}"
+            for name, reason in sorted(self._found.broken.items())
         ]
-        unused += [
-            f"{x.name} in {path} has {x.length} of the {self._span} frames that a window spans"
-            for x in short
+        short = [
+            f"{x.name} in {self.path} has {x.length} of the {self._span} frames that a clip spans"
+            for x in self._found.videos
+            if x.length < self._span
         ]
-        if not self._videos or len(found.broken) > len(found.videos):
-            fix = "Repair or remove the files"
-            if len(short) > len(found.broken):
-                fix = "Lower --frames or --frame_stride (images need --frames 1)"
-            raise UserError(
-                f"{path} has too few usable videos. {fix}:"
-                + "".join(f"\n  {x}" for x in unused[:5])
-            )
-        self._fingerprint = found.fingerprint()
-        self.notes = [*found.notes, *(f"{line}; it is not used" for line in unused[:_NAMED])]
-        if len(unused) > _NAMED:
-            self.notes.append(
-                f"{len(unused) - _NAMED} more videos in {path} are broken or short, and are not used"
-            )
+        if not self._videos or len(broken) > len(self._found.videos):
+            lower = "Lower --frames or --frame_stride (images need --frames 1)"
+            cure = lower if len(short) > len(broken) else "Repair or remove the files"
+            examples = "".join(f"\n  {line}" for line in (broken + short)[:5])
+            raise UserError(f"{self.path} has too few usable videos. {cure}:{examples}")
+        notes = [f"{line}; it is not used" for line in broken + short]
+        if (more := len(notes) - _MAX_NOTES) > 0:
+            notes[_MAX_NOTES:] = [f"{more} more videos in {self.path} are broken or too short"]
+        return notes
 
     def __len__(self) -> int:
-        return self._ends[-1]
+        return self._first_samples[-1]
 
     def __getitem__(self, index: int) -> Tensor:
-        video, starts = self._place(index)
+        video, starts = self._locate(index)
         start = random.choice(starts) if self._shift else starts[len(starts) // 2]
-        mirror = self.mirror and random.random() < 0.5
-        place = self._firsts.get(video, 0) + start if self._shift else index
-        clip = self._kept.get(place, lambda: self._decode(video, start))
-        return clip.flip(3) if mirror else clip
+        flip = self.mirror and random.random() < 0.5
+        slot = self._first_slots.get(video, 0) + start if self._shift else index
+        clip = self._cache.get(slot, lambda: self._decode(video, start))
+        return clip.flip(3) if flip else clip
 
     def keep_decoded(self, budget: float) -> int:
-        """Decode each window only once from now on, if all that can be drawn fit in `budget` bytes."""
-        ends = list(
-            itertools.accumulate((x.length - self._span + 1 for x in self._videos), initial=0)
-        )
-        count, shape = (
-            ends[-1] if self._shift else len(self),
-            (self._channels, self.frames, *self.size),
-        )
-        self._kept = SampleCache(count, shape, 0 if self._crop == "random" else budget)
-        self._firsts = dict(zip(self._videos, ends)) if self._kept.size else {}
-        return self._kept.size
+        """Cache decoded clips, if all of them fit in `budget` bytes. Returns their size, or 0."""
+        starts = (video.length - self._span + 1 for video in self._videos)
+        slots = list(itertools.accumulate(starts, initial=0))
+        count, shape = slots[-1] if self._shift else len(self), (self.frames, *self.size)
+        budget = 0 if self.crop == "random" else budget
+        self._cache = SampleCache(count, (self.channels, *shape), budget)
+        self._first_slots = dict(zip(self._videos, slots)) if self._cache.size else {}
+        return self._cache.size
 
     def _decode(self, video: Video, start: int) -> Tensor:
-        for first in back_off(start):  # a damaged movie may decode to fewer frames than it lists
-            images = _fitted(
-                video, self.size, self._channels, self._crop, self._resample, first, self._stride
-            )
-            try:
-                with closing(images):
-                    window = list(itertools.islice(images, self.frames))
-            except ValueError as error:
-                raise UnreadableError(
-                    f"cannot read {video.name} in {self._path}: {error}"
-                ) from error
-            if len(window) == self.frames:
-                return torch.stack([media.to_tensor(image) for image in window], 1)
+        fitting = (self.size, self.channels, self.crop, self.resample)
+        for first in back_off(start):  # a movie may decode to fewer frames than it lists
+            with closing(_read(video, f" in {self.path}", *fitting, first, self._stride)) as frames:
+                clip = list(itertools.islice(frames, self.frames))
+            if len(clip) == self.frames:
+                return torch.stack(clip, 1)
         raise UnreadableError(
-            f"{video.name} in {self._path} has fewer than the {self._span} frames that a window spans"
+            f"{video.name} in {self.path} has fewer than the {self._span} frames that a clip spans"
         )
 
-    def _place(self, index: int) -> tuple[Video, range]:
-        """A sample's video, and its share of the frames at which a window can begin."""
+    def _locate(self, index: int) -> tuple[Video, range]:
+        """A sample's video, and the frames at which its clip can start."""
         index = range(len(self))[index]
-        number = bisect.bisect(self._ends, index)
-        before = self._ends[number - 1] if number else 0
-        video, share, shares = self._videos[number], index - before, self._ends[number] - before
+        number = bisect.bisect(self._first_samples, index) - 1
+        video, (first, end) = self._videos[number], self._first_samples[number : number + 2]
+        part, parts, starts = index - first, end - first, video.length - self._span + 1
         if self._hop:
-            return video, range(share * self._hop, share * self._hop + 1)
-        starts = video.length - self._span + 1
-        return video, range(share * starts // shares, (share + 1) * starts // shares)
+            return video, range(part * self._hop, part * self._hop + 1)
+        return video, range(part * starts // parts, (part + 1) * starts // parts)
 
     def __str__(self) -> str:
-        return self._path
+        return self.path
 
     def name(self, index: int) -> str:
-        """The path, inside the dataset, of the sample's video."""
-        return self._place(index)[0].name
+        """The path of the sample's video, inside the dataset."""
+        return self._locate(index)[0].name
 
     def label(self, index: int) -> Any:
-        return self._place(index)[0].label if self.classes else 0
+        return self._locate(index)[0].label if self.classes else 0
 
     def fps(self, index: int) -> float:
-        """The rate at which the sample's frames play in real time."""
-        return self._place(index)[0].fps / self._stride
+        """The frame rate at which the sample plays in real time."""
+        return self._locate(index)[0].fps / self._stride
 
     def fingerprint(self) -> str:
-        """Tells this data from other data, wherever it is stored."""
+        """A hash that identifies this data, wherever it is stored."""
         return self._fingerprint
 
-    def earlier_fingerprints(self) -> list[str]:
-        """What earlier releases stored for the data at this path, with nothing held out. It reads the data again."""
-        if self._found.source is not None:
-            return [self.fingerprint()]
-        return earlier_fingerprints(self._path, stills=self.frames == 1)
-
     def listing(self) -> bytes:
-        """What the fingerprint covers, for `difference` to compare with later."""
+        """What the fingerprint covers, for a later call of `difference`."""
         return self._found.listing().pack()
 
     def difference(self, listing: bytes) -> str | None:
-        """A phrase that names one file which has been added, removed, renamed or changed since `listing`."""
+        """A phrase that names one file that was added, removed or changed since `listing`."""
         return self._found.listing().difference(listing)
 
     def enlarged(self) -> str | None:
         """A warning if most of the data is smaller than `size`."""
         sides = functools.cache(lambda video: video.sides())
         return stats.enlarged(
-            self._path, self.size, self._crop, len(self), lambda n: sides(self._place(n)[0])
+            self.path, self.size, self.crop, len(self), lambda n: sides(self._locate(n)[0])
         )
 
     def used_classes(self) -> list[int]:
-        """The numbers of the classes that have samples. Vector labels have none."""
-        return stats.used_classes(
-            self.classes, len(self._videos), lambda index: self._videos[index].label
-        )
+        """The numbers of the classes that have samples."""
+        return stats.used_classes(self.classes, len(self._videos), lambda n: self._videos[n].label)
 
     def label_vectors(self, count: int) -> list[list[float]]:
         """The labels of up to `count` evenly spaced samples, if they are vectors."""
@@ -204,7 +186,7 @@ class Clips(Dataset[Tensor]):
 def read_video(
     path: str | os.PathLike[str], size: tuple[int, int], channels: int = 3
 ) -> Iterator[Tensor]:
-    """The frames of one file or folder, one at a time, as [C, H, W] in [-1, 1], scaled and cropped to `size`."""
+    """Stream the frames of one file or folder as [C, H, W] in [-1, 1], resized to `size`."""
     found = Videos(os.fspath(path), size, stills=False)
     if found.broken:
         raise UnreadableError("cannot read {}: {}".format(*min(found.broken.items())))
@@ -219,30 +201,32 @@ def play(
     channels: int,
     crop: str = "center",
     resample: str = "bilinear",
-    stride: int = 1,
 ) -> Iterator[Tensor]:
-    image = None
-    try:
-        for image in _fitted(video, size, channels, crop, resample, 0, stride):
-            yield media.to_tensor(image) / 127.5 - 1
-        if image is None:
-            raise ValueError("none of its frames can be decoded")
-    except ValueError as error:
-        raise UnreadableError(f"cannot read {video.name}: {error}") from error
+    """Stream a whole video as frames [C, H, W] in [-1, 1]."""
+    frame = None
+    for frame in _read(video, "", size, channels, crop, resample):
+        yield frame / 127.5 - 1
+    if frame is None:
+        raise UnreadableError(f"cannot read {video.name}: none of its frames can be decoded")
 
 
-def _fitted(
+def _read(
     video: Video,
+    where: str,
     size: tuple[int, int],
     channels: int,
     crop: str,
     resample: str,
     start: int = 0,
     stride: int = 1,
-) -> Frames:
+) -> Generator[Tensor, None, None]:
+    """Resized uint8 frames [C, H, W]. `where` follows the video's name in an error."""
     state = random.getstate() if crop == "random" else None
-    with closing(video.frames(start, stride, size, channels)) as images:
-        for image in images:
-            if state:
-                random.setstate(state)  # the same crop for every frame
-            yield media.fit(image, size, crop, resample)
+    try:
+        with closing(video.frames(start, stride, size, channels)) as images:
+            for image in images:
+                if state:
+                    random.setstate(state)  # the same crop for every frame
+                yield media.to_tensor(media.fit(image, size, crop, resample))
+    except ValueError as error:
+        raise UnreadableError(f"cannot read {video.name}{where}: {error}") from error

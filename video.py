@@ -1,122 +1,93 @@
-"""Writing video, a frame at a time, so that its length costs no memory."""
+"""Save frames as an MP4, a GIF or an animated WebP."""
 
-import io
 import itertools
 import os
-import struct
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import BinaryIO
 
-from PIL import GifImagePlugin, Image
+from PIL import Image
 from torch import Tensor
 
 import media
 from distributed.checkpoint import staged
 from errors import UserError, as_write_error, import_extra
 
-__all__ = ["save_video"]
-
 ANIMATIONS = (".gif", ".webp", ".mp4")
+_ANIMATION_PIXELS = 2**29  # 8,192 frames of 256 px, which Pillow holds in up to 2 GiB
 
 
 def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: float = 25) -> int:
-    """Write frames [C, H, W] in [-1, 1] as a GIF, WebP or MP4, and return how many there were.
+    """Write frames [C, H, W] in [-1, 1] to one file, atomically, and return their number.
 
-    Only WebP keeps alpha; the others lay it over white. The file gets its name once it is whole.
+    An MP4 is streamed, so it can have any length. Only WebP keeps an alpha channel.
     """
     path, suffix = Path(path), Path(path).suffix.lower()
     if suffix not in ANIMATIONS:
         raise UserError(
             f"{path}: cannot write a video as {suffix or 'a folder'}. Use {', '.join(ANIMATIONS)}."
         )
-    write = {".gif": _write_gif, ".webp": _write_webp, ".mp4": _write_mp4}[suffix]
-    count = 0
-
-    def images() -> Iterator[Image.Image]:
-        nonlocal count
-        for frame in frames:
-            count += 1
-            yield _to_image(frame, keep_alpha=suffix == ".webp")
-        if not count:
-            raise UserError(f"cannot write {path}: there are no frames.")
-
+    images = map(media.to_image, frames)
+    if (first := next(images, None)) is None:
+        raise UserError(f"cannot write {path}: there are no frames.")
+    channels = 4 if suffix == ".webp" and first.mode == "RGBA" else 3
+    converted = (media.with_channels(x, channels) for x in itertools.chain([first], images))
     with as_write_error(path), staged(path) as partial, open(partial, "wb") as file:
-        write(images(), file, fps)
-    return count
+        if suffix == ".mp4":
+            return _write_mp4(converted, first.size, file, fps)
+        return _write_animation(converted, path, file, fps)
 
 
-def _to_image(frame: Tensor, keep_alpha: bool) -> Image.Image:
-    image = Image.fromarray(media.to_uint8(frame).cpu().permute(1, 2, 0).squeeze(2).numpy())
-    return media.with_channels(image, 4 if keep_alpha and image.mode == "RGBA" else 3)
+def check_length(path: str | os.PathLike[str], frames: int, size: tuple[int, int]) -> None:
+    """Refuse a GIF or WebP that would not fit in memory. Call this before making its frames."""
+    if Path(path).suffix.lower() != ".mp4" and frames * size[0] * size[1] > _ANIMATION_PIXELS:
+        raise UserError(
+            f"cannot write {path}: a GIF or WebP of this size can have at most "
+            f"{_ANIMATION_PIXELS // (size[0] * size[1]):,} frames. Write an .mp4."
+        )
 
 
-def _durations(fps: float, tick: int, least: int) -> Iterator[int]:
-    """Milliseconds for each frame, in whole ticks, with the rounding carried over so that the mean rate is right."""
-    ticks = max(least, 1000 / fps) / tick
-    return (tick * (round((n + 1) * ticks) - round(n * ticks)) for n in itertools.count())
+def _write_animation(images: Iterator[Image.Image], path: Path, file: BinaryIO, fps: float) -> int:
+    is_gif = path.suffix.lower() == ".gif"
+    frames: list[Image.Image] = []
+    for image in images:
+        check_length(path, len(frames) + 1, image.size)
+        frames.append(image.quantize(256) if is_gif else image)
+        if len(frames) > 1 and frames[-1].convert("RGBA") == frames[-2].convert("RGBA"):
+            _nudge(frames[-1])
+
+    # A GIF counts in 10 ms, and players slow down a frame that is shorter than 20 ms.
+    tick, shortest = (10, 20) if is_gif else (1, 1)
+    times = [tick * round(n * max(shortest, 1000 / fps) / tick) for n in range(len(frames) + 1)]
+    durations = [end - start for start, end in itertools.pairwise(times)]
+    options = {"duration": durations, "loop": 0, "lossless": True, "optimize": False}
+    frames[0].save(file, path.suffix[1:], save_all=True, append_images=frames[1:], **options)
+    return len(frames)
 
 
-# Pillow's own animation writers hold every frame, and merge equal ones. These two have it code single frames.
+def _nudge(image: Image.Image) -> None:
+    """Change one value by one level, because Pillow drops a frame that repeats the last one."""
+    if palette := image.getpalette():
+        image.putpalette([palette[0] ^ 1, *palette[1:]])
+    else:
+        *others, last = image.crop((0, 0, 1, 1)).tobytes()
+        image.putpixel((0, 0), (*others, last ^ 1))
 
 
-def _write_gif(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> None:
-    for image, duration in zip(
-        images, _durations(fps, tick=10, least=20)
-    ):  # players slow down anything shorter
-        indexed = image.quantize(256)
-        if not file.tell():
-            file.writelines(GifImagePlugin.getheader(indexed, info={"loop": 0})[0])
-        parts = GifImagePlugin.getdata(indexed, duration=duration, include_color_table=True)
-        file.writelines(parts)
-        parts.clear()  # the list belongs to a class, which only the garbage collector would free
-    file.write(b";")
-
-
-def _chunk(name: bytes, data: bytes) -> bytes:
-    return name + struct.pack("<I", len(data)) + data + bytes(len(data) % 2)
-
-
-def _three_bytes(*numbers: int) -> bytes:
-    return b"".join(number.to_bytes(3, "little") for number in numbers)
-
-
-def _write_webp(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> None:
-    for image, duration in zip(images, _durations(fps, tick=1, least=1)):
-        extent = _three_bytes(image.width - 1, image.height - 1)
-        if not file.tell():
-            features = 0x02 | (0x10 if image.mode == "RGBA" else 0)  # animation, alpha
-            file.write(b"RIFF\0\0\0\0WEBP" + _chunk(b"VP8X", struct.pack("<I", features) + extent))
-            file.write(_chunk(b"ANIM", bytes(6)))  # a clear background, and loop for ever
-        still = io.BytesIO()
-        image.save(still, "WEBP", lossless=True, exact=True)
-        pixels = still.getvalue()[12:]  # after its header, a lossless still is one VP8L chunk
-        file.write(
-            _chunk(b"ANMF", _three_bytes(0, 0) + extent + _three_bytes(duration) + b"\x02" + pixels)
-        )  # no blend
-    length = file.tell() - 8
-    file.seek(4)
-    file.write(struct.pack("<I", length))
-
-
-def _write_mp4(images: Iterator[Image.Image], file: BinaryIO, fps: float) -> None:
+def _write_mp4(
+    images: Iterator[Image.Image], size: tuple[int, int], file: BinaryIO, fps: float
+) -> int:
     av = import_extra("av", "av", "writing MP4")
-    first = next(images)
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream(
-            "libx264", Fraction(fps).limit_denominator(1001), options={"crf": "16"}
-        )
-        stream.width, stream.height = first.size
-        stream.pix_fmt = (
-            "yuv444p" if first.width % 2 or first.height % 2 else "yuv420p"
-        )  # 4:2:0 needs even sides
-        stream.codec_context.colorspace = (
-            6  # BT.601, as converted below; untagged, players guess it from the size
-        )
-        for image in itertools.chain([first], images):
-            frame = av.VideoFrame.from_image(image).reformat(
-                format=stream.pix_fmt, dst_colorspace="ITU601"
-            )
+        rate = Fraction(fps).limit_denominator(1001)
+        stream = container.add_stream("libx264", rate, options={"crf": "16"})
+        stream.width, stream.height = size
+        stream.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"  # needs even sides
+        stream.codec_context.colorspace = 6  # BT.601; without the tag, players guess from the size
+        for count, image in enumerate(images, 1):  # noqa: B007
+            frame = av.VideoFrame.from_image(image)
+            frame = frame.reformat(format=stream.pix_fmt, dst_colorspace="ITU601")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return count

@@ -1,4 +1,4 @@
-"""Finds the videos at a path: one file, a folder or zip at any depth, or the generated set named `demo`."""
+"""Find the videos at a path: one file, a folder or zip at any depth, or the generated `demo`."""
 
 import os
 import posixpath
@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
-from typing import Any
 
 from PIL import Image
 
@@ -26,81 +25,20 @@ from .listing import Listing, probe
 from .packed import is_packed, open_packed
 from .pyav_reader import Movie
 from .tree import Tree, check_exists, is_table, path_order, portable
-from .video_reader import MOVIES, Animation, DemoVideo, Opener, Stills, Video, reasons
+from .video_reader import MOVIES, Animation, DemoVideo, Stills, Video
 
 _DEMO_VIDEOS, _DEMO_FRAMES = 256, 33
-_SIGN = r"(?:(?<![^\0_= ])-)?"  # a dash is a minus only where it joins no words
-_WHOLE = re.compile(rf"({_SIGN}[0-9]+)")
-_DECIMAL = re.compile(
-    rf"({_SIGN}(?<![vV.0-9])[0-9]+\.[0-9]+(?!\.?[0-9])|{_SIGN}[0-9]+)"
-)  # but not v1.2 or 1.2.3
-
-
-def _in_order(names: list[str]) -> list[int]:
-    """The indices that sort 2.png before 10.png, 0.25.png before 0.5.png, and v1.2.png before v1.10.png."""
-    keys = list(map(path_order, names))
-    after_points = {x.partition(".")[2] for key in keys for x in _DECIMAL.findall(key)} - {"", "0"}
-    # Nobody writes a fraction as 1.10 beside 1.9, nor counts with 1.05 beside 1.5.
-    counts = any(x.endswith("0") for x in after_points) and not any(
-        x.startswith("0") for x in after_points
-    )
-    split = (_WHOLE if counts and len(set(map(len, after_points))) > 1 else _DECIMAL).split
-    parts: list[Any] = [
-        [Decimal(x) if n % 2 else x for n, x in enumerate(split(key))] for key in keys
-    ]
-    return sorted(range(len(names)), key=lambda index: (parts[index], names[index]))
-
-
-def _is_sample(file: str) -> bool:
-    return media.is_image(file) or file.lower().endswith(MOVIES)
-
-
-def probe_video(file: str, opener: Opener) -> Movie | Animation | None:
-    """None for a still WebP."""
-    if file.lower().endswith(".webp"):  # Pillow would read the whole file, and set its canvas aside
-        with reasons(), opener(file) as stream:
-            head = stream.read(30)
-        if not (len(head) == 30 and head[12:16] == b"VP8X" and head[20] & 0x02):
-            return None
-        media.check_pixels(
-            1 + int.from_bytes(head[24:27], "little"), 1 + int.from_bytes(head[27:], "little")
-        )
-    return (Movie if file.lower().endswith(MOVIES) else Animation)(file, opener)
-
-
-def _probe(tree: Tree, file: str) -> Movie | Animation | str | None:
-    """The video, or why it cannot be read."""
-    try:
-        return probe_video(file, tree.open)
-    except ValueError as error:
-        return str(error)
-
-
-def _scan(
-    tree: Tree, files: list[str], together: bool
-) -> dict[str, Movie | Animation | str | None]:
-    probed = {}
-    if together:
-        for part in dist.all_gather(_scan(tree, [files[n] for (n,) in shares(len(files))], False)):
-            probed.update(part)
-        for video in probed.values():
-            if isinstance(video, Video):
-                video.opener = tree.open  # not the other rank's, whose path may differ
-    rest = [file for file in files if file not in probed]
-    bar = progress_bar(len(rest), "file", aside="reading headers")
-    with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool, bar:
-        warnings.simplefilter(
-            "ignore", Image.DecompressionBombWarning
-        )  # such a file is refused by name
-        return probed | dict(
-            zip(rest, list(counted(pool.map(lambda file: _probe(tree, file), rest), bar)))
-        )
+_SIGN = r"(?:(?<![^\0_= ])-)?"  # a dash is a minus sign only if it does not join two words
+_INTEGER = re.compile(rf"({_SIGN}[0-9]+)")
+# This does not take v1.2 or 1.2.3 for a decimal.
+_DECIMAL = re.compile(rf"({_SIGN}(?<![vV.0-9])[0-9]+\.[0-9]+(?!\.?[0-9])|{_SIGN}[0-9]+)")
 
 
 class Videos:
-    """Each folder of images is one video, or with `stills` each image is. `broken` has the reason for each file.
+    """The videos at `path`, in `videos`, and why the other files cannot be read, in `broken`.
 
-    With `together` every rank makes this call, and each opens only its share of the movies.
+    Each folder of images is one video. With `stills`, each image is a video of one frame.
+    With `together`, every rank must make this call, and they share the reading of headers.
     """
 
     def __init__(
@@ -116,110 +54,139 @@ class Videos:
         self.broken: dict[str, str] = {}
         self.notes: list[str] = []
         self.classes: Sequence[str] = []  # found only with `labels`
-        self.source: Source | None = None  # what holds the videos, unless they are files
+        self._source: Source | None = None  # what holds the videos, unless they are files
         if path == "demo":
-            self.videos = [
-                DemoVideo(index, 1 if stills else _DEMO_FRAMES) for index in range(_DEMO_VIDEOS)
-            ]
-            self.source, self.classes = Demo(size), list(Demo.classes) if labels else []
+            self._source, self.classes = Demo(size), list(Demo.classes) if labels else []
+            self.videos = [DemoVideo(n, 1 if stills else _DEMO_FRAMES) for n in range(_DEMO_VIDEOS)]
         elif is_packed(path):
             if not stills:
-                raise UserError(
-                    f"{path} is an LMDB or archive, which holds single images. Use it with --frames 1."
-                )
-            self.source = rows = open_packed(path, size, None if labels else False)
-            self.videos = [
-                Stills(rows.name(index), [index], rows.read) for index in range(len(rows))
-            ]
+                raise UserError(f"{path} holds single images, not videos. Use it with --frames 1.")
+            self._source = rows = open_packed(path, size, None if labels else False)
             self.classes = rows.classes if labels else []
+            self.videos = [Stills(rows.name(n), [n], rows.read) for n in range(len(rows))]
             for index, video in enumerate(self.videos if self.classes else ()):
                 video.label = rows.label(index)
         else:
             check_exists(path, "a video, a folder or zip of them")
-            not_zip = f"is neither a whole zip nor a video ({', '.join(MOVIES)}, .gif, .webp)."
+            not_zip = f"is neither a complete zip nor a video ({', '.join(MOVIES)}, .gif, .webp)."
             self._tree = Tree(path, os.path.isfile(path) and _is_sample(path), not_zip)
             leave_out(self._tree, held_out, _is_sample)
-            self._search(self._tree, stills, together, labels)
+            self._search(self._tree, stills, together)
+            if labels and self.videos:
+                names = [portable(video.name) for video in self.videos]
+                table = Labels(self._tree, names, needed=None, gaps=True)
+                self.classes, self.notes = table.classes, self.notes + table.notes
+                for index, video in enumerate(self.videos):
+                    video.label = table[index]
         self.notes += lookalikes(path, self.classes)
 
-    def _search(self, tree: Tree, stills: bool, together: bool, labels: bool) -> None:
-        path, files, folders, strays = (
-            tree.path,
-            sorted(tree.files),
-            defaultdict(list),
-            Counter[str](),
-        )
-        moving = [file for file in files if file.lower().endswith((*MOVIES, ".gif", ".webp"))]
-        movies = {os.path.splitext(file)[0] for file in moving if file.lower().endswith(MOVIES)}
-        probed = _scan(tree, moving, together)
-
-        for file in files:
-            video, (stem, suffix) = probed.get(file), os.path.splitext(file)
+    def _search(self, tree: Tree, stills: bool, together: bool) -> None:
+        files, folders, others = sorted(tree.files), defaultdict(list), Counter[str]()
+        candidates = [file for file in files if file.lower().endswith((*MOVIES, ".gif", ".webp"))]
+        movies = {os.path.splitext(file)[0] for file in candidates if file.lower().endswith(MOVIES)}
+        headers = _read_headers(tree, candidates, together)
+        for file in (file for file in files if not is_table(file)):
+            video, (stem, suffix) = headers.get(file), os.path.splitext(file)
             if isinstance(video, str):
                 self.broken[file] = video
-            elif video and (video.length > 1 or isinstance(video, Movie)):
+            elif video:
                 self.videos.append(video)
-            elif is_table(file):
-                continue
             elif not media.is_image(file):
-                strays[suffix.lower() or "no extension"] += 1
-            elif stem in movies:
-                strays[f"{suffix.lower()} named after a movie"] += 1
+                others[suffix.lower() or "no extension"] += 1
+            elif stem in movies:  # a thumbnail
+                others[f"{suffix.lower()} named after a movie"] += 1
             else:
                 folders[file if stills else posixpath.dirname(portable(file))].append(file)
-        for name, frames in folders.items():
-            if len(frames) == 1:
-                self.videos.append(Stills(portable(frames[0]), frames, tree.read))
-            else:
-                name = name or os.path.basename(os.path.abspath(path))
-                self.videos.append(
-                    Stills(name, [frames[index] for index in _in_order(frames)], tree.read)
-                )
-        if stills:  # in the order of `Pictures`, so that their reconstructions pair up with them
+        for folder, frames in folders.items():
+            name = portable(frames[0]) if len(frames) == 1 else folder
+            name = name or os.path.basename(os.path.abspath(tree.path))
+            self.videos.append(Stills(name, [frames[n] for n in _natural_order(frames)], tree.read))
+        if stills:  # the order of `Pictures`, so that reconstructions pair up with their inputs
             self.videos.sort(key=lambda video: path_order(video.name))
         else:
-            self.videos = [
-                self.videos[index] for index in _in_order([video.name for video in self.videos])
-            ]
+            self.videos = [self.videos[n] for n in _natural_order([x.name for x in self.videos])]
 
-        others = ", ".join(f"{count} {kind}" for kind, count in strays.most_common(4))
+        skipped = ", ".join(f"{count} {kind}" for kind, count in others.most_common(4))
         if not self.videos and not self.broken:
-            found = f"only other files ({others})" if others else "it is empty"
+            found = f"only other files ({skipped})" if skipped else "it is empty"
             raise UserError(
-                f"{path} holds no videos: {found}. Give MP4s, GIFs or the like, or folders of frames."
+                f"{tree.path} holds no videos: {found}. Give movies, GIFs or folders of frames."
             )
-        if others:
-            self.notes.append(
-                f"{path}: passing over files that are neither videos nor frames ({others})"
-            )
-        self.notes += tree.notes
-        if labels and self.videos:
-            table = Labels(tree, [portable(x.name) for x in self.videos], needed=None, gaps=True)
-            self.classes, self.notes = table.classes, self.notes + table.notes
-            for index, labelled in enumerate(self.videos):
-                labelled.label = table[index]
+        note = f"{tree.path}: skipping files that are neither videos nor frames ({skipped})"
+        self.notes += [note, *tree.notes] if skipped else tree.notes
 
     def listing(self) -> Listing:
-        """Every movie and frame, with the first bytes of a few. The names decide the order."""
-        if self.source is not None:
-            return self.source.listing()
+        """Every movie and frame, in path order, with a digest of the first bytes of a few."""
+        if self._source is not None:
+            return self._source.listing()
         rows = [
-            (x, 1, video.label)
+            (file, 1 if isinstance(video, Stills) else video.length, video.label)
             for video in self.videos
-            if isinstance(video, Stills)
-            for x in video.files
+            for file in (video.files if isinstance(video, Stills) else [video.name])
         ]
-        rows += [
-            (video.name, video.length, video.label)
-            for video in self.videos
-            if not isinstance(video, Stills)
-        ]
-        files, lengths, labels = map(
-            list, zip(*sorted(rows, key=lambda row: (path_order(row[0]), row[0])))
-        )
+        rows.sort(key=lambda row: (path_order(row[0]), row[0]))
+        files, lengths, labels = map(list, zip(*rows))
         facts = {"number of frames": lengths} | ({"label": labels} if self.classes else {})
         digests = probe(len(files), lambda index: self._tree.read(files[index], 2**16))
         return Listing(list(map(portable, files)), facts, digests)
 
     def fingerprint(self) -> str:
-        return (self.listing() if self.source is None else self.source).fingerprint()
+        return (self.listing() if self._source is None else self._source).fingerprint()
+
+
+def _is_sample(file: str) -> bool:
+    return media.is_image(file) or file.lower().endswith(MOVIES)
+
+
+def _natural_order(names: list[str]) -> list[int]:
+    """The indices that sort 2 before 10, 0.25 before 0.5, and v1.2 before v1.10."""
+    if len(names) == 1:
+        return [0]
+    keys = list(map(path_order, names))
+    tails = {x.partition(".")[2] for key in keys for x in _DECIMAL.findall(key)} - {"", "0"}
+    # The digits after a point are a counter in 1.9 and 1.10, but a fraction in 1.05 and 1.5.
+    is_counter = (
+        len(set(map(len, tails))) > 1
+        and any(tail.endswith("0") for tail in tails)
+        and not any(tail.startswith("0") for tail in tails)
+    )
+    split = (_INTEGER if is_counter else _DECIMAL).split
+    parts = [[Decimal(x) if n % 2 else x for n, x in enumerate(split(key))] for key in keys]
+    return sorted(range(len(names)), key=lambda index: (parts[index], names[index]))
+
+
+def _read_header(tree: Tree, file: str) -> Movie | Animation | str | None:
+    """The video in `file`, or the reason why it cannot be read, or None for a still image."""
+    try:
+        if file.lower().endswith(MOVIES):
+            return Movie(file, tree.open)
+        if file.lower().endswith(".webp"):
+            # Pillow would read the whole file and allocate its canvas, so look at the header.
+            head = tree.read(file, 30)
+            if not (len(head) == 30 and head[12:16] == b"VP8X" and head[20] & 0x02):
+                return None
+            with media.decoder_errors():
+                media.check_pixels(
+                    *(1 + int.from_bytes(head[n : n + 3], "little") for n in (24, 27))
+                )
+        animation = Animation(file, tree.open)
+        return animation if animation.length > 1 else None
+    except ValueError as error:
+        return str(error)
+
+
+def _read_headers(
+    tree: Tree, files: list[str], together: bool
+) -> dict[str, Movie | Animation | str | None]:
+    headers = {}
+    if together:
+        own = _read_headers(tree, [files[n] for (n,) in shares(len(files))], together=False)
+        headers = {file: video for part in dist.all_gather(own) for file, video in part.items()}
+        for video in (video for video in headers.values() if isinstance(video, Video)):
+            video.opener = tree.open  # another rank may have the data at another path
+    rest = [file for file in files if file not in headers]
+    bar = progress_bar(len(rest), "file", aside="reading headers")
+    with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool, bar:
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we reject such a file
+        found = list(counted(pool.map(lambda file: _read_header(tree, file), rest), bar))
+    return headers | dict(zip(rest, found))

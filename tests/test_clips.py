@@ -82,7 +82,7 @@ def test_seeking_lands_on_the_frame_and_reaches_every_window(tmp_path, suffix):
     for index in range(len(data)):
         for seed in range(40):
             random.seed(seed)
-            if (start := random.choice(data._place(index)[1])) not in starts:
+            if (start := random.choice(data._locate(index)[1])) not in starts:
                 starts.add(start)
                 random.seed(seed)
                 assert numbers(data[index]) == [start, start + 2, start + 4]
@@ -209,14 +209,14 @@ def test_ranks_share_a_scan_of_headers_that_outlasts_the_timeout(jobs):
         from clips import Clips
         from sources import video_index as videos
 
-        probe, one_at_a_time, opened = videos._probe, threading.Lock(), []
+        probe, one_at_a_time, opened = videos._read_header, threading.Lock(), []
 
         def slow(tree, file):
             with one_at_a_time:
                 opened.append(time.sleep(0.5 * dist.get_rank()))
                 return probe(tree, file)
 
-        videos._probe = slow
+        videos._read_header = slow
         dist.init(timeout=2)
         data = Clips("data", (8, 8), frames=2, together=True)
         assert len(opened) == 8 and len(list(data)) == 15 and len(data.notes) == 1

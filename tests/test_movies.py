@@ -25,7 +25,7 @@ def starts(data):
     """The first frames of all the windows that can be drawn, each of which must be whole."""
     found = []
     for index in range(len(data)):
-        for pick in range(len(data._place(index)[1])):
+        for pick in range(len(data._locate(index)[1])):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(random, "choice", lambda among, pick=pick: among[pick])
                 first, *rest = numbers(data[index])
@@ -87,7 +87,7 @@ def test_a_truncated_movie_is_named(tmp_path, suffix):
     (tmp_path / f"most{suffix}").write_bytes(whole[: len(whole) * 9 // 10])
     data = Clips(tmp_path, (8, 8), frames=5)
     assert Counter(map(data.name, range(len(data)))) == {f"a{suffix}": 6, f"b{suffix}": 6}
-    assert all(name in note and "cut short" in note for name, note in zip(("half", "most"), data.notes, strict=True))
+    assert all(name in note and "truncated" in note for name, note in zip(("half", "most"), data.notes, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_cut_is_found_where_no_header_states_a_length(tmp_path, name, muxer):
     path = write_movie(tmp_path / name, NOISE, muxer=muxer)
     assert len(Clips(path, (8, 8), frames=1)) == 30
     path.write_bytes(path.read_bytes()[: 188 * 150])
-    with pytest.raises(UserError, match=f"{name}.* cut short"):
+    with pytest.raises(UserError, match=f"{name}.* truncated"):
         Clips(path, (8, 8), frames=1)
 
 
