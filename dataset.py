@@ -19,7 +19,6 @@ from sources.base import Source
 from sources.cache import SampleCache
 from sources.codes import Codes
 from sources.demo import Demo, DemoCodes
-from sources.earlier import earlier_fingerprints
 from sources.files import Files
 from sources.labels import lookalikes
 from sources.packed import is_packed, open_packed
@@ -119,14 +118,6 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
     def fingerprint(self) -> str:
         """Tells this data from other data, wherever it is stored."""
         return self._source.fingerprint()
-
-    def earlier_fingerprints(self) -> list[str]:
-        """What earlier releases stored for the data at this path, with nothing held out. It reads the data again."""
-        return (
-            earlier_fingerprints(str(self))
-            if isinstance(self._source, Files)
-            else [self.fingerprint()]
-        )
 
     def listing(self) -> bytes:
         """What the fingerprint covers, for `difference` to compare with later."""

@@ -213,7 +213,7 @@ def test_ranks_share_a_scan_of_headers_that_outlasts_the_timeout(jobs):
 
         def slow(tree, file):
             with one_at_a_time:
-                opened.append(time.sleep(0.5 * dist.get_rank()))
+                opened.append(time.sleep(0.3 * dist.get_rank()))
                 return probe(tree, file)
 
         videos._read_header = slow

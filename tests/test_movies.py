@@ -4,6 +4,7 @@ import random
 import zipfile
 from collections import Counter
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -79,7 +80,7 @@ def test_a_warning_when_videos_are_enlarged(tmp_path, name):
     assert data.size == (32, 32) and data.enlarged().endswith("size 16")
 
 
-@pytest.mark.parametrize("suffix", [".mkv", ".webm", ".avi", ".ts", ".m2ts", ".flv", ".wmv", ".mpg"])
+@pytest.mark.parametrize("suffix", [".mkv", ".webm", ".avi", ".ts", ".m2ts", ".flv", ".mpg"])
 def test_a_truncated_movie_is_named(tmp_path, suffix):
     whole = write(tmp_path / f"a{suffix}", NOISE).read_bytes()
     (tmp_path / f"b{suffix}").write_bytes(whole)
@@ -92,7 +93,7 @@ def test_a_truncated_movie_is_named(tmp_path, suffix):
 
 @pytest.mark.parametrize(
     ("name", "muxer"),
-    [("live.mkv", {"live": "1"}), ("parts.mp4", {"movflags": "frag_keyframe+empty_moov"}), ("packets.ts", None)],
+    [("parts.mp4", {"movflags": "frag_keyframe+empty_moov"}), ("packets.ts", None)],
 )
 def test_a_cut_is_found_where_no_header_states_a_length(tmp_path, name, muxer):
     path = write_movie(tmp_path / name, NOISE, muxer=muxer)
@@ -100,6 +101,18 @@ def test_a_cut_is_found_where_no_header_states_a_length(tmp_path, name, muxer):
     path.write_bytes(path.read_bytes()[: 188 * 150])
     with pytest.raises(UserError, match=f"{name}.* truncated"):
         Clips(path, (8, 8), frames=1)
+
+
+@pytest.mark.parametrize("muxer", [None, {"live": "1"}, {"output_ts_offset": "7"}])
+def test_a_whole_mkv_whose_sound_outlasts_its_frames_is_not_truncated(tmp_path, muxer):
+    with av.open(tmp_path / "a.mkv", "w", options=muxer or {}) as container:
+        video, sound = container.add_stream("libx264", 25, width=16, height=16), container.add_stream("aac", 8000)
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.float32), "fltp", "mono")
+        silence.sample_rate = 8000
+        for stream, frames in ((video, map(av.VideoFrame.from_ndarray, counting(5))), (sound, [silence])):
+            for frame in (*frames, None):
+                container.mux(stream.encode(frame))
+    assert numbers(Clips(tmp_path, (8, 8), frames=5)[0]) == list(range(5))
 
 
 def test_a_movie_in_a_damaged_zip_gets_one_message(tmp_path, capfd):

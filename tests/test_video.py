@@ -1,5 +1,6 @@
 """Writing video."""
 
+import itertools
 import sys
 
 import av
@@ -8,6 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageSequence
 
+import video
 from errors import UserError
 from video import save_video
 
@@ -46,7 +48,22 @@ def test_grey_and_alpha(tmp_path, suffix):
         assert read_back(tmp_path / f"clear{suffix}")[0].min() > 250
 
 
+@pytest.mark.parametrize("count", [1, 5])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize("name", ["a.gif", "a.WEBP"])
+def test_equal_frames_are_all_kept(tmp_path, name, channels, count):
+    save_video(-torch.ones(count, channels, 8, 8), tmp_path / name)
+    with Image.open(tmp_path / name) as image:
+        assert image.n_frames == count
+
+
 def test_a_refusal_leaves_no_file(tmp_path, monkeypatch):
+    with pytest.raises(UserError, match=r"at most 8,192 frames\. Write an \.mp4"):
+        video.check_length("a.webp", 8193, (256, 256))
+    video.check_length("a.mp4", 10**9, (256, 256))
+    monkeypatch.setattr(video, "_ANIMATION_PIXELS", 3 * 64)
+    with pytest.raises(UserError, match="at most 3 frames"):
+        save_video(itertools.repeat(torch.zeros(3, 8, 8)), tmp_path / "a.gif")
     with pytest.raises(UserError, match="no frames"):
         save_video([], tmp_path / "a.gif")
     with pytest.raises(UserError, match=r"\.gif, \.webp, \.mp4"):
