@@ -1,4 +1,4 @@
-"""Images as users keep them (folders, zips, LMDBs, or the generated set named `demo`), and their codes."""
+"""The image dataset `Pictures`, and `open_codes` for datasets of a tokenizer's codes."""
 
 import hashlib
 import os
@@ -12,41 +12,39 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 import media
-from checkpoints import check_codes
 from errors import UserError
 from sources import stats
 from sources.base import Source
 from sources.cache import SampleCache
-from sources.codes import Codes
-from sources.demo import Demo, DemoCodes
-from sources.files import Files
 from sources.labels import lookalikes
-from sources.packed import is_packed, open_packed
 from sources.tree import check_exists
-
-__all__ = ["Codes", "Pictures", "open_codes"]
 
 
 def open_source(
     path: str, size: tuple[int, int] | None, need_labels: bool | None, held_out: str | None = None
 ) -> Source:
-    """`size` chooses among an LMDB's, by default its largest. `need_labels` is as `labels` of `Pictures`."""
+    """The reader for the images at `path`. The other arguments are as in `Pictures`.
+
+    `size` chooses among the sizes that an LMDB stores; None takes the largest.
+    """
+    from sources.demo import Demo
+    from sources.files import Files
+    from sources.packed import is_packed, open_packed
+
     if path == "demo":
         return Demo(size or (64, 64))
     check_exists(path, "a folder of images, a zip, an LMDB")
-    return (
-        open_packed(path, size, need_labels)
-        if is_packed(path)
-        else Files(path, need_labels, held_out)
-    )
+    if is_packed(path):
+        return open_packed(path, size, need_labels)
+    return Files(path, need_labels, held_out)
 
 
 class Pictures(Dataset[tuple[Tensor, Tensor]]):
     """Pairs of a uint8 image [C, H, W] and its label, in sorted path order.
 
-    With `labels` False every label is 0, True demands labels, and None takes them if there are any.
-    Random crops and flips draw from Python's `random`, which training seeds for each sample.
-    Files that the data at `held_out` has too are left out.
+    `labels=True` requires labels, None uses them if there are any, and False makes every label 0.
+    Files that also belong to the dataset at `held_out` are left out.
+    Random crops and flips use Python's `random`, which training seeds for each sample.
     """
 
     def __init__(
@@ -64,14 +62,9 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         self._source = source = open_source(
             os.fspath(path), size, labels, os.fspath(held_out or "")
         )
-        self.size, self._channels, self._crop, self._mirror, self._resample = (
-            size,
-            channels,
-            crop,
-            mirror,
-            resample,
-        )
-        self._kept = SampleCache()
+        self.size, self.channels = size, channels
+        self.crop, self.mirror, self.resample = crop, mirror, resample
+        self._cache = SampleCache()
         if labels and not source.classes:
             raise UserError(
                 f"{path} has no labels. Put each class in its own folder, or add a dataset.json."
@@ -86,64 +79,62 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
     def __len__(self) -> int:
         return len(self._source)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        index = range(len(self))[index]
-        image = self._kept.get(index, lambda: self._decode(index))
-        return image.flip(2) if self._mirror and random.random() < 0.5 else image, torch.tensor(
-            self.label(index)
-        )
-
-    def _decode(self, index: int) -> Tensor:
-        image = self._source.image(index, self._channels)
-        return media.to_tensor(media.fit(image, self.size, self._crop, self._resample))
-
-    def keep_decoded(self, budget: float) -> int:
-        """Decode each image only once from now on, if all fit in `budget` bytes. Returns the bytes, or 0."""
-        self._kept = SampleCache(
-            len(self), (self._channels, *self.size), 0 if self._crop == "random" else budget
-        )
-        return self._kept.size
-
-    def label(self, index: int) -> Any:
-        """A class's number or a vector, without reading the image."""
-        return self._source.label(index) if self.classes else 0
-
     def __str__(self) -> str:
         return self._source.path
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        index = range(len(self))[index]
+        image = self._cache.get(index, lambda: self._decode(index))
+        if self.mirror and random.random() < 0.5:
+            image = image.flip(2)
+        return image, torch.tensor(self.label(index))
+
+    def _decode(self, index: int) -> Tensor:
+        image = self._source.image(index, self.channels)
+        return media.to_tensor(media.fit(image, self.size, self.crop, self.resample))
+
+    def keep_decoded(self, budget: float) -> int:
+        """Cache the decoded images if all fit in `budget` bytes. Returns the bytes used, or 0."""
+        if self.crop != "random":
+            self._cache = SampleCache(len(self), (self.channels, *self.size), budget)
+        return self._cache.size
+
+    def label(self, index: int) -> Any:
+        """The class number or label vector, without reading the image."""
+        return self._source.label(index) if self.classes else 0
 
     def name(self, index: int) -> str:
         """The image's path inside the dataset."""
         return self._source.name(index)
 
     def fingerprint(self) -> str:
-        """Tells this data from other data, wherever it is stored."""
+        """Identifies the data on a resume. It does not depend on where the data is stored."""
         return self._source.fingerprint()
 
     def listing(self) -> bytes:
-        """What the fingerprint covers, for `difference` to compare with later."""
+        """The names and labels that the fingerprint covers, to give to `difference` later."""
         return self._source.listing().pack()
 
     def difference(self, listing: bytes) -> str | None:
-        """A phrase that names one file which has been added, removed, renamed or changed since `listing`."""
+        """Names one file that was added, removed or changed since `listing` was made."""
         return self._source.listing().difference(listing)
 
     def enlarged(self) -> str | None:
-        """A warning if most of the data is smaller than `size`."""
-        return stats.enlarged(str(self), self.size, self._crop, len(self), self._source.measure)
+        """A warning if most images are smaller than `size`."""
+        return stats.enlarged(str(self), self.size, self.crop, len(self), self._source.measure)
 
     def used_classes(self) -> list[int]:
-        """The numbers of the classes that have samples. Vector labels have none."""
+        """The numbers of the classes that have samples. Empty if the labels are vectors."""
         return stats.used_classes(self.classes, len(self), self.label)
 
     def label_vectors(self, count: int) -> list[list[float]]:
-        """The labels of up to `count` evenly spaced samples, if they are vectors."""
+        """The labels of up to `count` evenly spaced samples. Empty unless they are vectors."""
         return stats.label_vectors(count, len(self), self.label)
 
     def digest(self, index: int) -> bytes:
-        """Changes with any byte of this sample and with how it is fitted. It decodes nothing."""
-        digest = hashlib.sha256(
-            repr((*self.size, self._channels, self._crop, self._mirror, self._resample)).encode()
-        )
+        """A hash of one sample's file and of how it is resized, as a key for cached features."""
+        settings = (*self.size, self.channels, self.crop, self.mirror, self.resample)
+        digest = hashlib.sha256(repr(settings).encode())
         with suppress(ValueError):
             digest.update(self._source.read(index))
         return digest.digest()
@@ -155,29 +146,36 @@ def open_codes(
     labels: bool | None,
     n_embed: int | None,
     levels: Sequence[str] | None = ("top", "bottom"),
-) -> tuple[Codes | DemoCodes, Codes | DemoCodes | None]:
-    """Training and validation codes, which must come from one tokenizer. With `levels` None it may be any."""
+) -> tuple[Any, Any]:
+    """The training codes and the validation codes (or None), which must share one tokenizer.
+
+    By default they must be a VQ-VAE-2's. With `levels=None`, any tokenizer's codes are accepted.
+    """
+    from checkpoints import check_codes
+    from sources.codes import Codes
+    from sources.demo import DemoCodes
+
     data = DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed)
     if levels and list(data.grids) != list(levels):
         raise UserError(
-            f"{path} does not hold a VQ-VAE's codes. Extract them with extract_code.py --ckpt VQVAE."
+            f"{path} does not hold a VQ-VAE's codes. "
+            "Extract them with extract_code.py --ckpt VQVAE."
         )
     if levels and isinstance(data, Codes) and data.label_vectors(1):
         raise UserError(
-            f"{path} has label vectors, and PixelSNAIL takes classes. Use train_transformer.py, or no --cond."
+            f"{path} has label vectors, and PixelSNAIL takes classes. "
+            "Use train_transformer.py, or drop --cond."
         )
     if not data.uniform:
         raise UserError(
-            f"{path} holds whole videos of different lengths. Extract windows: extract_code.py --frames 9."
+            f"{path} holds whole videos of different lengths. "
+            "Extract windows with extract_code.py --frames 9."
         )
     if val_path is None:
         return data, None
-    val = (
-        DemoCodes(labels)
-        if val_path == "demo"
-        else Codes(val_path, bool(data.classes), data.n_embed)
-    )
-    if isinstance(val, Codes):
+    val: Codes | DemoCodes = DemoCodes(labels)
+    if val_path != "demo":
+        val = Codes(val_path, bool(data.classes), data.n_embed)
         val.renumber(data.classes)
     for name in ("grids", "n_embed", "classes"):
         if getattr(val, name) != getattr(data, name):
@@ -186,3 +184,11 @@ def open_codes(
             )
     check_codes(f"--val {val_path} holds", val.tokenizer, data.tokenizer)
     return data, val
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Codes":
+        raise AttributeError(name)
+    from sources.codes import Codes
+
+    return Codes

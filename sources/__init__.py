@@ -1,3 +1,1 @@
-"""Where samples are stored: folders, zips, LMDBs and the generated demo set. `dataset.py` is the way in."""
-
-__all__: list[str] = []
+"""The readers behind `dataset.py` and `clips.py`, with one file for each kind of container."""

@@ -1,4 +1,4 @@
-"""What every store of images offers."""
+"""`Source`, the interface of every container of images."""
 
 import hashlib
 import os
@@ -19,29 +19,33 @@ Label = int | list[float]
 
 
 def numbered(index: int, count: int, name: str = "") -> str:
-    """A file's stem that sorts by `index`, and shows the input's own name."""
+    """A stem for an output file, such as `000012_cat`: the index, then the input's own stem."""
     stem = os.fsencode(PurePosixPath(name).stem)[:120].decode(errors="ignore")
     return f"{index:0{max(6, len(str(count - 1)))}d}" + (f"_{stem}" if stem else "")
 
 
 class Source(ABC):
+    """Random access to encoded images and their labels."""
+
     path: str
     classes: Sequence[str] = ()  # a name for each class, or for each entry of a label vector
-    notes: Sequence[str] = ()  # what the user should hear about this data
+    notes: Sequence[str] = ()  # messages about this data, for the script to print
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """The number of images."""
 
     @abstractmethod
-    def name(self, index: int) -> str: ...
+    def name(self, index: int) -> str:
+        """The image's path inside the container."""
 
     @abstractmethod
     def label(self, index: int) -> Label:
-        """0 where there are no labels."""
+        """The class number or label vector, or 0 if the data has no labels."""
 
     @abstractmethod
     def read(self, index: int) -> bytes:
-        """Raises ValueError with the reason if it cannot."""
+        """The image's file. Raises ValueError with the reason if it cannot be read."""
 
     def image(self, index: int, channels: int) -> Image.Image:
         try:
@@ -52,20 +56,20 @@ class Source(ABC):
             ) from error
 
     def measure(self, index: int) -> tuple[int, int, int]:
-        """Its own height, width and channels (1 or 3), without decoding it. Raises ValueError if it cannot."""
+        """The height, width and channels (1 or 3) in the image's header, or a ValueError."""
         return media.measure(self.read(index))
 
     def listing(self) -> Listing:
         indices = range(len(self))
-        facts = {"label": [self.label(index) for index in indices]} if self.classes else {}
-        return Listing([self.name(index) for index in indices], facts, probe(len(self), self.read))
+        facts = {"label": list(map(self.label, indices))} if self.classes else {}
+        return Listing(list(map(self.name, indices)), facts, probe(len(self), self.read))
 
     def index_text(self) -> str:
-        """As much of the list of samples as is known without reading them."""
+        """What the fingerprint covers apart from the probes. Stored runs depend on its form."""
         return str(len(self))
 
     def fingerprint(self) -> str:
-        """The same for the same data at another path. It reads the index and a few samples, so it is quick."""
+        """A quick hash of the index and a few images. Moving the data does not change it."""
         digest = hashlib.sha256(self.index_text().encode(errors="surrogateescape"))
         for index in spread(len(self), PROBES):
             with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Decoded samples, kept in memory that a rank shares with its loader workers."""
+"""A cache of decoded samples, in memory that a rank shares with its loader workers."""
 
 import math
 import mmap
@@ -11,17 +11,16 @@ from torch import Tensor
 
 
 class SampleCache:
-    """Room for `count` uint8 samples of `shape` [C, ...], if that fits in `budget` bytes. Pages count once written."""
+    """Holds `count` uint8 samples of `shape` [C, ...], or nothing if they exceed `budget` bytes."""
 
     def __init__(self, count: int = 0, shape: tuple[int, ...] = (1,), budget: float = 0) -> None:
         size = count * (1 + math.prod(shape))
         self.size = size if size <= budget else 0
-        if self.size:  # anonymous, since a container's /dev/shm is tiny
+        if self.size:
+            # An anonymous map, because /dev/shm is tiny in a container. Only written pages count.
             memory = np.frombuffer(mmap.mmap(-1, size), np.uint8)
-            self._known, self._samples = (
-                memory[:count],
-                memory[count:].reshape(count, *shape[1:], shape[0]),
-            )
+            self._known = memory[:count]
+            self._samples = memory[count:].reshape(count, *shape[1:], shape[0])
 
     def get(self, index: int, decode: Callable[[], Tensor]) -> Tensor:
         if not self.size:
@@ -32,7 +31,5 @@ class SampleCache:
         return torch.from_numpy(self._samples[index].copy()).movedim(-1, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            SampleCache,
-            (),
-        )  # only a fork can share the memory, so a spawned worker decodes every time
+        # Only a forked worker can share the memory, so a spawned one gets an empty cache.
+        return SampleCache, ()

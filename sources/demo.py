@@ -1,4 +1,4 @@
-"""Generated images that need no download: a coloured shape on a gradient, labelled by its shape."""
+"""The `demo` dataset, which needs no download: a coloured shape on a gradient, and its codes."""
 
 import io
 import random
@@ -16,10 +16,10 @@ from .listing import Listing
 
 class Demo(Source):
     path = "demo"
-    classes: Sequence[str] = ("circle", "square", "triangle")
+    classes: Sequence[str] = ["circle", "square", "triangle"]
 
     def __init__(self, size: tuple[int, int]) -> None:
-        self._size, self.classes = size, list(self.classes)
+        self._size = size
 
     def __len__(self) -> int:
         return 1024
@@ -31,8 +31,9 @@ class Demo(Source):
         return index % len(self.classes)
 
     def read(self, index: int) -> bytes:
-        draw = random.Random(index).random  # the one method whose sequence Python promises to keep
-        height, width = (2 * side for side in self._size)  # drawn large, for smooth edges
+        # `random()` is the only method whose sequence Python promises not to change.
+        draw = random.Random(index).random
+        height, width = (2 * side for side in self._size)  # twice the size, for smooth edges
         sky, ground, colour = (np.array([draw(), draw(), draw()]) for _ in range(3))
         column = np.linspace(20 + 110 * sky, 20 + 110 * ground, height).astype(np.uint8)
         image = Image.fromarray(column[:, None]).resize((width, height), Image.Resampling.NEAREST)
@@ -57,7 +58,7 @@ class Demo(Source):
 
 
 class DemoCodes(Dataset[tuple[Tensor, Tensor, Tensor]]):
-    """Codes that need no VQ-VAE: the demo's images at 4 and 8 pixels, with two bits for each colour."""
+    """Codes that need no VQ-VAE: the demo's images at 4 and 8 px, with two bits a colour."""
 
     n_embed, tokenizer, uniform = 64, None, True
 

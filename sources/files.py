@@ -1,4 +1,4 @@
-"""Images in a folder or a zip, at any depth."""
+"""Reads the images in a folder or a zip, at any depth."""
 
 import os
 from collections import Counter
@@ -14,31 +14,29 @@ from .tree import Names, Tree, is_table, path_order, portable
 
 class Files(Source):
     def __init__(self, path: str, need_labels: bool | None, held_out: str | None = None) -> None:
-        self.path, single = path, media.is_image(path) and not os.path.isdir(path)
+        self.path = path
         self._tree = Tree(
             path,
-            single,
-            "is not a zip, or is cut short. Give a folder of images, a zip or an LMDB's folder.",
+            single=media.is_image(path) and not os.path.isdir(path),
+            not_zip="is not a zip, or is cut short. Give a folder of images, a zip or an LMDB.",
         )
         leave_out(self._tree, held_out, media.is_image)
-        files = sorted(
-            sorted(self._tree.files), key=path_order
-        )  # two spellings of one name keep their order too
+        # The inner sort orders names that differ only in their Unicode form.
+        files = sorted(sorted(self._tree.files), key=path_order)
         self._files = Names(filter(media.is_image, files))
-        others = [file for file in files if not (media.is_image(file) or is_table(file))]
-        kinds = Counter(os.path.splitext(file)[1].lower() or "no extension" for file in others)
-        strays = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common(4))
-        if not self._files:
-            found = f"only other files ({strays})" if strays else "it is empty"
-            raise UserError(
-                f"{path} holds no images: {found}. Give a folder or zip with PNG, JPEG or the like."
-            )
-        self._labels = Labels(self._tree, [portable(file) for file in self._files], need_labels)
-        self.classes = self._labels.classes
-        self.notes = (
-            [f"{path}: passing over files that are not images ({strays})"] if strays else []
+        suffixes = Counter(
+            os.path.splitext(file)[1].lower() or "no extension"
+            for file in files
+            if not (media.is_image(file) or is_table(file))
         )
-        self.notes += [*self._tree.notes, *self._labels.notes]
+        others = ", ".join(f"{count} {suffix}" for suffix, count in suffixes.most_common(4))
+        if not self._files:
+            found = f"only other files ({others})" if others else "it is empty"
+            raise UserError(f"{path} holds no images: {found}. Give PNGs, JPEGs or the like.")
+        self._labels = Labels(self._tree, list(map(portable, self._files)), need_labels)
+        self.classes = self._labels.classes
+        skipped = [f"{path}: skipping files that are not images ({others})"] if others else []
+        self.notes = [*skipped, *self._tree.notes, *self._labels.notes]
 
     def __len__(self) -> int:
         return len(self._files)

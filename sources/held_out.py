@@ -2,63 +2,48 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 
 from errors import UserError
 
-from .tree import Names, Tree, walk
+from .tree import Names, Tree, is_table, walk
 
 
 def leave_out(tree: Tree, held_out: str | None, is_sample: Callable[[str], bool]) -> None:
-    """Take from `tree` every file that `held_out` has too, as if it had never been there. DATA itself is allowed."""
-    if (
-        not held_out
-        or held_out == "demo"
-        or not os.path.exists(held_out)
-        or os.path.samefile(tree.path, held_out)
-    ):
+    """Remove from `tree` the files that are also in `held_out`, unless that is the same dataset."""
+    if not held_out or held_out == "demo" or not os.path.exists(held_out):
         return
-    try:
-        shared = _shared(tree.path, held_out)
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
-    # Both sets may use one dataset.json.
-    kept = [
-        file
-        for file in tree.files
-        if file not in shared or os.path.basename(file) == "dataset.json"
-    ]
-    count = sum(map(is_sample, tree.files)) - sum(map(is_sample, kept))
-    if count and not any(map(is_sample, kept)):
-        raise UserError(
-            f"--val {held_out} holds all of {tree.path}, so nothing is left to train on. "
-            f"Hold out only a part, or give --val {tree.path} to score the training data."
-        )
-    tree.files = Names(kept)
-    if count:
+    if os.path.samefile(tree.path, held_out):
+        return
+    shared = _shared_files(tree.path, held_out)
+    # Both sets may take their labels from one table.
+    tree.files, before = Names(x for x in tree.files if x not in shared or is_table(x)), tree.files
+    if count := sum(is_sample(file) for file in before if file in shared):
+        if not any(map(is_sample, tree.files)):
+            raise UserError(
+                f"--val {held_out} holds all of {tree.path}, so nothing is left to train on. "
+                f"Hold out only a part, or give --val {tree.path} to score the training data."
+            )
         files = "1 file is" if count == 1 else f"{count:,} files are"
-        tree.notes.append(
-            f"{tree.path}: {files} left out of training, since --val {held_out} has the same"
-        )
+        tree.notes.append(f"{tree.path}: {files} left out of training, being in --val {held_out}")
 
 
-def _shared(path: str, other: str) -> set[str]:
-    """The names in `path` of the files on disk that `other` has too."""
-    ids, names, hard_links = set(), set(), False
-    for file in [entry.path for _, entry in walk(other)] if os.path.isdir(other) else [other]:
-        with suppress(OSError):  # a link that leads nowhere
-            stat = os.stat(file)
-            ids.add((stat.st_dev, stat.st_ino))
-            names.add(os.path.basename(os.path.realpath(file)))
-            hard_links |= stat.st_nlink > 1
+def _shared_files(path: str, other: str) -> set[str]:
+    """The names in `path` of the files that are, on disk, also files of `other`."""
+    theirs = [entry.path for _, entry in walk(other)] if os.path.isdir(other) else [other]
+    stats = [os.stat(file) for file in theirs if os.path.exists(file)]
+    inodes = {(stat.st_dev, stat.st_ino) for stat in stats}
 
     def is_shared(file: str) -> bool:
-        with suppress(OSError):
-            return ((stat := os.stat(file)).st_dev, stat.st_ino) in ids
-        return False
+        return os.path.exists(file) and ((stat := os.stat(file)).st_dev, stat.st_ino) in inodes
 
     if not os.path.isdir(path):
         return {os.path.basename(path)} if is_shared(path) else set()
-    # Asking about each of a million files would take minutes on a network disk.
-    suspects = (x for x in walk(path) if hard_links or x[1].name in names or x[1].is_symlink())
-    return {name for name, entry in suspects if is_shared(entry.path)}
+    # A stat of each of a million files takes minutes on a network disk.
+    # Without links, only a file of the same name can be the same file.
+    names = {os.path.basename(os.path.realpath(file)) for file in theirs}
+    hard_links = any(stat.st_nlink > 1 for stat in stats)
+    return {
+        name
+        for name, entry in walk(path)
+        if (hard_links or entry.name in names or entry.is_symlink()) and is_shared(entry.path)
+    }

@@ -1,4 +1,4 @@
-"""Images in an LMDB, under rosinality's keys such as `32-00000`."""
+"""Reads images from an LMDB with rosinality's keys: `32-00000` is the first image at 32 px."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from .database import Reader
 def row_entries(
     index: int, images: dict[tuple[int, int], bytes], name: str, label: Label
 ) -> dict[str, bytes]:
+    """The keys and values that store one image at each of its sizes."""
     entries = {f"{media.format_size(size)}-{index:05d}": data for size, data in images.items()}
     return {**entries, f"info-{index:05d}": json.dumps({"name": name, "label": label}).encode()}
 
@@ -25,14 +26,15 @@ def _area(size: str) -> int:
 
 class ImageLMDB(Source):
     def __init__(self, path: str, size: tuple[int, int] | None) -> None:
-        """With no `size` it is read at its largest."""
+        """With no `size`, the largest stored size is read."""
         self.path = path
         self._reader = Reader(path, "prepare_data.py")
         self.classes = self._reader.meta.get("classes", [])
         sizes = self._sizes()
         if not sizes:
             raise UserError(
-                f"{path} holds no images. Is it an LMDB of codes? Give one that prepare_data.py wrote."
+                f"{path} holds no images. Is it an LMDB of codes? "
+                "Give one that prepare_data.py wrote."
             )
         self._size = media.format_size(size) if size else max(sizes, key=_area)
         if self._size not in sizes:
@@ -42,7 +44,7 @@ class ImageLMDB(Source):
             )
 
     def _sizes(self) -> list[str]:
-        """Upstream records them in the keys alone, so hop from each prefix to the next."""
+        """The stored sizes. Upstream has them only in the keys, so seek from prefix to prefix."""
         sizes, key = [], self._reader.key_from(b"0")
         while key and key[:1].isdigit() and b"-" in key:
             prefix = key.partition(b"-")[0]

@@ -1,4 +1,4 @@
-"""What a fingerprint covers, file by file, so that a refusal can name one that differs."""
+"""The list of a dataset's files that a run stores, so that a resume can name one that changed."""
 
 import hashlib
 import json
@@ -11,11 +11,11 @@ from runtime.evaluation import spread
 
 from .tree import common_folder
 
-PROBES = 16  # samples whose bytes count
+PROBES = 16  # how many samples have their bytes hashed
 
 
 def probe(count: int, read: Callable[[int], bytes]) -> list[tuple[int, str]]:
-    """Digests of a few evenly spaced samples, each with its index."""
+    """The index and the hash of a few evenly spaced samples."""
     digests = []
     for index in spread(count, PROBES):
         with suppress(ValueError):
@@ -32,45 +32,41 @@ class Listing(NamedTuple):
         return zlib.compress(json.dumps(self).encode())
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(
-            json.dumps([list(self.places(True)), self.facts, self.digests]).encode()
-        ).hexdigest()[:16]
+        text = json.dumps([list(self._indices(True)), self.facts, self.digests])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    def places(self, strip: bool) -> dict[str, int]:
-        """Each name's index. A zip of a folder has that folder's name before everything, which `strip` removes."""
+    def _indices(self, strip: bool) -> dict[str, int]:
+        """Each name's index. `strip` drops the top folder, which a zip of a folder adds."""
         start = len(common_folder(self.names)) if strip else 0
         return {name[start:]: index for index, name in enumerate(self.names)}
 
     def difference(self, packed: bytes) -> str | None:
-        """A phrase about one file that is not as in the listing `packed`. A damaged listing tells nothing."""
+        """A phrase about one file that differs from the listing `packed`, if one is found."""
         try:
             before = Listing(*json.loads(zlib.decompress(packed)))
         except (zlib.error, ValueError, TypeError):
             return None
+        # Either side may be a zip with an extra top folder. Take the reading that matches best.
         pairs = [
-            (before.places(old), self.places(new)) for old in (False, True) for new in (False, True)
+            (before._indices(a), self._indices(b)) for a in (False, True) for b in (False, True)
         ]
-        then, now = min(pairs, key=lambda pair: len(pair[0].keys() ^ pair[1].keys()))
-        gone = [before.names[index] for name, index in then.items() if name not in now]
-        added = [self.names[index] for name, index in now.items() if name not in then]
-        if gone and added:
-            return f"{gone[0]} is gone and {added[0]} is new"
+        old, new = min(pairs, key=lambda pair: len(pair[0].keys() ^ pair[1].keys()))
+        gone = [f"{before.names[n]} is gone" for name, n in old.items() if name not in new]
+        added = [f"{self.names[n]} is new" for name, n in new.items() if name not in old]
         if gone or added:
-            return f"{gone[0]} is gone" if gone else f"{added[0]} is new"
+            return " and ".join(gone[:1] + added[:1])
 
-        digests_then, digests_now = dict(before.digests), dict(self.digests)
-        for name, index in now.items():
-            if index != then[name]:
-                return f"{self.names[index]} has another place in the order"
-            for fact in sorted(before.facts.keys() & self.facts.keys()):
-                if (old := before.facts[fact][index]) != (new := self.facts[fact][index]):
-                    return f"the {fact} of {self.names[index]} has changed from {old!s:.40} to {new!s:.40}"
-            if digests_then.get(index) != digests_now.get(index):
-                return f"{self.names[index]} has changed"
-        if changed := sorted(before.facts.keys() ^ self.facts.keys()):
-            return f"{self.names[0]} {'now has a' if changed[0] in self.facts else 'no longer has a'} {changed[0]}"
-        return (
-            None
-            if len(before.names) == len(self.names)
-            else "the number of samples with one name has changed"
-        )
+        old_digests, new_digests = dict(before.digests), dict(self.digests)
+        for key, index in new.items():
+            name = self.names[index]
+            if index != old[key]:
+                return f"{name} has another place in the order"
+            for fact in sorted(before.facts.keys() | self.facts.keys()):
+                then, now = (
+                    x.facts[fact][index] if fact in x.facts else None for x in (before, self)
+                )
+                if then != now:
+                    return f"the {fact} of {name} has changed from {then!s:.40} to {now!s:.40}"
+            if old_digests.get(index) != new_digests.get(index):
+                return f"{name} has changed"
+        return None

@@ -1,14 +1,25 @@
-"""The stores whose images are no files of their own: LMDBs, and the CIFAR and MNIST archives."""
+"""Chooses the reader for an LMDB or a CIFAR-10 or MNIST archive, and imports it only then."""
 
-from .archives import Archive, is_archive
+import os
+import re
+
 from .base import Source
-from .database import is_lmdb
-from .image_lmdb import ImageLMDB
+
+_ARCHIVE = re.compile(r"(?i:\.tar\.gz|\.tgz)$|images[-.]idx3-ubyte(\.gz)?$")
 
 
 def is_packed(path: str) -> bool:
-    return is_lmdb(path) or is_archive(path)
+    """Whether `path` is a container of single images, as opposed to a tree of files."""
+    if os.path.isdir(path):
+        return os.path.isfile(os.path.join(path, "data.mdb"))
+    return bool(_ARCHIVE.search(path))
 
 
 def open_packed(path: str, size: tuple[int, int] | None, need_labels: bool | None) -> Source:
-    return ImageLMDB(path, size) if is_lmdb(path) else Archive(path, need_labels)
+    if os.path.isdir(path):
+        from .image_lmdb import ImageLMDB
+
+        return ImageLMDB(path, size)
+    from .archives import Archive
+
+    return Archive(path, need_labels)

@@ -1,4 +1,4 @@
-"""What a plan says about a dataset, from its labels and a few headers."""
+"""Facts about a dataset for the training plan, from its labels and a few image headers."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,9 +15,8 @@ def used_classes(classes: Sequence[str], count: int, label: Callable[[int], Any]
     if not classes or isinstance(label(0), list):
         return []
     used = set()
-    for index in itertools.chain(
-        spread(count, 8 * len(classes)), range(count)
-    ):  # the first pass mostly finds all
+    # A few evenly spaced samples usually show every class, which saves reading all the labels.
+    for index in itertools.chain(spread(count, 8 * len(classes)), range(count)):
         used.add(label(index))
         if len(used) == len(classes):
             break
@@ -31,17 +30,17 @@ def label_vectors(wanted: int, count: int, label: Callable[[int], Any]) -> list[
 def enlarged(
     path: str, size: tuple[int, int], crop: str, count: int, sides: Callable[[int], Sequence[int]]
 ) -> str | None:
-    """A warning if most samples are scaled up to reach `size`. `sides` begins with a sample's height and width."""
+    """A warning if most samples are smaller than `size`. `sides(i)` starts with height, width."""
     found = []
     for index in spread(count, PROBES):
         with suppress(ValueError):
             height, width, *_ = sides(index)
             found.append((height, width))
-    short = all if crop == "pad" else any  # of the two sides
-    small = sorted(own for own in found if short(side < wanted for side, wanted in zip(own, size)))
+    too_short = all if crop == "pad" else any  # of the two sides
+    small = sorted(own for own in found if too_short(a < b for a, b in zip(own, size)))
     if len(small) <= len(found) / 2:
         return None
     return (
-        f"warning: most of {path} is enlarged to reach --size {media.format_size(size)}, which adds no detail; "
-        f"a typical sample has the size {media.format_size(small[len(small) // 2])}"
+        f"warning: most of {path} is enlarged to reach --size {media.format_size(size)}, which "
+        f"adds no detail; a typical sample has the size {media.format_size(small[len(small) // 2])}"
     )

@@ -1,4 +1,4 @@
-"""The files in a folder or a zip, at any depth, or one file alone."""
+"""Lists and opens the files in a folder or a zip, at any depth."""
 
 import bisect
 import heapq
@@ -8,9 +8,10 @@ import posixpath
 import struct
 import unicodedata
 import zipfile
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from operator import attrgetter
 from typing import IO, Any
 
@@ -18,32 +19,24 @@ import numpy as np
 
 import media
 from errors import UserError
+from runtime.console import some
 
-_IMAGE_BYTES = (
-    2**30
-)  # more than any image within Pillow's limit; a file is read whole before that is checked
-_TABLE_BYTES = 2**27  # four million of NVlabs' rows, which take several times that to parse
-_UTF8 = 0x800  # among a member's flags
-_MEMBER_FIELDS = (
-    "header_offset",
-    "compress_type",
-    "compress_size",
-    "file_size",
-    "CRC",
-    "flag_bits",
-)
-_LOCAL_HEADER = struct.Struct(
-    "<26xHH"
-)  # it ends with the lengths of two fields that lie before the data
+_IMAGE_BYTES = 2**30  # more than any image within Pillow's pixel limit needs
+_TABLE_BYTES = 2**27  # about four million of NVlabs' rows
+_ZIP_FIELDS = ("header_offset", "compress_type", "compress_size", "file_size", "CRC", "flag_bits")
+_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800  # among a member's flag bits
 
 
 class Names(Sequence[str]):
-    """Strings packed into one. Reading a plain list writes reference counts, so each forked worker would copy it."""
+    """A list of strings packed into one.
+
+    Reading a plain list writes reference counts, so each forked worker would end up with a copy.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         names = list(names)
         self._text = "".join(names)
-        self._bounds = np.cumsum([0, *map(len, names)])
+        self._bounds = array("q", itertools.accumulate(map(len, names), initial=0))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -53,7 +46,7 @@ class Names(Sequence[str]):
         return self._text[self._bounds[index] : self._bounds[index + 1]]
 
     def __iter__(self) -> Iterator[str]:
-        return (self._text[start:end] for start, end in itertools.pairwise(self._bounds.tolist()))
+        return (self._text[start:end] for start, end in itertools.pairwise(self._bounds))
 
 
 def check_exists(path: str, wanted: str) -> None:
@@ -67,33 +60,38 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def portable(name: str) -> str:
-    """One spelling of a path: Windows writes backslashes, and macOS takes accents apart."""
-    return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
-
-
-def path_order(name: str) -> str:
-    """The key by which samples are numbered: folder by folder, however the path is spelt."""
-    return portable(name).replace("/", "\0")
-
-
-def common_folder(names: list[str]) -> str:
-    """The folder, with its slash, that holds them all. A zip of a folder has that folder's name before everything."""
-    folder, slash, _ = posixpath.commonprefix(names).rpartition("/")
-    return folder + slash
+def is_visible(member: str) -> bool:
+    """Whether an archive's member is a file, and neither it nor a folder above it is hidden."""
+    parts = portable(member).split("/")
+    return bool(parts[-1]) and not any(map(is_hidden, parts))
 
 
 def is_table(file: str) -> bool:
     return file.endswith(".json") and posixpath.basename(portable(file)) == "dataset.json"
 
 
-def is_visible(member: str) -> bool:
-    parts = portable(member).split("/")
-    return bool(parts[-1]) and not any(map(is_hidden, parts))
+def portable(name: str) -> str:
+    """The normal form of a path. Windows writes backslashes, and macOS decomposes accents."""
+    return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
+
+
+def path_order(name: str) -> str:
+    """The sort key that numbers the samples: folder by folder, on any operating system."""
+    return portable(name).replace("/", "\0")
+
+
+def common_folder(names: list[str]) -> str:
+    """The deepest folder that holds all of `names`, with its slash, or ""."""
+    folder, slash, _ = posixpath.commonprefix(names).rpartition("/")
+    return folder + slash
 
 
 def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each file and its name. A folder is read once, by the way with the fewest links; `repeats` gets the others."""
+    """Each file below `top`, with its relative name.
+
+    Links are followed, but each folder is read once, by the path with the fewest links.
+    The other paths to it are appended to `repeats`.
+    """
     waiting, seen = [(0, "", top)], set()
     while waiting:
         links, prefix, folder = heapq.heappop(waiting)
@@ -102,127 +100,98 @@ def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.D
                 repeats.append(prefix[:-1])
             continue
         seen.add(real)
-        for entry in [entry for entry in os.scandir(real) if not is_hidden(entry.name)]:
-            if (
-                os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-            ):  # the latter fails on a loop
-                heapq.heappush(
-                    waiting, (links + entry.is_symlink(), f"{prefix}{entry.name}/", entry.path)
-                )
+        try:
+            entries = [entry for entry in os.scandir(real) if not is_hidden(entry.name)]
+        except OSError as error:
+            raise UserError(f"cannot read {folder}: {error.strerror}") from error
+        for entry in entries:
+            name, is_link = prefix + entry.name, entry.is_symlink()
+            if os.path.isdir(entry) if is_link else entry.is_dir():  # is_dir() raises on a loop
+                heapq.heappush(waiting, (links + is_link, f"{name}/", entry.path))
             else:
-                yield prefix + entry.name, entry
+                yield name, entry
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
-    if not member.flag_bits & _UTF8:
-        with suppress(UnicodeError):  # macOS writes UTF-8 without saying so
+    if not member.flag_bits & _ZIP_UTF8:
+        with suppress(UnicodeError):  # macOS writes UTF-8 without setting the flag
             return member.filename.encode("cp437").decode()
     return member.filename
 
 
-def _and_more(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
-
-
 class _Zip:
-    """A zip's index in arrays. A ZipFile takes 0.6 kB for each member, and each worker would need its own."""
+    """A zip's index, in arrays. A ZipFile takes 0.6 kB for each member, in every worker."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         with zipfile.ZipFile(path) as archive:
-            listed = [
-                (_member_name(member), member)
-                for member in archive.infolist()
-                if is_visible(member.filename)
-            ]
-        members = dict(listed)
-        self.repeats = [
-            name for name, count in Counter(name for name, _ in listed).items() if count > 1
-        ]
+            listed = [(_member_name(x), x) for x in archive.infolist() if is_visible(x.filename)]
+        members, counts = dict(listed), Counter(name for name, _ in listed)
+        self.repeats = [name for name, count in counts.items() if count > 1]
         self.files = Names(sorted(members))
-        self._members = np.array(
-            [*map(attrgetter(*_MEMBER_FIELDS), map(members.get, self.files))], np.int64
-        )
+        fields = attrgetter(*_ZIP_FIELDS)
+        self._members = np.array([fields(members[name]) for name in self.files], np.int64)
 
     def member(self, file: str) -> zipfile.ZipInfo:
-        member = zipfile.ZipInfo(file)
-        for field, value in zip(
-            _MEMBER_FIELDS, self._members[bisect.bisect_left(self.files, file)].tolist()
-        ):
+        member, values = zipfile.ZipInfo(file), self._members[bisect.bisect_left(self.files, file)]
+        for field, value in zip(_ZIP_FIELDS, values.tolist()):
             setattr(member, field, value)
         return member
 
-    def open(self, member: zipfile.ZipInfo) -> IO[bytes]:
-        if member.flag_bits & 1:
+    def open(self, member: zipfile.ZipInfo) -> Any:
+        if member.flag_bits & _ZIP_ENCRYPTED:
             raise zipfile.BadZipFile("it needs a password; unpack the zip first")
-        with ExitStack() as on_failure:
-            stream = on_failure.enter_context(open(self._path, "rb"))
-            stream.seek(member.header_offset)
-            stream.seek(
-                sum(
-                    _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size))
-                ),
-                1,
-            )
-            unpacked = zipfile.ZipExtFile(
-                stream, "r", member, close_fileobj=True
-            )  # it checks the CRC
-            on_failure.pop_all()
-        return unpacked  # type: ignore[return-value]
+        stream = open(self._path, "rb")  # noqa: SIM115 (ZipExtFile closes it)
+        # The local header has 30 bytes, and ends with the lengths of two fields that follow it.
+        stream.seek(member.header_offset)
+        stream.seek(sum(struct.unpack("<26xHH", stream.read(30).ljust(30))), os.SEEK_CUR)
+        return zipfile.ZipExtFile(stream, "r", member, close_fileobj=True)  # it checks the CRC
 
 
 class Tree:
-    """`single` says that `path` is itself a sample. Any other file is taken for a zip; `not_zip` says if it is none."""
+    """The files of a folder or a zip, or with `single` the one file at `path`.
 
-    files: Sequence[str]
+    `not_zip` ends the error message for a file that is not a zip.
+    """
 
     def __init__(self, path: str, single: bool, not_zip: str) -> None:
         self.path, self._folder = path, os.path.dirname(path) if single else path
-        self.notes: list[str] = []
-        links: list[str] = []
+        self.notes, links = list[str](), list[str]()
         try:
             self._zip = _Zip(path) if os.path.isfile(path) and not single else None
-            names = [os.path.basename(path)] if single else (name for name, _ in walk(path, links))
-            self.files = self._zip.files if self._zip else Names(names)
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
             raise UserError(f"{path} {not_zip}") from error
         except OSError as error:
-            raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
+            raise UserError(f"cannot read {path}: {error.strerror}") from error
+        names = [os.path.basename(path)] if single else (name for name, _ in walk(path, links))
+        self.files = self._zip.files if self._zip else Names(names)
         if links:
             self.notes.append(
-                f"{path}: passing over links to folders that are read already ({_and_more(links)})"
+                f"{path}: skipping links to folders that are read already ({some(links, 1)})"
             )
         if self._zip and self._zip.repeats:
             self.notes.append(
-                f"{path} has several files under one name ({_and_more(self._zip.repeats)}), of which only the last is "
-                "read. Pack it again with a name for each."
+                f"{path} has several files under one name ({some(self._zip.repeats, 1)}), and "
+                "only the last is read. Pack it again with a name for each."
             )
 
     def open(self, file: str) -> IO[bytes]:
-        """An image or a dataset.json that is past its limit, unpacked, is a ValueError."""
-        path, member = (
-            os.path.join(self._folder, file),
-            self._zip.member(file) if self._zip else None,
-        )
+        """Raises ValueError for an image or a table that is over its size limit."""
+        path, member = os.path.join(self._folder, file), self._zip and self._zip.member(file)
         size = member.file_size if member else os.path.getsize(path)
         if size > _IMAGE_BYTES and media.is_image(file):
-            raise ValueError(
-                f"it has {size / 2**30:.1f} GiB, and the limit is {_IMAGE_BYTES >> 30}; scale it down"
-            )
+            raise ValueError(f"it has {size / 2**30:.1f} GiB, and the limit is 1; scale it down")
         if size > _TABLE_BYTES and is_table(file):
-            raise ValueError(
-                f"it has {size / 2**20:,.0f} MiB, and the limit is {_TABLE_BYTES >> 20} MiB"
-            )
+            raise ValueError(f"it has {size / 2**20:,.0f} MiB, and the limit is 128 MiB")
         return self._zip.open(member) if self._zip and member else open(path, "rb")
 
     def read(self, file: str, limit: int = -1) -> bytes:
-        """A whole file, or its first bytes. Whatever prevents that is a ValueError with the reason."""
+        """A file, or its first `limit` bytes. Any failure is a ValueError with the reason."""
         try:
             with self.open(file) as stream:
                 return stream.read(limit)
         except MemoryError:
             raise
-        except Exception as error:  # each of a zip's ways of packing has its own kind
-            raise ValueError(
-                getattr(error, "strerror", None) or str(error) or "it is cut short"
-            ) from error
+        except Exception as error:  # each of zip's compression methods has its own exception
+            reason = getattr(error, "strerror", None) or str(error) or "it is cut short"
+            raise ValueError(reason) from error

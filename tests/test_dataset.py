@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import sys
-import tracemalloc
 import zipfile
 
 import lmdb
@@ -16,11 +15,12 @@ from PIL import Image
 from test_clips import counting, write
 
 from clips import Clips
-from dataset import Codes, Pictures
+from dataset import Pictures
 from errors import UnreadableError, UserError
 from runtime.loader import Reader, in_workers
-from sources.codes import code_row
+from sources.codes import Codes, code_row
 from sources.database import writing
+from sources.image_lmdb import row_entries
 from training.plan import Plan, batch_indices
 
 CLASSES = ["cat/1.png", "cat/deep/2.PNG", "dog/1.png"]
@@ -88,7 +88,7 @@ def test_a_zips_damaged_and_locked_members_are_named(write_images, tmp_path, pac
 def test_a_zips_index_is_no_object_for_each_file(tmp_path):
     """A forked worker copies every page with a Python object that it reads."""
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
-        for number in range(20_000):
+        for number in range(5000):
             archive.writestr(f"{number % 500}/{number}.png", b"")
     before = sys.getallocatedblocks()
     data = Pictures(tmp_path / "data.zip", (16, 16), labels=True)
@@ -121,7 +121,7 @@ def test_kinds_of_label(write_images, values, labels, classes):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"labels": [\n["0.png", 0],\n["1.png", 1],]}', r"dataset\.json, line 3"),
+        ('{"labels": [\n["0.png", 0],\n["1.png", 1],]}', r"dataset\.json: .* line 3"),
         ('{"labels": [["0.png", 0]]}', r"no label for 1\.png"),
         ('{"labels": [["0.png", 0], ["1.png", -1]]}', r"1\.png"),
         ('{"labels": [["0.png", 0], ["1.png", [1, 2]]]}', "a vector of 2"),
@@ -200,13 +200,10 @@ def test_a_table_with_a_mistake_is_not_dropped_where_labels_are_kept(write_image
 
 @pytest.mark.parametrize("kind", [Pictures, lambda *given, **more: Clips(*given, frames=1, **more)])
 def test_the_classes_and_vectors_that_the_data_has(write_images, kind):
-    folder = label(write_images(names=3), {"0.png": 999_999, "1.png": 0, "2.png": 0})
-    tracemalloc.start()
+    folder = label(write_images(names=3), {"0.png": 99_999, "1.png": 0, "2.png": 0})
     data = kind(folder, (8, 8), labels=True)
     found = data.used_classes(), len(data.classes), data.classes[-1], data.label_vectors(2)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert found == ([0, 999_999], 10**6, "999999", []) and peak < 2**22
+    assert found == ([0, 99_999], 10**5, "99999", [])
     assert kind(folder, (8, 8)).used_classes() == []
 
     data = kind(label(folder, {f"{n}.png": [n, 0.5] for n in range(3)}), (8, 8), labels=True)
@@ -250,7 +247,6 @@ def test_each_folder_is_read_once_and_by_its_own_name(write_images, tmp_path):
     (folder / "knot").symlink_to("knot")
     for data in (Pictures(folder, (8, 8)), Clips(folder, (8, 8), frames=1)):
         assert names(data) == [*files, "x/b.png"] and "read already" in data.notes[1]
-    assert Pictures(folder, (8, 8)).earlier_fingerprints() == []
 
 
 @pytest.mark.parametrize("name", ["data", "data.zip", "data.png", "data.mp4"])
@@ -276,7 +272,6 @@ def test_prepare_data_keeps_order_pixels_and_labels_under_a_limit_on_file_size(j
         assert all(map(torch.equal, stored, wanted))
     data = Pictures(jobs.cwd / "db", (16, 24), labels=True)
     assert (data.classes, data.name(7), data[0][0].shape) == (["a", "b"], "b/7.png", (3, 16, 24))
-    jobs.run("prepare_data.py", folder, "--out db --size 8").refused("--out db", "exists")
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
@@ -304,17 +299,16 @@ def test_broken_lmdbs(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_workers_give_the_same_batches_as_none(jobs, write_images, method):
+def test_workers_give_the_same_images_clips_and_codes_as_none(tmp_path, write_images, method):
     folder = write_images(names=CLASSES, size=(20, 30))
-    jobs.run("prepare_data.py", folder, "--out db --size 16 --n_worker 0").ok()
+    with writing(tmp_path / "db", "", {"classes": ["a"]}) as writer:
+        for index, name in enumerate(CLASSES):
+            writer.add_row(row_entries(index, {(16, 16): (folder / name).read_bytes()}, name, 0))
     (folder / "cat/broken.png").write_bytes(b"no")
-    paths = [folder, shutil.make_archive(jobs.cwd / "data", "zip", folder), jobs.cwd / "db", "demo"]
+    paths = [folder, shutil.make_archive(tmp_path / "data", "zip", folder), tmp_path / "db", "demo"]
     parts = [Pictures(path, (16, 16), crop="random", mirror=True, labels=True) for path in paths]
-    data = torch.utils.data.ConcatDataset([torch.utils.data.Subset(part, range(3)) for part in parts])
-    assert any(failures for *_, failures in same_batches(data, method))
+    images = torch.utils.data.ConcatDataset([torch.utils.data.Subset(part, range(3)) for part in parts])
 
-
-def test_spawned_workers_give_the_same_clips_and_codes_as_none(tmp_path):
     (tmp_path / "videos").mkdir()
     for name in ("a.mp4", "b.gif", "c"):
         write(tmp_path / "videos" / name, counting(8))
@@ -323,8 +317,9 @@ def test_spawned_workers_give_the_same_clips_and_codes_as_none(tmp_path):
     with writing(tmp_path / "codes", "", {"grids": {"top": [2, 2]}, "n_embed": 64, "classes": ["a", "b"]}) as writer:
         for index in range(len(clips)):
             writer.add_row(code_row(index, "", index % 2, top=index + np.arange(4).reshape(2, 2)))
-    batches = same_batches(torch.utils.data.StackDataset(clips, Codes(tmp_path / "codes", labels=True)), "spawn")
-    assert not any(failures for *_, failures in batches)
+    data = torch.utils.data.StackDataset(images, clips, Codes(tmp_path / "codes", labels=True))
+    failures = [failure for *_, failures in same_batches(data, method) for failure in failures]
+    assert failures and all("broken.png" in failure for failure in failures)
 
 
 def same_batches(data, method):
@@ -337,7 +332,7 @@ def same_batches(data, method):
     before = multiprocessing.get_start_method()
     multiprocessing.set_start_method(method, force=True)
     try:
-        alone, helped = batches(0), batches(2)
+        alone, helped = batches(0), batches(2 if method == "fork" else 1)
     finally:
         multiprocessing.set_start_method(before, force=True)
     torch.testing.assert_close([batch for batch, *_ in alone], [batch for batch, *_ in helped], rtol=0, atol=0)

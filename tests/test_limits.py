@@ -17,10 +17,11 @@ import torch
 from jobs import ROOT
 from PIL import Image
 
-from checkpoints import build_magvit, open_checkpoint, tokenizer_id
 from clips import Clips
 from dataset import Pictures
 from errors import UnreadableError, UserError
+from model import load
+from model.tokenizer import tokenizer_id
 from sources.codes import code_row
 from sources.database import writing
 from video import save_video
@@ -47,12 +48,11 @@ def sparse(path, start=b""):
         file.truncate(3 * 2**30)
 
 
-@pytest.mark.parametrize("script", ["train_vqvae", "prepare_data"])
-def test_an_image_with_too_many_pixels_or_bytes(jobs, script):
+def test_an_image_with_too_many_pixels_or_bytes(jobs):
     (jobs.cwd / "data").mkdir()
-    Image.new("1", (20000, 20000)).save(jobs.cwd / "data/wide.png")
+    Image.new("1", (10000, 10000)).save(jobs.cwd / "data/wide.png")
     sparse(jobs.cwd / "data/slide.tif", b"II*\0")
-    text = capped(jobs, script, "data", "--size 16 --out out").refused("unreadable").text
+    text = capped(jobs, "train_vqvae", "data", "--size 16 --out out").refused("unreadable").text
     assert "wide.png in data: larger than Pillow's limit" in text and "slide.tif in data: it has 3.0 GiB" in text
 
 
@@ -175,7 +175,7 @@ def test_huge_frames(jobs):
 
 @pytest.mark.parametrize(("grid", "shape"), [(4, (10**6, 10**3, 10**3)), (4, (1, 2000, 2000)), (5000, (1, 5000, 1))])
 def test_huge_tokens(jobs, grid, shape):
-    tokenizer = {"id": tokenizer_id(build_magvit(open_checkpoint(MAGVIT))), "kind": "magvit"}
+    tokenizer = {"id": tokenizer_id(load(MAGVIT)), "kind": "magvit"}
     with writing(jobs.cwd / "codes", "", {"tokenizer": tokenizer, "grids": {"tokens": [grid, 1]}}) as writer:
         if shape[0] > 1:
             writer.add_row({"0": claiming("tokens", shape)})

@@ -1,4 +1,4 @@
-"""What counts as the same data: on a resume, for a run of the last release, and between DATA and --val."""
+"""What counts as the same data: on a resume, and between DATA and --val."""
 
 import json
 import os
@@ -18,6 +18,7 @@ from dataset import Pictures
 from errors import UserError
 
 FILES = ["cat/1", "cat/2", "dog/3"]
+FINGERPRINTS = 
 
 
 @pytest.fixture(params=[".png", ".mp4"])
@@ -100,7 +101,6 @@ def test_what_is_held_out_is_as_if_it_had_never_been_there(kind, tmp_path, how):
     data = load(folder, held_out=val)
     assert (names(data), data.classes, data.fingerprint()) == (names(clean), ["cat", "dog"], clean.fingerprint())
     assert len(data.notes) == 1 and "1 file is left out" in data.notes[0] and str(val) in data.notes[0]
-    assert data.earlier_fingerprints() == load(folder).earlier_fingerprints() != clean.earlier_fingerprints()
 
 
 def test_the_same_or_unrelated_data_holds_nothing_out_and_something_must_be_left(kind, tmp_path):
@@ -120,43 +120,23 @@ def test_classes_are_found_beside_a_held_out_folder(kind):
     assert load(folder).classes == ["train", "val"] and load(folder, held_out=folder / "val").classes == ["cat", "dog"]
 
 
-def test_the_fingerprints_of_the_release_are_known(jobs, release, write_images):
-    root = jobs.cwd
-    label(write_images("forms", 4), {"0.png": "cafe\u0301", "1.png": "café", "2.png": "cafg", "3.png": "1"})
-    label(write_images("numbers", 2), {"0.png": "3", "1.png": "1"}, class_names=list("aabb"))
-    label(write_images("vectors", 2), {"0.png": [1, 0.5], "1.png": [0, 2]})
-    label(write_images("gaps", ["a/0.png", "b/1.png"]), {"a/0.png": 1})
-    write_images("spellings", ["café/1.png", "cafe\u0301/1.png", "b/2.png"])
-    write_images("frames", [f"{video}/{time}.png" for video in ("1.5", "1.25") for time in (0.25, 0.5, 1)])
-    write_images("links", [f"{n}/a.png" for n in range(3)])
-    for source, target in ("01", "10", "12", "20"):
-        (root / f"links/{source}/to{target}").symlink_to(root / "links" / target)
-    with zipfile.ZipFile(root / "mac.zip", "w") as archive:
-        for name in ("é/1.png", "z/2.png"):
-            archive.write(root / "forms" / name[2:], f"top/{name}")
-    (root / "mac.zip").write_bytes((root / "mac.zip").read_bytes().replace(b"\x14\x00\x00\x08", b"\x14\x00\x00\x00"))
+def test_fingerprints_stay_as_stored_runs_have_them(tmp_path):
+    def folder(name, files):
+        for number, file in enumerate(files):
+            (path := tmp_path / name / file).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"P5 1 1 255\n" + bytes([number]))
+        return tmp_path / name
 
-    movies = write_images("movies", ["new.jpg", "whole.jpg", "still.gif", "still.webp", "dataset.png"])
-    for name in ("pause.mp4", "pause.mkv", "pause.avi"):
-        write(movies / name, counting(30), TIMES["pause"])
-    for name in ("new.m2ts", "whole.mp4", "a.gif", "b.webp", "2.ts", "10.ts"):
-        write(movies / name, counting(6))
-    for name in ("cut.mkv", "cut.avi", "cut.ts", "cut.mp4"):
-        (movies / name).write_bytes(write(movies / name, NOISE).read_bytes()[:20_000])
-    shutil.make_archive(root / "movies", "zip", root, "movies")
-
-    stills = ["forms", "numbers", "vectors", "gaps", "spellings", "links", "mac.zip", "forms/0.png", "demo"]
-    cases = [(path, frames) for path in (*stills, str(ROOT / "tests/formats/images")) for frames in (0, 1)]
-    cases += [(path, frames) for path in ("frames", "movies", "movies.zip") for frames in (0, 1, 2)]
-    cases += [("movies/pause.mkv", 2)]
-    script = f"""
-        import json, sys
-        from clips import Clips
-        from dataset import Pictures
-
-        sets = [Clips(path, (8, 8), frames=frames) if frames else Pictures(path, (8, 8)) for path, frames in {cases}]
-        print(json.dumps([x.earlier_fingerprints() if sys.argv[1:] else [x.fingerprint()] for x in sets]))
-    """
-    then, now = jobs.run(jobs.script(script), path=[release]), jobs.run(root / "script.py", "today")
-    then, now = (json.loads(result.ok().text.splitlines()[-1]) for result in (then, now))
-    assert dict(zip(cases, now)) == dict(zip(cases, then))
+    two = ["a/0.pgm", "b/1.pgm"]
+    paths = [
+        folder("flat", ["10.pgm", "2.pgm", "a-b.pgm", "a/b.pgm"]),
+        folder("numbers", [f"top/{n}/0.pgm" for n in range(12)]),
+        folder("parts", ["00000/0.pgm", "00001/1.pgm"]),
+        label(folder("named", two), {two[0]: 1, two[1]: 0}, class_names=["z", "y"]),
+        label(folder("vectors", two), {two[0]: [1, 0.5], two[1]: [0, 2]}),
+        label(folder("incomplete", two), {two[0]: 1}),
+        folder("foreign", [*two, "dataset.json"]),
+        folder("table", [*two, "metadata.csv"]),
+        ROOT / "tests/formats/images",
+    ]
+    assert [Pictures(path, (8, 8)).fingerprint() for path in paths] == FINGERPRINTS
