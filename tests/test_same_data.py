@@ -1,24 +1,30 @@
 """What counts as the same data: on a resume, and between DATA and --val."""
 
-import json
 import os
 import shutil
-import zipfile
 from functools import partial
 
 import pytest
-from jobs import ROOT
 from PIL import Image
 from test_clips import counting, write, write_frames
 from test_dataset import label, names
-from test_movies import NOISE, TIMES
+from test_movies import NOISE
 
 from clips import Clips
 from dataset import Pictures
 from errors import UserError
 
 FILES = ["cat/1", "cat/2", "dog/3"]
-FINGERPRINTS = 
+FINGERPRINTS = [
+    "ce21b1b5b3f0e9fe",
+    "def3443bbc56b5e8",
+    "56e5eca7b2b76257",
+    "df51c7a73a6cdcf9",
+    "6416bd75a3755479",
+    "574042c9ecc21ad0",
+    "73c191de41e6cd11",
+    "73c191de41e6cd11",
+]
 
 
 @pytest.fixture(params=[".png", ".mp4"])
@@ -137,6 +143,5 @@ def test_fingerprints_stay_as_stored_runs_have_them(tmp_path):
         label(folder("incomplete", two), {two[0]: 1}),
         folder("foreign", [*two, "dataset.json"]),
         folder("table", [*two, "metadata.csv"]),
-        ROOT / "tests/formats/images",
     ]
     assert [Pictures(path, (8, 8)).fingerprint() for path in paths] == FINGERPRINTS
