@@ -88,7 +88,7 @@ def test_a_zips_damaged_and_locked_members_are_named(write_images, tmp_path, pac
 def test_a_zips_index_is_no_object_for_each_file(tmp_path):
     """A forked worker copies every page with a Python object that it reads."""
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
-        for number in range(5000):
+        for number in range(20_000):
             archive.writestr(f"{number % 500}/{number}.png", b"")
     before = sys.getallocatedblocks()
     data = Pictures(tmp_path / "data.zip", (16, 16), labels=True)
