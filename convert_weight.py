@@ -1,7 +1,7 @@
-"""Write a GAN or a VQ-VAE in the layout of an upstream repository, for the tools that are built on it.
+"""Export a GAN or a VQ-VAE in an upstream repository's format, for the tools built on it.
 
-An OUT that ends in .pkl is for NVlabs' stylegan2-ada-pytorch, and any other for rosinality's code. CKPT is one of our
-checkpoints or one of upstream's, NVlabs' pickles of the TensorFlow era too.
+An OUT that ends in .pkl is for NVlabs' stylegan2-ada-pytorch, and any other for rosinality's code.
+CKPT is one of our checkpoints or one of upstream's, including NVlabs' TensorFlow pickles.
 
 Examples:
   python convert_weight.py runs/gan-photos/checkpoint/010000.pt photos.pkl
@@ -23,19 +23,17 @@ import upstream
 from checkpoints import LoadedModel, is_numbered, open_checkpoint, open_model
 from distributed.checkpoint import replacing
 from errors import UserError, as_user_error
-from model import Discriminator, Generator
 from model.importers.rosinality import discriminator_to_rosinality, to_rosinality
 from model.importers.to_nvlabs import to_nvlabs
 from model.importers.vqvae import export_vqvae
 from model.kinds import build
-from runtime.console import some
+from model.stylegan2 import Discriminator, Generator
+from runtime.console import notice, some
 from training import flags
 
-__all__: list[str] = []
 
-
-def _trained_pair(model: LoadedModel) -> tuple[Generator, Discriminator | None]:
-    """The generator that was not averaged, or else the one that is, and the discriminator if the file has one."""
+def training_pair(model: LoadedModel) -> tuple[Generator, Discriminator | None]:
+    """The generator that was trained (or its EMA), and the discriminator if the file has one."""
     file = open_checkpoint(model.file["path"])
     g = build(file, "g")[0] if "g" in file["state"] else model.network
     if "d" not in file["state"]:
@@ -51,35 +49,30 @@ def _trained_pair(model: LoadedModel) -> tuple[Generator, Discriminator | None]:
     return g, d
 
 
-def _nvlabs(model: LoadedModel, out: str) -> str:
-    g, d = _trained_pair(model)
+def write_nvlabs(model: LoadedModel, out: str) -> str:
+    """Like the other writers, it returns the name of what can open the file."""
+    g, d = training_pair(model)
     data = to_nvlabs(model.network, g, d)
     if dist.is_primary():
         with replacing(Path(out)) as file:
             file.write(data)
     if d is None:
-        training.notice(
-            f"warning: {model} has no discriminator. NVlabs' loader demands one, so it is an untrained one."
-        )
+        notice(f"warning: {model} has no discriminator, so the file gets an untrained one.")
     if model.network.class_means:
-        training.notice(
-            "The layout has one mean w for all classes, so truncated images will differ from ours."
-        )
+        notice("The format has one mean w for all classes, so truncated images differ from ours.")
     if not is_numbered(model.classes):
-        training.notice(
-            f"The layout has no names for classes. From 0 up, they are {some(model.classes)}."
-        )
+        notice(f"The format has no class names. From 0 up, they are {some(model.classes)}.")
     return "NVlabs' legacy.py"
 
 
-def _rosinality(model: LoadedModel, out: str, with_g: bool, with_d: bool) -> str:
+def write_rosinality(model: LoadedModel, out: str, with_g: bool, with_d: bool) -> str:
     converted, config = to_rosinality(model.network), model.network.config
-    if with_g or with_d:
-        g, d = _trained_pair(model)
-        if with_d and d is None:
+    if with_g:
+        converted["g"] = to_rosinality(training_pair(model)[0])["g_ema"]
+    if with_d:
+        if (d := training_pair(model)[1]) is None:
             raise ValueError("it has no discriminator. Drop --disc.")
-        converted |= {"g": to_rosinality(g)["g_ema"]} if with_g else {}
-        converted |= {"d": discriminator_to_rosinality(d)} if with_d and d else {}
+        converted["d"] = discriminator_to_rosinality(d)
     dist.save_checkpoint(converted, out)
     return (
         f"Generator(size={config.size[0]}, style_dim={config.latent}, n_mlp={config.n_mlp}, "
@@ -87,65 +80,51 @@ def _rosinality(model: LoadedModel, out: str, with_g: bool, with_d: bool) -> str
     )
 
 
-def _vqvae(model: LoadedModel, out: str) -> str:
+def write_vqvae(model: LoadedModel, out: str) -> str:
     dist.save_checkpoint(export_vqvae(model.network), out)
-    config, names = (
-        model.network.config,
-        ("channel", "n_res_block", "n_res_channel", "embed_dim", "n_embed"),
-    )
-    return f"VQVAE(in_channel={config.channels}, {', '.join(f'{name}={getattr(config, name)}' for name in names)})"
+    return (
+        "VQVAE(in_channel={channels}, channel={channel}, n_res_block={n_res_block}, "
+        "n_res_channel={n_res_channel}, embed_dim={embed_dim}, n_embed={n_embed})"
+    ).format_map(vars(model.network.config))
 
 
 @training.command
-def _main() -> None:
+def main() -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument("path", metavar="CKPT", help="the file to read")
     parser.add_argument(
         "out", nargs="?", metavar="OUT", help="the file to write (default: NAME-g_ema.pt, here)"
     )
     add = parser.add_argument_group("the model").add_argument
-    add("--state", metavar="NAME", help="which saved weights to write (default: the averaged ones)")
-    add(
-        "--gen",
-        action="store_true",
-        help="rosinality's layout: also write `g`, which is not averaged",
-    )
-    add("--disc", action="store_true", help="rosinality's layout: also write the discriminator")
+    add("--state", metavar="NAME", help="which saved weights to write (default: the EMA)")
+    add("--gen", action="store_true", help="rosinality's format: also write `g`, without the EMA")
+    add("--disc", action="store_true", help="rosinality's format: also write the discriminator")
     upstream.translate(parser, "convert_weight")
     args = parser.parse_intermixed_args()
 
     model = open_model(args.path, torch.device("cpu"), args.state)
     if (kind := model.file["kind"]) not in ("gan", "vqvae"):
-        raise UserError(
-            f"{args.path} holds a {kind} model. Only a gan or a vqvae can be written in upstream's layout."
-        )
+        raise UserError(f"{args.path} holds a {kind}. Upstream's formats take a gan or a vqvae.")
     out = args.out or f"{Path(args.path).stem}-{'g_ema' if kind == 'gan' else kind}.pt"
-    pickled = Path(out).suffix.lower() == ".pkl"
     if os.path.lexists(out):
         raise UserError(f"{out} exists already. Remove it, or give another OUT.")
-    if kind == "vqvae" and pickled:
-        raise UserError(
-            f"{out}: a .pkl is NVlabs' layout, which holds only GANs. End a VQ-VAE's name with .pt."
-        )
-    parser.refuse(["gen", "disc"] * (kind == "vqvae"), f"to {model}")
-    parser.refuse(
-        ["gen", "disc"] * pickled,
-        "for a .pkl, which always holds all three networks",
-        harmless=True,
-    )
+    if (pickled := Path(out).suffix.lower() == ".pkl") and kind == "vqvae":
+        raise UserError(f"{out}: NVlabs' .pkl holds only GANs. End a VQ-VAE's name with .pt.")
+    if kind == "vqvae" or pickled:
+        parser.refuse(["gen", "disc"], "outside rosinality's format for a GAN")
 
     with as_user_error(args.path), warnings.catch_warnings(record=True) as remarks:
         warnings.simplefilter("always")
         if kind == "vqvae":
-            reader = _vqvae(model, out)
+            reader = write_vqvae(model, out)
+        elif pickled:
+            reader = write_nvlabs(model, out)
         else:
-            reader = (
-                _nvlabs(model, out) if pickled else _rosinality(model, out, args.gen, args.disc)
-            )
+            reader = write_rosinality(model, out, args.gen, args.disc)
     for remark in dict.fromkeys(str(remark.message) for remark in remarks):
-        training.notice(f"warning: {remark}")
-    training.notice(f"Wrote {out}, for {reader}")
+        notice(f"warning: {remark}")
+    notice(f"Wrote {out}, for {reader}")
 
 
 if __name__ == "__main__":
-    _main()
+    main()

@@ -3,22 +3,44 @@
 import io
 import pickle
 import pickletools
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from jobs import ROOT
 from test_stylegan2_upstream import generator, image, restored, tensorflow_networks, tensorflow_pickle
-from test_tools import FILES
 
+import convert_weight
 import model
-from checkpoints import open_checkpoint
-from model import VQVAE, Discriminator, VQVAEConfig
-from model.importers import read
+from checkpoints import open_checkpoint, open_model
+from errors import UserError
 from model.importers.nvlabs import from_nvlabs
 from model.importers.to_nvlabs import to_nvlabs
 from model.importers.vqvae import export_vqvae
+from model.stylegan2 import Discriminator
+from model.vqvae import VQVAE, VQVAEConfig
+
+FILES = {
+    "gan": ROOT / "tests/formats/gan/checkpoint/000002.pt",
+    "vqvae": ROOT / "tests/formats/vqvae/checkpoint/000002.pt",
+    "magvit": ROOT / "tests/formats/magvit.pt",
+}
+
+
+@pytest.fixture
+def convert(monkeypatch, tmp_path, capsys):
+    """Runs convert_weight.py in this process and in `tmp_path`, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", [convert_weight.__file__, *map(str, words)])
+        convert_weight.main.__wrapped__()
+        return capsys.readouterr().out
+
+    return run
 
 
 def reread(data, folder):
@@ -79,7 +101,7 @@ def test_the_stand_in_for_a_missing_discriminator_is_not_read_back(tmp_path):
     ],
 )
 def test_what_a_pickle_cannot_hold(changes, reason):
-    with pytest.raises(ValueError, match=f"NVlabs' layout.*{reason}"):
+    with pytest.raises(ValueError, match=f"NVlabs' format.*{reason}"):
         to_nvlabs(generator(**changes))
 
 
@@ -89,41 +111,38 @@ def test_what_rosinalitys_vqvae_cannot_hold(changes, reason):
         export_vqvae(VQVAE(replace(VQVAEConfig(channel=4), **changes)))
 
 
-def test_upstreams_own_files_come_back_as_they_were(jobs, shared):
+def test_upstreams_own_files_come_back_as_they_were(convert, shared):
     path = shared / "upstream/vqvae/vqvae.pt"
     torch.testing.assert_close(export_vqvae(model.load(path)), dict(torch.load(path)), rtol=0, atol=0)
 
     path = shared / "upstream/stylegan2_rosinality/000005.pt"
-    jobs.run("convert_weight.py", "--repo nowhere --gen --disc", path).ok()
-    ours, theirs = torch.load(jobs.cwd / "000005.pt"), torch.load(path, weights_only=False)
+    convert("--repo", "nowhere", "--gen", "--disc", path)
+    ours, theirs = torch.load("000005.pt"), torch.load(path, weights_only=False)
     for name in ("g_ema", "g", "d"):
         torch.testing.assert_close(ours[name], dict(theirs[name]))
 
 
-def test_the_script_chooses_the_layout_by_kind_and_name(jobs):
-    jobs.run("convert_weight.py", FILES["gan"], "gan.pkl").ok()
-    before, after = (open_checkpoint(path)["state"] for path in (FILES["gan"], jobs.cwd / "gan.pkl"))
+def test_the_script_chooses_the_format_by_kind_and_name(convert):
+    convert(FILES["gan"], "gan.pkl")
+    before, after = (open_checkpoint(path)["state"] for path in (FILES["gan"], "gan.pkl"))
     torch.testing.assert_close(after["d"], dict(before["d"]))
-    torch.testing.assert_close(*(model.load(x).generate([3], None, 0.5) for x in (FILES["gan"], jobs.cwd / "gan.pkl")))
+    torch.testing.assert_close(*(model.load(x).generate([3], None, 0.5) for x in (FILES["gan"], "gan.pkl")))
 
-    assert "VQVAE(in_channel=3, channel=4" in jobs.run("convert_weight.py", FILES["vqvae"], "vqvae.pt").ok().text
+    assert "VQVAE(in_channel=3, channel=4" in convert(FILES["vqvae"], "vqvae.pt")
     image = torch.rand(1, 3, 16, 16)
-    torch.testing.assert_close(*(model.load(path)(image)[0] for path in (FILES["vqvae"], jobs.cwd / "vqvae.pt")))
-    jobs.run("convert_weight.py", FILES["vqvae"], "vqvae.pkl").refused("vqvae.pkl", ".pt")
-    jobs.run("convert_weight.py", FILES["magvit"], "magvit.pt").refused("magvit")
+    torch.testing.assert_close(*(model.load(path)(image)[0] for path in (FILES["vqvae"], "vqvae.pt")))
+    for kind, out, message in [
+        ("vqvae", "a.pkl", r"with \.pt"),
+        ("magvit", "a.pt", "magvit"),
+        ("gan", "gan.pkl", "exists"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            convert(FILES[kind], out)
 
 
 @pytest.mark.parametrize("zipped", [False, True])
-def test_a_vqvae_from_before_torchs_zips_is_said_to_need_the_old_block(tmp_path, zipped):
+def test_a_vqvae_from_before_torchs_zips_is_said_to_need_the_old_block(tmp_path, capsys, zipped):
     torch.save(export_vqvae(model.load(FILES["vqvae"])), tmp_path / "old.pt", _use_new_zipfile_serialization=zipped)
-    assert ["--old_relu" in note for note in read(tmp_path / "old.pt")["notes"]] == [True] * (not zipped)
-
-
-def test_that_notice_goes_once_the_flag_is_given(jobs):
-    torch.save(export_vqvae(model.load(FILES["vqvae"])), jobs.cwd / "old.pt", _use_new_zipfile_serialization=False)
-    for command in (
-        ["sample.py", "--ckpt old.pt --input demo o.png"],
-        ["train_vqvae.py", "demo", "--finetune old.pt --dry_run"],
-    ):
-        texts = [jobs.run(*command, "--size 8", flag).ok().text for flag in ([], "--old_relu")]
-        assert ["needs --old_relu" in text for text in texts] == [True, False]
+    for old_relu in (False, True):
+        open_model(str(tmp_path / "old.pt"), torch.device("cpu"), old_relu=old_relu)
+        assert ("needs --old_relu" in capsys.readouterr().out) == (not zipped and not old_relu)

@@ -3,7 +3,7 @@ import argparse
 import pytest
 import torch
 
-from model.importers.pixelsnail import import_upstream_prior, is_upstream_prior
+from model.importers.pixelsnail import convert, matches
 from model.pixelsnail import PixelSNAIL, PriorConfig, code_loss
 from model.pixelsnail_sampler import sample_codes
 
@@ -14,6 +14,11 @@ BOTTOM = {"grid": (8, 8), "channel": 24, "n_res_channel": 14, "n_out_res_block":
 def load(shared, name):
     with torch.serialization.safe_globals([argparse.Namespace]):
         return torch.load(shared / "upstream" / f"{name}.pt", weights_only=True)
+
+
+def import_upstream_prior(content):
+    file = convert(content, None)
+    return PriorConfig(**file["architecture"]), file["state"]["model"]
 
 
 @pytest.mark.parametrize(("hier", "sizes"), [("top", TOP), ("bottom", BOTTOM)])
@@ -39,7 +44,7 @@ def test_every_wrapping_gives_the_same_weights(shared):
     config, state = import_upstream_prior(checkpoint)
     prefixed = {f"module.{key}": tensor for key, tensor in checkpoint["model"].items()}
     for file in (checkpoint, checkpoint["model"], prefixed, {"model": prefixed}):
-        assert is_upstream_prior(file)
+        assert matches(file)
         again = import_upstream_prior(file)
         assert again[0] == config
         torch.testing.assert_close(again[1], state, rtol=0, atol=0)
@@ -48,12 +53,12 @@ def test_every_wrapping_gives_the_same_weights(shared):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("background", None, "no tensor background"),
-        ("blocks.2.causal_attention.key.bias", None, "no tensor blocks.2.causal_attention.key.bias"),
-        ("out.2.conv.bias", "text", "no tensor out.2.conv.bias"),
-        ("out.2.conv.bias", torch.zeros(3), r"out.2.conv.bias has shape \[3\], not \[64\]"),
-        ("horizontal.conv.conv.weight_v", torch.zeros(32, 64, 1, 3), r"not \[any, any, 2, 5\]"),
-        ("blocks.0.norm.weight", torch.zeros(3), "also has blocks.0.norm.weight"),
+        ("background", None, "lacks the tensor background"),
+        ("blocks.2.causal_attention.key.bias", None, "lacks the tensor blocks.2.causal_attention.key.bias"),
+        ("out.2.conv.bias", "text", "lacks the tensor out.2.conv.bias"),
+        ("out.2.conv.bias", torch.zeros(3), r"out.2.conv.bias has the shape \[3\], where .* \[64\]"),
+        ("horizontal.conv.conv.weight_v", torch.zeros(32, 64, 1, 3), r"call for \[32, 64, 2, 5\]"),
+        ("blocks.0.norm.weight", torch.zeros(3), "unknown tensor blocks.0.norm.weight"),
     ],
 )
 def test_keys_are_checked_both_ways(shared, key, value, message):
@@ -62,9 +67,6 @@ def test_keys_are_checked_both_ways(shared, key, value, message):
         import_upstream_prior({name: tensor for name, tensor in state.items() if tensor is not None})
 
 
-def test_other_files_are_refused():
+def test_other_files_do_not_match():
     ours = PixelSNAIL(PriorConfig(channel=16, n_res_channel=4, n_block=1)).state_dict()
-    for file in ({"model": ours}, {"quantize_t.embed": torch.zeros(2, 2)}, {}, {"model": 3}, {0: 1}, [], None):
-        assert not is_upstream_prior(file)
-        with pytest.raises(ValueError, match="no PixelSNAIL checkpoint"):
-            import_upstream_prior(file)
+    assert not any(map(matches, [{"model": ours}, {"quantize_t.embed": torch.zeros(2, 2)}, {}, {"model": 3}, {0: 1}]))

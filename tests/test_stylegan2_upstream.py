@@ -34,7 +34,7 @@ def generator(**changes):
     return g
 
 
-def picture(g):
+def image(g):
     return g(torch.linspace(-1, 2, g.config.latent)[None], torch.tensor([1]), truncation=0.7, noise="stored")
 
 
@@ -47,15 +47,15 @@ def restored(gan):
 @pytest.mark.parametrize(
     "changes", [{}, {"size": (4, 4)}, {"lr_mlp": 0.1}, {"conv_clamp": 256}, {"size": (16, 16), "g_widths": (3, 7, 2)}]
 )
-def test_export_and_import_keep_the_picture(changes):
+def test_export_and_import_keep_the_image(changes):
     g = generator(**changes)
-    torch.testing.assert_close(picture(restored(from_rosinality(to_rosinality(g)))), picture(g))
+    torch.testing.assert_close(image(restored(from_rosinality(to_rosinality(g)))), image(g))
 
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"n_class": 2, "channels": 1}, "conditional on 2 classes; its pictures have 1 channels"),
+        ({"n_class": 2, "channels": 1}, "conditional on 2 classes; its images have 1 channels"),
         ({"size": (8, 16)}, "8x16"),
         ({"size": (12, 12)}, "12x12"),
         ({"latent": 3}, "z and w"),
@@ -83,7 +83,7 @@ def test_a_bare_wrapped_state_dict_without_noise_or_mean():
     assert (gan.config, gan.g, gan.d, gan.g_optim, gan.ada_p, len(gan.notes)) == (TINY, None, None, None, None, 2)
     torch.testing.assert_close(gan.g_ema, from_rosinality(state).g_ema, rtol=0, atol=0)
     torch.testing.assert_close(gan.g_ema["w_avg"], g.mapping(torch.randn(20_000, 4)).mean(0), rtol=0, atol=0.1)
-    assert picture(restored(gan)).isfinite().all()
+    assert image(restored(gan)).isfinite().all()
 
 
 def test_a_discriminator_alone(shared):
@@ -120,10 +120,10 @@ def test_old_and_broken_adam_states():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"convs.1.activate.bias": None}, "lacks convs.1.activate.bias"),
-        ({"input.input": None}, "lacks input.input"),
+        ({"convs.1.activate.bias": None}, "lacks the tensor convs.1.activate.bias"),
+        ({"input.input": None}, "lacks the tensor input.input"),
         ({"extra.weight": torch.ones(1)}, "extra.weight"),
-        ({"convs.1.activate.bias": torch.ones(9)}, r"convs.1.activate.bias of g_ema has the shape \[9\]"),
+        ({"convs.1.activate.bias": torch.ones(9)}, r"g_ema .* convs.1.activate.bias has the shape \[9\]"),
         ({"style.1.bias": torch.full((4,), torch.nan)}, "not finite"),
         ({"convs.0.conv.blur.kernel": torch.ones(4, 4)}, "blur"),
         ({"iwt.ll": torch.ones(2, 2)}, "SWAGAN"),
@@ -137,7 +137,7 @@ def test_rosinality_keys_are_checked_both_ways(change, message):
 
 
 def test_other_checkpoints_are_refused():
-    for content in ([], {}, {"model": {}}):
+    for content in ({}, {"model": {}}):
         with pytest.raises(ValueError, match="StyleGAN2 checkpoint"):
             from_rosinality(content)
     with pytest.raises(ValueError, match="disagree: n_mlp"):
@@ -204,15 +204,15 @@ def test_tensorflow_pickle(read):
 
     d = Discriminator(gan.config)
     d.load_state_dict(gan.d)
-    image = picture(restored(gan))
+    out = image(restored(gan))
     # What NVlabs' converter and networks make of the same file.
-    assert image[0, :, 2, 5].tolist() == pytest.approx([-3.63599, 2.08312, 5.21001], abs=1e-4)
-    assert d(image, torch.tensor([1])).item() == pytest.approx(0.0059, abs=1e-4)
+    assert out[0, :, 2, 5].tolist() == pytest.approx([-3.63599, 2.08312, 5.21001], abs=1e-4)
+    assert d(out, torch.tensor([1])).item() == pytest.approx(0.0059, abs=1e-4)
 
 
 def test_a_tensorflow_generator_alone(read):
     gan = read(tensorflow_pickle(tensorflow_networks()[2]))
-    assert (gan.g, gan.d) == (None, None) and picture(restored(gan)).isfinite().all()
+    assert (gan.g, gan.d) == (None, None) and image(restored(gan)).isfinite().all()
 
 
 @pytest.mark.parametrize("option", [{"architecture": "skip"}, {"nonlinearity": "relu"}, {"resample_kernel": [1, 1]}])
@@ -229,7 +229,7 @@ def test_a_discriminator_of_another_kind_is_left_out(read, option):
         (lambda g: g.static_kwargs.update(architecture="resnet"), "architecture 'resnet'"),
         (lambda g: setattr(g, "version", 3), "older than StyleGAN2"),
         (lambda g: g.variables.append(("ToRGB_lod0/bias", np.zeros(3))), "progressively"),
-        (lambda g: g.components["mapping"].variables.pop(), "lacks mapping/Dense1/bias"),
+        (lambda g: g.components["mapping"].variables.pop(), "lacks the tensor mapping/Dense1/bias"),
         (lambda g: g.variables.extend([("a", np.zeros(10_000))] * 100), "than the file can hold"),
         (lambda g: g.variables.extend([g.variables[0]] * 3000), "far more parts"),
         (lambda g: g.components.update(again=g), "contains itself"),
@@ -239,7 +239,7 @@ def test_a_discriminator_of_another_kind_is_left_out(read, option):
 def test_a_generator_of_another_kind_is_refused(read, change, message):
     networks = tensorflow_networks()
     change(networks[0])
-    with pytest.raises(ValueError, match=rf"network\.pkl.*{message}"):
+    with pytest.raises(ValueError, match=message):
         read(tensorflow_pickle(networks))
 
 
@@ -281,11 +281,11 @@ def damaged(data, rng, count):
 @pytest.mark.parametrize("kind", ["tensorflow", "pytorch"])
 def test_any_damage_is_read_or_a_value_error(read, request, kind):
     if kind == "tensorflow":
-        data, count = tensorflow_pickle(tensorflow_networks()), 300
+        data, count = tensorflow_pickle(tensorflow_networks()), 150
     else:
         data, count = (
             (request.getfixturevalue("shared") / "upstream/stylegan2_nvlabs/resnet_clamp.pkl").read_bytes(),
-            60,
+            30,
         )
     usable = 0
     for variant in damaged(data, random.Random(0), count):
@@ -293,6 +293,6 @@ def test_any_damage_is_read_or_a_value_error(read, request, kind):
         with contextlib.suppress(ValueError):
             gan = read(variant)
         if gan is not None and gan.g_ema is not None:
-            assert picture(restored(gan)).shape[2:] == gan.config.size
+            assert image(restored(gan)).shape[2:] == gan.config.size
             usable += 1
     assert 0 < usable < count

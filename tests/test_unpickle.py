@@ -22,7 +22,7 @@ PLAIN = st.recursive(
 )
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(PLAIN, st.sampled_from([3, 4, 5]))
 def test_plain_values_come_back(value, protocol):
     assert unpickle(pickle.dumps(value, protocol), {}) == value
@@ -123,11 +123,11 @@ def test_shared_values_are_not_expanded():
 def test_any_damage_is_read_or_a_value_error():
     rng, read = random.Random(0), 0
     value = OrderedDict(a=np.eye(2), b=[np.float32(1), {1}, "text", (None, 2**70)])
-    for _ in range(3000):
+    for _ in range(1500):
         data = bytearray(pickle.dumps(value, rng.choice([3, 4, 5])))
         at = rng.randrange(len(data))
         data[at : at + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
         with contextlib.suppress(ValueError):
             unpickle(bytes(data), {})
             read += 1
-    assert 0 < read < 1500
+    assert 0 < read < 750

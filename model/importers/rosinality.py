@@ -1,97 +1,125 @@
-"""To and from the checkpoints of rosinality/stylegan2-pytorch."""
+"""Imports and exports the checkpoints of rosinality/stylegan2-pytorch."""
 
-import re
 import warnings
 from argparse import Namespace
-from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..augment import AdaptiveP
 from ..ops.styled import blur_kernel
 from ..stylegan2 import Discriminator, Generator
 from ..stylegan2_config import GANConfig, level_widths
 from . import stylegan2_keys as keys
-from .stylegan2 import Foreign, ImportedGAN, assemble, fitted, is_our_blur, probability, skeleton
+from .stylegan2 import ImportedGAN, ada_probability, assemble, drop_blurs, skeleton
+from .weights import Weights, checked, count, unwrapped
 
-_LR_MLP = 0.01
-_MBSTD = 4
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_LR_MLP, _MBSTD = 0.01, 4
+_BARE = {"g_ema": "input.input", "d": "final_conv.0.weight"}  # a key of each bare state dict
+
+# Training flags that mean the same here. `ada_every` is not one of them: upstream ignores it.
+_FLAGS = (
+    *("iter", "batch", "n_sample", "lr", "r1", "path_regularize", "path_batch_shrink"),
+    *("d_reg_every", "g_reg_every", "mixing", "augment", "augment_p", "ada_target", "ada_length"),
+)
 
 
-def is_rosinality(checkpoint: Any) -> bool:
-    signs = ("g_ema", "g", "d", "input.input", "final_conv.0.weight")
-    return isinstance(checkpoint, Mapping) and any(
-        _WRAPPERS.sub("", str(key)) in signs for key in checkpoint
-    )
+def matches(content: dict[str, Any]) -> bool:
+    return not unwrapped(content).keys().isdisjoint(["g_ema", "g", "d", *_BARE.values()])
 
 
-def from_rosinality(checkpoint: Any) -> ImportedGAN:
-    """Reads a loaded checkpoint with any of its parts, or a bare state dict (a generator's counts as `g_ema`).
+def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A file with all three networks and both optimisers can be resumed."""
+    gan = from_rosinality(content)
+    file = gan.as_checkpoint()
+    if len(file["state"]) == 5:
+        flags = {x: gan.args[x] for x in _FLAGS if isinstance(gan.args.get(x), int | float)}
+        step = int(path.stem) if path.stem.isdecimal() else 0  # only the file's name has it
+        file |= {"step": step, "images": step * flags.get("batch", 16), "flags": flags}
+        file["state"]["ada"] = AdaptiveP(min(gan.ada_p or 0, 1)).state_dict()
+        if "batch" in flags:
+            file["on_resume"] = (
+                f"{path}: its --batch {flags['batch']} was for each GPU. Here it is global."
+            )
+    return file
 
-    Load the file with `weights_only=True` and `argparse.Namespace` allowed. It holds no step: that is its name.
-    """
-    if not isinstance(checkpoint, Mapping):
-        raise ValueError(f"it holds a {type(checkpoint).__name__}, not a StyleGAN2 checkpoint")
-    states = {
-        part: checkpoint[part] for part in ("g_ema", "g", "d") if checkpoint.get(part) is not None
-    }
-    for part, sign in (("g_ema", "input.input"), ("d", "final_conv.0.weight")):
-        if not states and any(_WRAPPERS.sub("", str(key)) == sign for key in checkpoint):
-            states, checkpoint = {part: checkpoint}, {}
+
+def from_rosinality(content: dict[str, Any]) -> ImportedGAN:
+    """Read a checkpoint with any of its parts, or a bare state dict."""
+    states = {part: content[part] for part in ("g_ema", "g", "d") if content.get(part) is not None}
+    states = states or {part: content for part, key in _BARE.items() if key in unwrapped(content)}
     if not states:
-        raise ValueError(
-            "it has no g, d or g_ema and is not the state dict of one, so it is no StyleGAN2 checkpoint"
-        )
+        raise ValueError("it has no g, d or g_ema, so it is not a StyleGAN2 checkpoint")
 
-    args = checkpoint.get("args")
-    args = dict(
-        vars(args) if isinstance(args, Namespace) else args if isinstance(args, Mapping) else {}
-    )
-    networks = {part: _network(part, state) for part, state in states.items()}
-    if isinstance(mean := checkpoint.get("latent_avg"), Tensor) and "g_ema" in networks:
-        networks["g_ema"].table["w_avg"] = "latent_avg"
-        networks["g_ema"].tensors["latent_avg"] = (
-            mean[0] if mean.ndim == 2 else mean
-        )  # some repeat it per layer
+    networks = {part: _weights(part, state) for part, state in states.items()}
+    if isinstance(mean := content.get("latent_avg"), Tensor) and "g_ema" in networks:
+        networks["g_ema"].tensors["w_avg"] = mean[0] if mean.ndim == 2 else mean  # one per layer
+    args = content.get("args")
+    args = unwrapped(vars(args) if isinstance(args, Namespace) else args)
 
-    gan = assemble(networks, args.get("channel_multiplier"))
+    gan = assemble({part: (x, {}) for part, x in networks.items()}, args.get("channel_multiplier"))
     gan.args, gan.mbstd = args, _MBSTD if "d" in networks else None
-    if checkpoint.get("ada_aug_p") is not None:
-        gan.ada_p = probability(checkpoint["ada_aug_p"])
-    for part in ("g", "d"):
-        if part in networks and (adam := checkpoint.get(f"{part}_optim")) is not None:
+    if content.get("ada_aug_p") is not None:
+        gan.ada_p = ada_probability(content["ada_aug_p"])
+    for part, name in (("g", "g_optim"), ("d", "d_optim")):
+        if part in networks and content.get(name) is not None:
             try:
-                setattr(
-                    gan,
-                    f"{part}_optim",
-                    _renumbered(adam, networks[part], skeleton(part, gan.config)),
-                )
+                setattr(gan, name, _adam(content[name], networks[part], skeleton(part, gan.config)))
             except (ValueError, TypeError, LookupError, AttributeError) as error:
-                gan.notes.append(
-                    f"{part}_optim was left out, as it is no Adam state of {part}: {error}"
-                )
+                gan.notes.append(f"{name} was left out, as it is no Adam state of {part}: {error}")
     return gan
 
 
-def to_rosinality(generator: Generator) -> dict[str, Any]:
-    """A checkpoint with `g_ema` and `latent_avg`, as the tools built on rosinality's generator load it.
+def _weights(part: str, state: Any) -> Weights:
+    tensors = unwrapped(state)
+    if not (tensors and all(isinstance(value, Tensor) for value in tensors.values())):
+        raise ValueError(f"{part} is not a state dict")
+    if "iwt.ll" in tensors or "dwt.ll" in tensors:
+        raise ValueError("it is a SWAGAN (--arch swagan), which is not supported")
+    if not drop_blurs(tensors, ".kernel"):
+        raise ValueError(f"{part} has another blur than [1, 3, 3, 1], which is not supported")
+    if part == "d":
+        n_level = keys.count_levels(tensors, r"convs\.(\d+)")
+        return Weights(tensors, keys.rosinality_discriminator(n_level))
+    n_level = keys.count_levels(tensors, r"to_rgbs\.(\d+)", uncounted=1)
+    n_mlp = max(1, count(tensors, r"style\.(\d+)"))
+    return Weights(tensors, keys.rosinality_generator(n_level, n_mlp))
 
-    Raises ValueError if that generator cannot compute the same images, and warns if its table of widths must be
-    edited first.
+
+def _adam(adam: dict[str, Any], weights: Weights, ours: torch.nn.Module) -> dict[str, Any]:
+    """Adam's state, renumbered in the order of our parameters."""
+    parameters = {weights.names[key]: parameter for key, parameter in ours.named_parameters()}
+    (group,) = adam["param_groups"]
+    # Upstream's order is that of its state dict. Old files number the parameters by address.
+    order = [key for key in weights.tensors if key in parameters]
+    numbers, state = dict(zip(order, group["params"], strict=True)), {}
+    for index, (key, parameter) in enumerate(parameters.items()):
+        if (theirs := adam["state"].get(numbers[key])) is not None:
+            state[index] = {"step": torch.tensor(float(theirs["step"]))} | {
+                name: checked(f"{name} of {key}", theirs[name], parameter.shape)
+                for name in ("exp_avg", "exp_avg_sq")
+            }
+    return {"state": state, "param_groups": [{**group, "params": list(range(len(parameters)))}]}
+
+
+def to_rosinality(generator: Generator) -> dict[str, Any]:
+    """A checkpoint with `g_ema` and `latent_avg`, for tools built on rosinality's generator.
+
+    Raises ValueError if that generator cannot compute the same images. Warns if its table of
+    widths must be edited first.
     """
     config = generator.config
-    _check_layout(config)
-    ours = {
-        key: tensor.detach().to("cpu", torch.float32, copy=True)
-        for key, tensor in generator.state_dict().items()
-    }
-    if config.conv_clamp is not None:
-        _check_clamp_is_idle(config, ours)
+    ours = {key: x.to("cpu", torch.float32, copy=True) for key, x in generator.state_dict().items()}
+    _check_expressible(config, ours)
     widths = level_widths(config, config.g_widths)
-    if not any(widths == _stock_widths(config.n_level, multiplier) for multiplier in range(1, 33)):
+    stock = [
+        tuple(512 if level < 4 else 4096 * multiplier >> level for level in range(config.n_level))
+        for multiplier in range(1, 33)
+    ]
+    if widths not in stock:
         table = {4 << level: width for level, width in enumerate(widths)}
         warnings.warn(
             f"rosinality's Generator fixes its widths; set its `channels` to {table} to load this",
@@ -115,101 +143,52 @@ def to_rosinality(generator: Generator) -> dict[str, Any]:
 
 
 def discriminator_to_rosinality(d: Discriminator) -> dict[str, Tensor]:
-    """The checkpoint's `d`, for a GAN whose generator fits."""
+    """The checkpoint's `d`, for a GAN whose generator can be exported."""
     config, ours = d.config, d.state_dict()
     if config.d_arch != "resnet":
-        raise ValueError(
-            "this discriminator does not fit rosinality's layout: it has no skip connections"
-        )
+        raise ValueError("rosinality's discriminator has skip connections, and this one has none")
     if config.conv_clamp is not None:
         warnings.warn(
             f"rosinality's Discriminator lacks this one's clamp of {config.conv_clamp:g}",
             stacklevel=2,
         )
-    state = {
-        theirs: ours[key].contiguous()
-        for key, theirs in keys.rosinality_discriminator(config.n_level).items()
-    }
-    blurs = (
-        f"convs.{block}.{branch}.0.kernel"
+    names = keys.rosinality_discriminator(config.n_level)
+    return {names[key]: tensor.contiguous() for key, tensor in ours.items()} | {
+        f"convs.{block}.{branch}.0.kernel": blur_kernel()
         for block in range(1, config.n_level)
         for branch in ("conv2", "skip")
-    )
-    return state | {key: blur_kernel() for key in blurs}
+    }
 
 
-def _network(part: str, state: Any) -> Foreign:
-    if not isinstance(state, Mapping) or not all(
-        isinstance(value, Tensor) for value in state.values()
-    ):
-        raise ValueError(f"{part} is not a state dict")
-    tensors = {_WRAPPERS.sub("", str(key)): tensor for key, tensor in state.items()}
-    if "iwt.ll" in tensors or "dwt.ll" in tensors:
-        raise ValueError("it is a SWAGAN (--arch swagan), which is not supported")
-    for key in [key for key in tensors if key.endswith(".kernel")]:
-        if not is_our_blur(tensors.pop(key)):
-            raise ValueError(
-                f"{key} of {part} is not the [1, 3, 3, 1] blur, the only one supported"
-            )
-    if part == "d":
-        return Foreign(
-            tensors, keys.rosinality_discriminator(keys.count_levels(tensors, r"convs\.(\d+)"))
-        )
-    n_level = keys.count_levels(tensors, r"to_rgbs\.(\d+)", uncounted=1)
-    return Foreign(
-        tensors, keys.rosinality_generator(n_level, max(1, keys.count(tensors, r"style\.(\d+)")))
-    )
-
-
-def _renumbered(adam: Mapping[str, Any], network: Foreign, ours: torch.nn.Module) -> dict[str, Any]:
-    parameters = {network.table[key]: parameter for key, parameter in ours.named_parameters()}
-    (group,) = adam["param_groups"]
-    # Their order is that of their state dict. Their numbers are places in it, or in old files addresses.
-    numbers = dict(
-        zip((key for key in network.tensors if key in parameters), group["params"], strict=True)
-    )
-    state = {}
-    for index, (key, parameter) in enumerate(parameters.items()):
-        if (theirs := adam["state"].get(numbers[key])) is not None:
-            state[index] = {"step": torch.tensor(float(theirs["step"]))} | {
-                name: fitted(f"{name} of {key}", theirs[name], parameter.shape)
-                for name in ("exp_avg", "exp_avg_sq")
-            }
-    return {"state": state, "param_groups": [{**group, "params": list(range(len(parameters)))}]}
-
-
-def _stock_widths(n_level: int, multiplier: int) -> tuple[int, ...]:
-    return tuple(512 if level < 4 else 4096 * multiplier >> level for level in range(n_level))
-
-
-def _check_layout(config: GANConfig) -> None:
-    height, width = config.size
+def _check_expressible(config: GANConfig, state: dict[str, Tensor]) -> None:
+    (height, width), z_dim, w_dim = config.size, config.latent, config.w_dim
+    square = height == width == 2 << config.n_level
     misfits = {
         f"it is conditional on {config.n_class} classes": config.n_class > 0,
         f"its images have {config.channels} channels, not 3": config.channels != 3,
-        f"its size, {height}x{width}, is not a square power of two": not height
-        == width
-        == 2 << config.n_level,
-        f"its z and w differ in width ({config.latent} and {config.w_dim})": config.latent
-        != config.w_dim,
+        f"its size, {height}x{width}, is not a square power of two": not square,
+        f"its z and w differ in width ({z_dim} and {w_dim})": z_dim != w_dim,
     }
     if reasons := [reason for reason, applies in misfits.items() if applies]:
-        raise ValueError(f"this generator does not fit rosinality's layout: {'; '.join(reasons)}")
+        raise ValueError(f"this generator does not fit rosinality's format: {'; '.join(reasons)}")
+
+    # Many generators never reach their clamp, and then compute the same images without it.
+    if config.conv_clamp is not None:
+        unclamped = _probe(replace(config, conv_clamp=None), state)
+        grey_levels = 127.5 * (_probe(config, state) - unclamped).abs().max().item()
+        if not grey_levels <= 1:
+            raise ValueError(
+                "this generator does not fit rosinality's format, which has no clamp: without "
+                f"its conv_clamp of {config.conv_clamp:g}, images change by up to "
+                f"{grey_levels:.0f} grey levels"
+            )
 
 
 @torch.no_grad()
-def _check_clamp_is_idle(config: GANConfig, state: dict[str, Tensor]) -> None:
-    """Theirs has no clamp. Many generators never reach their own, so try some latents with it and without."""
+def _probe(config: GANConfig, state: dict[str, Tensor]) -> Tensor:
+    """The images of four fixed latents."""
     z = torch.randn(4, config.latent, generator=torch.Generator().manual_seed(0))
-    images = []
-    for variant in (config, replace(config, conv_clamp=None)):
-        with torch.random.fork_rng(devices=[]):
-            generator = Generator(variant)
-        generator.load_state_dict(state)
-        images.append(torch.cat([generator(one, noise="stored") for one in z.split(1)]))
-    grey_levels = 127.5 * (images[0] - images[1]).abs().max().item()
-    if not grey_levels <= 1:
-        raise ValueError(
-            f"this generator does not fit rosinality's layout, which has no clamp: without its conv_clamp of "
-            f"{config.conv_clamp:g}, images change by up to {grey_levels:.0f} grey levels"
-        )
+    with torch.random.fork_rng(devices=[]):
+        generator = Generator(config)
+    generator.load_state_dict(state)
+    return torch.cat([generator(one, noise="stored") for one in z.split(1)])

@@ -1,34 +1,24 @@
-"""Reads the data in a pickle without running it.
+"""Reads the data in a pickle without running any of it.
 
-Nothing is imported: a global that the pickle names is looked up in a table of stand-ins, or refused. The opcodes are
-interpreted here because `pickle.Unpickler`, however restricted, allocates what a length field asks for, hashes keys of
-any depth, and sets attributes on whatever the table returns.
+Nothing is imported: a global that the pickle names is looked up in a table of stand-ins, or
+refused. A restricted `pickle.Unpickler` would not be enough. It allocates whatever a length field
+asks for, hashes keys of any depth, and sets attributes on whatever the table returns.
 """
 
 import io
 import math
 import pickletools
-import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-# A StyleGAN2 snapshot takes some tens of thousands of steps. A step allocates little beyond the bytes that it reads.
-_MAX_STEPS = 1_000_000
+_MAX_STEPS = 1_000_000  # opcodes; a StyleGAN2 snapshot has tens of thousands
 _MAX_DEPTH = 64
 
 _LITERALS = {
-    *(
-        "BININT",
-        "BININT1",
-        "BININT2",
-        "LONG1",
-        "BINFLOAT",
-        "SHORT_BINUNICODE",
-        "BINUNICODE",
-        "BINUNICODE8",
-    ),
+    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"),
+    *("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
     *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8", "SHORT_BINSTRING"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -36,13 +26,15 @@ _NUMBER_TYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4
 
 
 def unpickle(data: bytes | io.BytesIO, stand_ins: Mapping[str, Any]) -> Any:
-    """The value of a binary pickle; a stream is left just after it. Every failure is a ValueError.
+    """The value of a binary pickle. A stream is left just after it. Any failure is a ValueError.
 
-    `stand_ins` maps "module.name" to what takes that global's place. The pickle may call it with any arguments, many
-    times over, so it should only note them. If it returns a dict, that receives the object's items and state.
+    `stand_ins` maps "module.name" to what replaces that global. The pickle may call a stand-in
+    many times with any arguments, so it should only record them. If it returns a dict, that dict
+    receives the object's items and state.
 
-    Without being listed, NumPy's number arrays become views of the pickled bytes (copy them before writing), its
-    scalars Python numbers, ordered dicts plain ones, and sets lists. Values may be shared, so bound any walk over them.
+    NumPy's numeric arrays become read-only views of the pickled bytes, its scalars become Python
+    numbers, ordered dicts become dicts, and sets become lists. Values may be shared, so put a
+    bound on any walk over them.
     """
     stream = data if isinstance(data, io.BytesIO) else io.BytesIO(data)
     if stream.read(1) != b"\x80":
@@ -63,7 +55,7 @@ def unpickle(data: bytes | io.BytesIO, stand_ins: Mapping[str, Any]) -> Any:
 
 
 class _Refused(Exception):
-    """The pickle may be sound, but asks for something that is not allowed."""
+    """The pickle may be undamaged, but asks for something that is not allowed."""
 
 
 class _Unfinished:
@@ -88,9 +80,7 @@ class _Machine:
         match opcode:
             case _ if opcode in _LITERALS:
                 stack.append(argument)
-            case (
-                "BINSTRING"
-            ):  # Python 2 has one type for text and bytes; what is long is taken for bytes
+            case "BINSTRING":  # Python 2's text and bytes are one type; a long one is bytes
                 stack.append(argument.encode("latin-1"))
             case _ if opcode in _CONSTANTS:
                 stack.append(_CONSTANTS[opcode])
@@ -131,9 +121,7 @@ class _Machine:
             case "PROTO" | "FRAME" | "STOP" | "BINPERSID":  # a persistent id stands for itself
                 pass
             case _:
-                raise _Refused(
-                    f"the pickle is damaged, or uses the opcode {opcode}, which plain data does not need"
-                )
+                raise _Refused(f"the pickle is damaged, or uses the unsupported opcode {opcode}")
 
     def _spend(self, steps: int) -> None:
         self.steps += steps
@@ -167,40 +155,27 @@ class _Machine:
 
 
 def _checked_key(key: Any) -> Any:
-    # Other keys can be made to collide, or to take for ever to hash.
-    if (
-        key is None
-        or (isinstance(key, str | bytes) and len(key) <= 1000)
-        or (isinstance(key, int) and abs(key) < 2**32)
-    ):
-        return key
-    raise _Refused(
-        f"the pickle has a dict key ({type(key).__name__}) that is not a short string or a small integer"
-    )
+    """Other keys can be made to collide, or to take very long to hash."""
+    short = isinstance(key, str | bytes) and len(key) <= 1000
+    if not (key is None or short or (isinstance(key, int) and abs(key) < 2**32)):
+        raise _Refused("the pickle has a dict key that is not a short string or a small integer")
+    return key
 
 
 def _check_depth(value: Any) -> None:
     level = [value]
     for _ in range(_MAX_DEPTH + 1):
-        containers = {
-            id(item): item for item in level if isinstance(item, dict | list | tuple)
-        }.values()
-        if not containers:
+        unique = {id(x): x for x in level if isinstance(x, dict | list | tuple)}.values()
+        if not unique:
             return
-        level = [
-            child
-            for item in containers
-            for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        level = [child for x in unique for child in (x.values() if isinstance(x, dict) else x)]
     raise ValueError(f"the pickle nests more than {_MAX_DEPTH} deep, or contains itself")
 
 
 def _dtype(code: str, *_: Any) -> _Unfinished:
-    if not isinstance(code, str):
-        raise TypeError("a dtype is named by a string")
-    if code not in _NUMBER_TYPES:
+    if not isinstance(code, str) or code not in _NUMBER_TYPES:
         raise _Refused(
-            f"the pickle holds a NumPy array of {reprlib.repr(code)}; only numbers are allowed"
+            "the pickle holds a NumPy array of objects or text; only numbers are allowed"
         )
     return _Unfinished(lambda state: np.dtype(code).newbyteorder(">" if state[1] == ">" else "="))
 
@@ -221,9 +196,8 @@ def _array(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: str) -> 
 
 def _array_from_state(state: tuple[Any, ...]) -> np.ndarray:
     _, shape, dtype, fortran, data = state
-    data = (
-        data.encode("latin-1") if isinstance(data, str) and len(data) < 256 else data
-    )  # from Python 2
+    if isinstance(data, str) and len(data) < 256:  # short bytes from Python 2
+        data = data.encode("latin-1")
     return _array(data, dtype, shape, "F" if fortran else "C")
 
 

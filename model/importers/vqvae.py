@@ -1,16 +1,28 @@
-"""To and from the bare state dicts that rosinality/vq-vae-2-pytorch saves."""
+"""Imports and exports the VQ-VAE state dicts of rosinality/vq-vae-2-pytorch."""
 
-import re
+import zipfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..vqvae import VQVAE, VQVAEConfig
+from .weights import Weights, count, imported, unwrapped
 
 
-def is_upstream_vqvae(file: Any) -> bool:
-    return isinstance(file, dict) and any(str(key).endswith("quantize_t.embed") for key in file)
+def matches(content: dict[str, Any]) -> bool:
+    return "quantize_t.embed" in unwrapped(content)
+
+
+def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    config, state = import_vqvae(content)
+    note = (
+        "it is in torch's format from before July 2020, and upstream changed its residual block "
+        "in January 2021. So it most likely needs --old_relu."
+    )
+    notes = [] if zipfile.is_zipfile(path) else [note]
+    return imported("vqvae", config, {"model": state}, notes=notes)
 
 
 def _names(n_res_block: int) -> dict[str, str]:
@@ -27,73 +39,57 @@ def _names(n_res_block: int) -> dict[str, str]:
         ("top_decoder", "dec_t", 1, {"conv": 0, "up.0": after}),
         ("decoder", "dec", 1, {"conv": 0, "up.0": after, "up.1": after + 2}),
     ]:
+        layers |= {f"{ours}.{name}": f"{theirs}.blocks.{n}" for name, n in numbers.items()}
         layers |= {
-            f"{ours}.{name}": f"{theirs}.blocks.{number}" for name, number in numbers.items()
+            f"{ours}.blocks.{block}.{name}": f"{theirs}.blocks.{first_block + block}.conv.{n}"
+            for block in range(n_res_block)
+            for name, n in (("narrow", 1), ("widen", 3))
         }
-        for block in range(n_res_block):
-            layers[f"{ours}.blocks.{block}.narrow"] = (
-                f"{theirs}.blocks.{first_block + block}.conv.1"
-            )
-            layers[f"{ours}.blocks.{block}.widen"] = f"{theirs}.blocks.{first_block + block}.conv.3"
-    names = {
+    buffers = {"codebook": "embed", "counts": "cluster_size", "sums": "embed_avg"}
+    return {
         f"{ours}.{kind}": f"{theirs}.{kind}"
         for ours, theirs in layers.items()
         for kind in ("weight", "bias")
+    } | {
+        f"{level}_quantizer.{ours}": f"quantize_{level[0]}.{theirs}"
+        for level in ("top", "bottom")
+        for ours, theirs in buffers.items()
     }
-    for level in ("top", "bottom"):
-        for ours, theirs in [
-            ("codebook", "embed"),
-            ("counts", "cluster_size"),
-            ("sums", "embed_avg"),
-        ]:
-            names[f"{level}_quantizer.{ours}"] = f"quantize_{level[0]}.{theirs}"
-    return names
 
 
-def import_vqvae(file: dict[str, Tensor]) -> tuple[VQVAEConfig, dict[str, Tensor]]:
-    file = {str(key).removeprefix("module."): value for key, value in file.items()}
-    blocks = [key for key in file if re.fullmatch(r"enc_b\.blocks\.\d+\.conv\.1\.weight", key)]
-    names = _names(len(blocks))
-    if odd := sorted(set(names.values()) ^ set(file)):
-        fault = "has the unknown" if odd[0] in file else "lacks the"
-        raise ValueError(f"it {fault} tensor {odd[0]}, so it is not upstream's unchanged VQ-VAE")
+def _transposed(state: dict[str, Any]) -> dict[str, Any]:
+    """Upstream's codebooks have a column for each code, and ours a row."""
+    return {
+        key: value.t().contiguous() if ".embed" in key and isinstance(value, Tensor) else value
+        for key, value in state.items()
+    }
 
-    state = {
-        ours: file[key].t() if "embed" in key else file[key] for ours, key in names.items()
-    }  # a code a column
-    n_embed, embed_dim = state["top_quantizer.codebook"].shape
+
+def import_vqvae(content: dict[str, Any]) -> tuple[VQVAEConfig, dict[str, Tensor]]:
+    tensors = _transposed(unwrapped(content))
+    n_res_block = count(tensors, r"enc_b\.blocks\.(\d+)\.conv\.1\.weight")
+    weights = Weights(tensors, _names(n_res_block))
+    n_embed, embed_dim = weights.shape("top_quantizer.codebook", 2)
+    narrow = "bottom_encoder.blocks.0.narrow.weight"
     config = VQVAEConfig(
-        channels=state["bottom_encoder.down.0.weight"].shape[1],
-        channel=len(state["bottom_encoder.conv.weight"]),
-        n_res_block=len(blocks),
-        n_res_channel=len(file[blocks[0]]) if blocks else VQVAEConfig.n_res_channel,
+        channels=weights.shape("bottom_encoder.down.0.weight", 4)[1],
+        channel=weights.shape("bottom_encoder.conv.weight", 4)[0],
+        n_res_block=n_res_block,
+        n_res_channel=weights.shape(narrow, 4)[0] if n_res_block else VQVAEConfig.n_res_channel,
         embed_dim=embed_dim,
         n_embed=n_embed,
     )
     with torch.device("meta"):
-        expected = VQVAE(config).state_dict()
-    for key, tensor in expected.items():
-        if tensor.shape != state[key].shape:
-            raise ValueError(
-                f"{names[key]} has the shape {list(file[names[key]].shape)}, which does not fit the rest"
-            )
-    return config, state
+        network = VQVAE(config)
+    return config, weights.state_for(network)
 
 
 def export_vqvae(network: VQVAE) -> dict[str, Tensor]:
-    """The state dict of upstream's class, or a ValueError if that would compute other images."""
+    """The state dict for upstream's class, or a ValueError if that would compute other images."""
     config, names = network.config, _names(network.config.n_res_block)
     if config.quantizer != "vq" or config.old_relu:
-        has = (
-            "the older residual block"
-            if config.quantizer == "vq"
-            else f"the quantizer {config.quantizer}"
-        )
-        raise ValueError(
-            f"this VQ-VAE does not fit rosinality's layout: it has {has}, which upstream's class lacks"
-        )
-    state = {names[key]: tensor.detach().cpu() for key, tensor in network.state_dict().items()}
-    return {
-        key: (tensor.t() if "embed" in key else tensor).contiguous()
-        for key, tensor in state.items()
-    }
+        has = "the older residual block" if config.old_relu else f"the quantizer {config.quantizer}"
+        raise ValueError(f"this VQ-VAE does not fit rosinality's format: it has {has}")
+    return _transposed(
+        {names[key]: x.cpu().contiguous() for key, x in network.state_dict().items()}
+    )

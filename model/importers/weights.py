@@ -1,0 +1,83 @@
+"""What all importers share: reading a foreign state dict, with its keys checked both ways."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..migrate import FORMAT
+
+
+class Weights:
+    """A foreign state dict. `names` maps our keys to its keys; any other key is used as it is."""
+
+    def __init__(self, tensors: Mapping[str, Any], names: dict[str, str] | None = None) -> None:
+        self.tensors, self.names, self.unused = dict(tensors), names or {}, set(tensors)
+
+    def __contains__(self, key: str) -> bool:
+        return self.names.get(key, key) in self.tensors
+
+    def _find(self, key: str) -> tuple[str, Tensor]:
+        name = self.names.get(key, key)
+        if not isinstance(tensor := self.tensors.get(name), Tensor):
+            raise ValueError(f"it lacks the tensor {name}")
+        return name, tensor
+
+    def shape(self, key: str, ndim: int) -> tuple[int, ...]:
+        """The last `ndim` axes of a tensor, from which the architecture is inferred."""
+        name, tensor = self._find(key)
+        if tensor.ndim < ndim or 0 in tensor.shape:
+            raise ValueError(f"{name} has the shape {list(tensor.shape)}, which cannot be right")
+        return tuple(tensor.shape[-ndim:])
+
+    def take(self, key: str, shape: Sequence[int]) -> Tensor:
+        name, tensor = self._find(key)
+        self.unused.discard(name)
+        return checked(name, tensor, shape)
+
+    def check_all_used(self) -> None:
+        if unused := sorted(self.unused):
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise ValueError(f"it has the unknown tensor {unused[0]}{more}")
+
+    def state_for(self, network: nn.Module, optional: tuple[str, ...] = ()) -> dict[str, Tensor]:
+        """The network's state dict. Only keys that end in one of `optional` may be missing."""
+        state = {
+            key: self.take(key, tensor.shape)
+            for key, tensor in network.state_dict().items()
+            if key in self or not key.endswith(optional)
+        }
+        self.check_all_used()
+        return state
+
+
+def checked(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """The tensor in float32 and in `shape`, from which it may differ by axes of length 1."""
+    if [side for side in tensor.shape if side != 1] != [side for side in shape if side != 1]:
+        raise ValueError(
+            f"{name} has the shape {list(tensor.shape)}, where the other tensors call for "
+            f"{list(shape)}"
+        )
+    if not (tensor.is_floating_point() and (tensor.is_meta or tensor.isfinite().all())):
+        raise ValueError(f"{name} holds values that are not finite real numbers")
+    return tensor.detach().to(torch.float32).reshape(tuple(shape)).contiguous()
+
+
+def unwrapped(state: Any) -> dict[str, Any]:
+    """A state dict without the prefixes of DDP and torch.compile. Anything else gives {}."""
+    items = state.items() if isinstance(state, Mapping) else ()
+    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): value for key, value in items}
+
+
+def count(keys: Collection[str], pattern: str) -> int:
+    """How many different numbers the pattern's group finds at the start of the keys."""
+    return len({match[1] for key in keys if (match := re.match(pattern, key))})
+
+
+def imported(kind: str, config: Any, state: dict[str, Any], **entries: Any) -> dict[str, Any]:
+    """A checkpoint in our format. With no `step`, it can be fine-tuned but not resumed."""
+    header = {"format": FORMAT, "kind": kind, "upstream": True, "step": None, "flags": {}}
+    return header | {"architecture": asdict(config), "state": state} | entries
