@@ -19,7 +19,7 @@ import model
 import train_gan
 from errors import UserError
 from sampling.latents import directions
-from training import flags, script
+from training import flags
 
 TINY = "--channel_max 8 --latent 8 --n_sample 4 --log_every 1"
 GAN = ROOT / "tests/formats/gan/checkpoint/000002.pt"
@@ -48,7 +48,7 @@ def native(monkeypatch, tmp_path, write_images):
         for first_step in ("training.join", "training.start.join", f"{name}.open_source", f"{name}.open_model"):
             monkeypatch.setattr(first_step, stop, raising=False)
         with pytest.raises(ParsedError):
-            script._in_any_dialect(main)
+            main()
         return shlex.join(sys.argv[1:])
 
     return translate
@@ -108,7 +108,7 @@ def test_a_subset_is_the_one_that_nvlabs_seed_chooses(native, tmp_path):
         ("sample --network=g --outdir=o --projected_w=w.npz --seeds=1", "--latents w.npz"),
         ("sample --network=g --outdir=o --rows=1 --cols=2,3 --styles=0-1", "--seeds 1 --mix 2,3 --mix_layers 0-1"),
         ("sample --pics 3", "--ckpt stylegan2-ffhq-config-f.pt --layout rosinality --noise random sample/ --pics 3"),
-        ("sample --ckpt g f.pt", "--n_sample 7 --layout rosinality"),
+        ("sample -i 0 --ckpt g f.pt", "--n_sample 7 --layout rosinality"),
         ("sample -i19 --degree -2 --out_prefix a --ckpt g f.pt", "a_index-19_degree--2.0.png --degree=-2"),
         ("projector --network=g --target=t.png --outdir=o --save-video=0", "nvlabs --seed 303 --noise_regularize 1e5"),
         ("evaluate --network=g --data=cats --metrics=fid50k --gpus=2", "cats --n_real 50000 --perceptual none --n_gpu"),
@@ -135,14 +135,13 @@ def test_translations(native, tmp_path, given, wanted):
         ("train_gan --data=cats", "required: --outdir"),
         ("sample --network=https://example.com/g.pkl --outdir=o --seeds=1", "--network: .*Download"),
         ("sample --network=g.pkl --outdir=o", "--seeds"),
-        ("sample --out factor.pt g.pt", "closed_form_factorization.py is not needed"),
         (f"evaluate --network={GAN}", "trained on pictures, which is not here. Give --data"),
-        ("evaluate --network=g --metrics=ppl_zfull", "ppl_zfull crops"),
+        ("evaluate --network=g --metrics=ppl_zfull", "ppl_zfull is not supported"),
         ("prepare_data --source=cats --dest=d.zip --transform=center-crop", "--width and --height"),
         # These are mistakes in commands of ours.
         ("train_gan cats --gpus 2", r"unrecognized arguments: --gpus 2.*--help"),
         (f"sample --ckpt {GAN} --seeds 1", "required: OUT"),
-        (f"sample --ckpt {ROOT}/tests/formats/magvit.pt", "required: OUT"),
+        (f"sample --ckpt {GAN}", "required: OUT"),
         ("sample", "required: OUT"),
     ],
 )

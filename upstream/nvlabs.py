@@ -1,4 +1,4 @@
-"""The commands of NVlabs/stylegan2-ada-pytorch, but for its training."""
+"""Translates the commands of NVlabs/stylegan2-ada-pytorch, except for train.py."""
 
 import argparse
 import importlib.util
@@ -14,30 +14,27 @@ from runtime.evaluation import spread
 from sources.base import Source
 from training import flags
 
-from .dialect import BOOLEAN, NETWORK, PATH, REQUIRED, Command, Dialect, Native
+from .dialect import BOOLEAN, PATH, REQUIRED, Command, Dialect, Native, network_file
 
-# What evaluate.py calls each of their metrics, if it has it.
-_SCORES = {
+# NVlabs' metrics, and what evaluate.py calls them.
+_METRICS = {
     "fid50k_full": "fid",
     "kid50k_full": "kid",
     "pr50k3_full": "precision and recall",
-    "is50k": "inception_score",
-}
-_LIMITED = {
     "fid50k": "fid",
     "kid50k": "kid",
     "pr50k3": "precision and recall",
-}  # against 50,000 real images
-_METRICS = _SCORES | _LIMITED | {"ppl2_wend": "ppl"}
-_CROPPED = ("ppl_zfull", "ppl_wfull", "ppl_zend", "ppl_wend")
+    "is50k": "inception_score",
+    "ppl2_wend": "ppl",
+}
+_CROPS = {None: "stretch", "center-crop": "square", "center-crop-wide": "wide"}
 
 
 def _metrics(text: str) -> list[str]:
     names = [] if text.lower() in ("", "none") else text.split(",")
-    for name in (name for name in names if name not in _METRICS):
-        why = "crops faces, which is not done here" if name in _CROPPED else "is unknown"
+    if unknown := [name for name in names if name not in _METRICS]:
         raise argparse.ArgumentTypeError(
-            f"{name} {why}. Give none, or some of {', '.join(_METRICS)}"
+            f"{unknown[0]} is not supported. Give none, or some of {', '.join(_METRICS)}"
         )
     return names
 
@@ -47,17 +44,15 @@ GPUS = {"type": flags.up_to(1024)}
 
 
 def ranks(gpus: int | None) -> Native:
-    """`--gpus` starts the ranks, unless a launcher has done so."""
+    """`--gpus` starts the ranks, unless a launcher has already started them."""
     launched = "RANK" in os.environ or dist.get_world_size() > 1
-    if launched and gpus not in (None, dist.get_world_size()):
-        notice(
-            f"warning: --gpus {gpus} starts no ranks, since the launcher has started {dist.get_world_size()}"
-        )
+    if launched and gpus not in (None, count := dist.get_world_size()):
+        notice(f"warning: --gpus {gpus} starts no ranks, since the launcher has started {count}")
     return {} if launched or gpus == 1 else {"--n_gpu": gpus}
 
 
 def shapes(source: Source) -> list[tuple[int, int, int]]:
-    """The height, width and channels of some of its images."""
+    """The height, width and channels of up to 64 images, spread over the dataset."""
     found = []
     for index in spread(len(source), 64):
         with suppress(ValueError):
@@ -67,54 +62,38 @@ def shapes(source: Source) -> list[tuple[int, int, int]]:
     return found
 
 
-def _drawing(command: Command) -> Native:
-    folder = os.path.join(command.outdir, "")
+def _sampling(command: Command) -> Native:
     return {
         "--ckpt": command.network,
         "--layout": "nvlabs",
-        "out": folder,
+        "out": os.path.join(command.outdir, ""),
         "--noise": command.noise_mode,
     }
 
 
 def _generate(command: Command) -> Native:
-    if command.projected_w is None:
-        if "seeds" not in command.own:
-            raise UserError(
-                "--seeds is missing. Give some, as in --seeds=0-7, or give --projected-w."
-            )
-        return _drawing(command)
-    command.drop("with --projected-w", "seeds", "truncation", "label")
-    return _drawing(command) | {"--latents": command.projected_w}
+    if command.projected_w is not None:
+        command.drop("with --projected-w", "seeds", "truncation", "label")
+    elif "seeds" not in command.own:
+        raise UserError("--seeds is missing. Give some, as in --seeds=0-7, or give --projected-w.")
+    return _sampling(command) | {"--latents": command.projected_w}
 
 
 def _style_mixing(command: Command) -> Native:
-    return _drawing(command) | {
-        "--seeds": command.rows,
-        "--mix": command.cols,
-        "--mix_layers": command.styles,
-    }
-
-
-def _numbers(text: str) -> str:
-    flags.ranges(text)
-    return text
+    mixing = {"--seeds": command.rows, "--mix": command.cols, "--mix_layers": command.styles}
+    return _sampling(command) | mixing
 
 
 def _projector(command: Command) -> Native:
     video = command.save_video is not False
     if command.save_video is None and importlib.util.find_spec("av") is None:
         video = False
-        notice(
-            "warning: there will be no proj.mp4, which needs the package av. Install it with: pip install av"
-        )
-    native = {
+        notice("warning: proj.mp4 needs the package av. Install it with: pip install av")
+    return {
         "--ckpt": command.network,
         "files": command.target,
         "--out": command.outdir,
         "--layout": "nvlabs",
-    }
-    return native | {
         "--step": command.num_steps,
         "--seed": 303,
         "--noise_regularize": "1e5",
@@ -124,94 +103,115 @@ def _projector(command: Command) -> Native:
 
 def _calc_metrics(command: Command) -> Native:
     if not (metrics := command.metrics):
-        raise UserError(
-            f"--metrics none leaves nothing to score. Give some of {', '.join(_METRICS)}."
-        )
-    limited = [name for name in metrics if name in _LIMITED]
+        raise UserError(f"--metrics none scores nothing. Give some of {', '.join(_METRICS)}.")
+    limited = [name for name in metrics if f"{name}_full" in _METRICS]  # to 50,000 real images
     if limited and (full := [name for name in metrics if name.endswith("_full")]):
         raise UserError(
-            f"--metrics {limited[0]} and {full[0]} need different real images. Run one command for each."
+            f"--metrics {limited[0]} and {full[0]} need different real images. "
+            "Run one command for each."
         )
-    if not (
-        data := command.data or open_checkpoint(command.network, "gan").get("data", {}).get("path")
-    ):
-        raise UserError(f"{command.network} does not say what it was trained on. Give --data.")
-    if not (command.data or data == "demo" or os.path.exists(data)):
-        raise UserError(f"{command.network} was trained on {data}, which is not here. Give --data.")
-    command.ignore(
-        "real images are scored as they are, as in NVlabs' _full metrics",
-        *["mirror"] * bool(command.mirror),
-    )
-    command.ignore("it always reports its progress", *["verbose"] * (command.verbose is False))
+    data = command.data or open_checkpoint(command.network, "gan").get("data", {}).get("path")
+    if not (command.data or data == "demo" or os.path.exists(data or "")):
+        raise UserError(
+            f"{command.network} was trained on {data or 'unnamed data'}, which is not here. "
+            "Give --data."
+        )
+    if command.mirror:
+        command.ignore("real images are scored unflipped, as in NVlabs' _full metrics", "mirror")
+    if command.verbose is False:
+        command.ignore("progress is always shown", "verbose")
     named = "; ".join(f"{name} is {_METRICS[name]}" for name in metrics)
-    notice(
-        f"The scores are in the last line, as JSON, and in no file. With NVlabs' networks, {named}."
-    )
-    native = {"--ckpt": command.network, "path": data, "--n_real": bool(limited) and 50_000}
-    return native | {"--perceptual": "ppl2_wend" not in metrics and "none"} | ranks(command.gpus)
+    notice(f"The scores are printed as JSON on the last line. With NVlabs' networks, {named}.")
+    return {
+        "--ckpt": command.network,
+        "path": data,
+        "--n_real": 50_000 if limited else None,
+        "--perceptual": None if "ppl2_wend" in metrics else "none",
+        **ranks(command.gpus),
+    }
 
 
 def _dataset_tool(command: Command) -> Native:
     height, width = command.height, command.width
     if command.transform and not (height and width):
         raise UserError(f"--transform {command.transform} needs both --width and --height.")
-    if bool(height) != bool(width):  # the other side stays as it is
+    if bool(height) != bool(width):  # the other side keeps its size
         own = shapes(open_source(command.source, None, False))[0]
         height, width = height or own[0], width or own[1]
-    native = {
+    return {
         "path": command.source,
         "--out": command.dest,
         "--folder": not command.dest.lower().endswith(".zip"),
-    }
-    native |= {
         "--size": height and f"{height}x{width}",
         "--crop": height and _CROPS[command.transform],
+        "--resample": command.resize_filter,
+        "--limit": command.max_images,
     }
-    return native | {"--resample": command.resize_filter, "--limit": command.max_images}
 
 
-_CROPS = {None: "stretch", "center-crop": "square", "center-crop-wide": "wide"}
-_FILES = {"--network": NETWORK | REQUIRED, "--outdir": PATH | REQUIRED}
-_DRAWING = _FILES | {"--noise-mode": {"choices": ("const", "random", "none")}}
-_NUMBERS, _SIDE = {"type": _numbers}, {"type": flags.up_to(8192)}
+def _numbers(text: str) -> str:
+    """Checked here, so that a mistake is reported under upstream's name for the flag."""
+    flags.ranges(text)
+    return text
 
-GENERATE = Dialect("NVlabs' generate.py", _DRAWING | {"--projected-w": PATH}, _generate, [*_FILES])
+
+_NETWORK = {"--network": PATH | REQUIRED | {"type": network_file}}
+_FILES = _NETWORK | {"--outdir": PATH | REQUIRED}
+_NOISE = {"--noise-mode": {"choices": ("const", "random", "none")}}
+
+GENERATE = Dialect(
+    "NVlabs' generate.py",
+    ["--network", "--outdir"],
+    {**_FILES, **_NOISE, "--projected-w": PATH},
+    _generate,
+)
 STYLE_MIXING = Dialect(
     "NVlabs' style_mixing.py",
-    _DRAWING | {"--rows": _NUMBERS | REQUIRED, "--cols": _NUMBERS | REQUIRED, "--styles": _NUMBERS},
-    _style_mixing,
     ["--rows", "--cols"],
+    {
+        **_FILES,
+        **_NOISE,
+        "--rows": {"type": _numbers} | REQUIRED,
+        "--cols": {"type": _numbers} | REQUIRED,
+        "--styles": {"type": _numbers},
+    },
+    _style_mixing,
 )
 PROJECTOR = Dialect(
     "NVlabs' projector.py",
-    _FILES
-    | {
+    ["--network", "--outdir", "--target"],
+    {
+        **_FILES,
         "--target": PATH | REQUIRED,
         "--num-steps": {"type": flags.samples},
         "--save-video": BOOLEAN,
     },
     _projector,
-    [*_FILES, "--target"],
 )
 CALC_METRICS = Dialect(
     "NVlabs' calc_metrics.py",
-    {"--network": NETWORK | REQUIRED, "--metrics": METRICS, "--data": PATH, "--gpus": GPUS}
-    | {"--mirror": BOOLEAN, "--verbose": BOOLEAN},
-    _calc_metrics,
     ["--network"],
+    {
+        **_NETWORK,
+        "--metrics": METRICS,
+        "--data": PATH,
+        "--gpus": GPUS,
+        "--mirror": BOOLEAN,
+        "--verbose": BOOLEAN,
+    },
+    _calc_metrics,
 )
 DATASET_TOOL = Dialect(
     "NVlabs' dataset_tool.py",
+    ["--source", "--dest"],
     {
         "--source": PATH | REQUIRED,
         "--dest": PATH | REQUIRED,
         "--max-images": {"type": flags.positive},
-    }
-    | {
         "--resize-filter": {"choices": ("box", "lanczos")},
-        "--transform": {"choices": [*filter(None, _CROPS)]},
-    }
-    | {"--width": _SIDE, "--height": _SIDE},
+        "--transform": {"choices": ("center-crop", "center-crop-wide")},
+        "--width": {"type": flags.up_to(8192)},
+        "--height": {"type": flags.up_to(8192)},
+    },
     _dataset_tool,
-    ["--source", "--dest"],
 )

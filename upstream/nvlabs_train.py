@@ -1,4 +1,4 @@
-"""The command of NVlabs' train.py: its recipe, its run folders and its subsets."""
+"""Translates the command of NVlabs' train.py: its recipe, its run folders and its subsets."""
 
 import fcntl
 import math
@@ -19,11 +19,14 @@ from sources.nvlabs import writing_pngs
 from training import flags
 from training.folder import RunFolder
 
-from .dialect import BOOLEAN, NETWORK, PATH, REQUIRED, Command, Dialect, Native
+from .dialect import BOOLEAN, PATH, REQUIRED, Command, Dialect, Native, network_file
 from .nvlabs import GPUS, METRICS, ranks, shapes
 
-_TICK = 4000  # images
-_SOURCE_NETS = "https://nvlabs-fi-cdn.nvidia.com/stylegan2-ada-pytorch/pretrained/transfer-learning-source-nets"
+_TICK = 4000  # images; --snap counts ticks
+_SOURCE_NETS = (
+    "https://nvlabs-fi-cdn.nvidia.com/stylegan2-ada-pytorch/pretrained/"
+    "transfer-learning-source-nets/{}.pkl"
+)
 _PUBLISHED = {
     "ffhq256": "ffhq-res256-mirror-paper256-noaug",
     "ffhq512": "ffhq-res512-mirror-stylegan2-noaug",
@@ -34,63 +37,57 @@ _PUBLISHED = {
 
 
 def _resume(text: str) -> str:
-    return NETWORK["type"](f"{_SOURCE_NETS}/{_PUBLISHED[text]}.pkl" if text in _PUBLISHED else text)
+    return network_file(_SOURCE_NETS.format(_PUBLISHED[text]) if text in _PUBLISHED else text)
 
 
 def _train(command: Command) -> Native:
-    source, own = open_source(command.data, command.own.get("size"), False), command.own
+    own, parser = command.own, command.parser
+    assert isinstance(parser, flags.TrainingParser)
+    source = open_source(command.data, own.get("size"), False)
     found = shapes(source)
     if len(sizes := sorted({shape[:2] for shape in found})) > 1 and "size" not in own:
-        two = " and ".join(map(media.format_size, sizes[:2]))
         raise UserError(
-            f"--data {command.data} has images of several sizes, such as {two}. Add --size 256, or another."
+            f"--data {command.data} has images of several sizes, such as "
+            f"{' and '.join(map(media.format_size, sizes[:2]))}. Add --size 256, or another."
         )
     size = own.get("size", sizes[0])
+    on_gpu = own.get("device") != "cpu" and torch.cuda.device_count() > 0
     native = {
         "path": command.data,
         "--size": media.format_size(size),
-        "--channels": max(x[2] for x in found),
-    }
-    native |= {"--cfg": "auto"} | (
-        _auto(size, command.gpus or 1) if own.get("cfg", "auto") == "auto" else {}
-    )
-    native |= {
+        "--channels": max(shape[2] for shape in found),
+        "--cfg": "auto",
+        **(_auto(size, command.gpus or 1) if own.get("cfg", "auto") == "auto" else {}),
         "--cond" if command.cond else "--no-cond": True,
         "--mirror": command.mirror,
-    } | _augmentation(command)
-    native |= {
+        **_augmentation(command),
         "--finetune": command.resume != "noresume" and command.resume,
         "--dry_run": command.dry_run,
+        "--amp": "off" if command.fp32 else on_gpu and "fp16",
     }
-    on_gpu = own.get("device") != "cpu" and torch.cuda.device_count() > 0
-    native |= {"--amp": "off" if command.fp32 else on_gpu and "fp16"}
 
-    parser = command.parser
-    assert isinstance(parser, flags.TrainingParser)
     preset = parser.fill(parser.parse_args(command.words(native)))
-    steps = command.snap * math.ceil(
-        _TICK / (own.get("batch") or native.get("--batch") or preset["batch"])
-    )
+    batch = own.get("batch") or native.get("--batch") or preset["batch"]
+    steps = command.snap * math.ceil(_TICK / batch)
     native |= {"--save_every": steps, "--sample_every": steps}
     if command.metrics and "val" not in own:
         native |= {"--val": command.data, "--eval_every": steps}
         notice(
-            "--metrics: the scores go into log.jsonl, from as many samples as the data has, and with no path length."
+            "--metrics: the scores go into log.jsonl. They use as many samples as the data has, "
+            "and leave out the perceptual path length."
         )
-    command.ignore(
-        "the kernels and memory layout are chosen for you", "nhwc", "nobench", "allow_tf32"
-    )
+    command.ignore("kernels and memory layout are automatic", "nhwc", "nobench", "allow_tf32")
     if command.subset not in (None, len(source)):
         native["path"] = _subset(command)
-    return (
-        native | {"--out": "out" not in own and _run_folder(command, native)} | ranks(command.gpus)
-    )
+    out = None if "out" in own else _run_folder(command, native)
+    return native | {"--out": out} | ranks(command.gpus)
 
 
 def _auto(size: tuple[int, int], gpus: int) -> Native:
-    """Their batch follows --gpus. R1 and the average follow that batch, even where --batch then replaces it."""
+    """NVlabs' batch follows --gpus. R1 and the EMA follow that batch, even if --batch is given."""
     area = math.prod(size)
-    batch = max(gpus, min(64, gpus * 2 ** int(math.log2(max(1, min(32, 4096 / area**0.5))))))
+    per_gpu = 2 ** int(math.log2(max(1, min(32, 4096 / area**0.5))))
+    batch = max(gpus, min(64, gpus * per_gpu))
     return {
         "--batch": batch,
         "--r1": f"{0.0002 * area / batch:g}",
@@ -102,124 +99,109 @@ def _augmentation(command: Command) -> Native:
     mode = command.aug or "ada"
     if mode == "fixed" and command.p is None:
         raise UserError("--aug fixed needs its probability. Give one, as in --p=0.3.")
-    for flag, value, needed in (("--p", command.p, "fixed"), ("--target", command.target, "ada")):
-        if value is not None and mode != needed:
+    for name, needed in (("p", "fixed"), ("target", "ada")):
+        if getattr(command, name) is not None and mode != needed:
             raise UserError(
-                f"{flag} does not apply to --aug {mode}. Drop it, or give --aug={needed}."
+                f"--{name} does not apply to --aug {mode}. Drop it, or give --aug={needed}."
             )
-    if mode == "noaug" or command.p == 0:  # to us a probability of 0 means an adaptive one
+    if mode == "noaug" or command.p == 0:  # our --augment_p 0 would mean adaptive
         return {"--no-augment": True}
     return {"--augment_p": command.p, "--ada_target": command.target}
 
 
 def _subset(command: Command) -> str:
-    """A zip, beside the runs, of the images that their script would choose."""
+    """Copy the images that NVlabs' --subset would choose into a zip beside the runs."""
     source = open_source(command.data, command.own.get("size"), None)
-    count, seed = command.subset, command.own.get("seed", 0)
+    count, seed, data = command.subset, command.own.get("seed", 0), Path(command.data).resolve()
     if count > len(source):
-        raise UserError(
-            f"--subset {count} is more than the {len(source)} images in {command.data}. Give fewer."
-        )
-    path = Path(
-        command.outdir,
-        f"{_data_name(command)}-subset{count}-seed{seed}-{source.fingerprint()[:8]}.zip",
-    )
-    if path.resolve().is_relative_to(Path(command.data).resolve()):
-        raise UserError(
-            f"--outdir {command.outdir} lies inside --data {command.data}. Choose another."
-        )
+        raise UserError(f"--subset {count} is more than the {len(source)} images in {command.data}")
+    name = f"{data.stem}-subset{count}-seed{seed}-{source.fingerprint()[:8]}.zip"
+    path = Path(command.outdir, name)
+    if path.resolve().is_relative_to(data):
+        raise UserError(f"--outdir {command.outdir} lies inside --data. Choose another folder.")
     if not path.exists() and (command.dry_run or "dry_run" in command.own):
         notice(f"--subset: a dry run does not write {path}, so this plan is for all of the data")
         return command.data
+    chosen = np.random.RandomState(seed % 2**32).permutation(len(source))[:count]
     with as_write_error(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(
-            path.with_name(".subset.lock"), "w"
-        ) as lock:  # the ranks have not met yet, so the first one writes
+        # The ranks have not met yet, so whichever comes first writes the zip.
+        with open(path.with_name(".subset.lock"), "w") as lock:
             with suppress(OSError):
                 fcntl.lockf(lock, fcntl.LOCK_EX)
             if not path.exists():
-                with (
-                    writing_pngs(str(path), True, source.classes) as add,
-                    as_user_error(command.data),
-                ):
-                    for index in sorted(
-                        np.random.RandomState(seed % 2**32)
-                        .permutation(len(source))[:count]
-                        .tolist()
-                    ):
+                with writing_pngs(str(path), True, source.classes) as add, as_user_error(data):
+                    for index in sorted(chosen.tolist()):
                         add(index, source.read(index), source.label(index))
     return str(path)
 
 
-def _data_name(command: Command) -> str:
-    return Path(os.path.abspath(command.data)).stem
+def _run_name(command: Command) -> str:
+    """The name that NVlabs' script gives a run, such as `cats-mirror-auto1-gamma10`."""
 
+    def numbered(word: str, value: float | None) -> str | None:
+        return None if value is None else f"{word}{value:.10g}"
 
-def _description(command: Command) -> str:
-    """The name that their script gives a run."""
-
-    def numbers(values: dict[str, Any], **names: str) -> list[str]:
-        return [
-            f"{word}{values[name]:.10g}"
-            for word, name in names.items()
-            if values.get(name) is not None
-        ]
-
-    own, theirs, cfg = command.own, vars(command), command.own.get("cfg", "auto")
+    own, cfg = command.own, command.own.get("cfg", "auto")
     parts = [
-        _data_name(command),
+        Path(os.path.abspath(command.data)).stem,
         command.cond and "cond",
-        *numbers(theirs, subset="subset"),
+        numbered("subset", command.subset),
         command.mirror and "mirror",
-    ]
-    parts += [
         f"auto{command.gpus or 1}" if cfg == "auto" else cfg,
-        *numbers(own, gamma="r1", kimg="kimg", batch="batch"),
+        numbered("gamma", own.get("r1")),
+        numbered("kimg", own.get("kimg")),
+        numbered("batch", own.get("batch")),
+        command.aug,
+        numbered("p", command.p),
+        numbered("target", command.target),
+        own.get("augpipe"),
+        command.resume and ("noresume" if command.resume == "noresume" else "resumecustom"),
+        numbered("freezed", own.get("freezed")),
     ]
-    parts += [command.aug, *numbers(theirs, p="p", target="target"), own.get("augpipe")]
-    parts += [command.resume and ("noresume" if command.resume == "noresume" else "resumecustom")]
-    return "-".join(filter(None, [*parts, *numbers(own, freezed="freezed")]))
+    return "-".join(filter(None, parts))
 
 
 def _run_folder(command: Command, native: Native) -> Path:
-    """The next numbered folder in --outdir, unless this very run has one there already."""
+    """The next numbered folder in --outdir, unless this very run already has one there."""
 
     def identity(words: list[str]) -> list[Any]:
-        """What sets runs apart, and their names do not show."""
+        """What can differ between two runs of the same name."""
         typed = command.parser.typed(words)
         files = [os.path.abspath(typed.get(name) or "") for name in ("path", "finetune")]
         return [*files, typed.get("seed", 0), typed.get("amp") == "off"]
 
-    name, wanted = _description(command), identity(command.words(native))
-    runs = {
-        x: match
-        for x in Path(command.outdir).glob("[0-9]*")
-        if x.is_dir() and (match := re.match(r"\d+", x.name))
+    name, wanted = _run_name(command), identity(command.words(native))
+    numbers = {
+        path: int(match[0])
+        for path in Path(command.outdir).glob("*/")
+        if (match := re.match(r"\d+", path.name))
     }
-    for path in sorted((x for x in runs if x.name.partition("-")[2] == name), reverse=True):
-        with suppress(UserError):  # another version of the script may have had other flags
+    for path in sorted((x for x in numbers if x.name.partition("-")[2] == name), reverse=True):
+        with suppress(UserError):  # an older version of the script may have had other flags
             if any(identity(words[1:]) == wanted for words in RunFolder(path).commands()):
                 return path
-    return Path(
-        command.outdir, f"{max((int(x[0]) for x in runs.values()), default=-1) + 1:05d}-{name}"
-    )
+    return Path(command.outdir, f"{max(numbers.values(), default=-1) + 1:05d}-{name}")
 
 
 TRAIN = Dialect(
     "NVlabs' train.py",
-    {"--outdir": PATH | REQUIRED, "--data": PATH | REQUIRED, "--gpus": GPUS, "--metrics": METRICS}
-    | {"--snap": {"type": flags.samples, "default": 50}, "--subset": {"type": flags.positive}}
-    | {"--aug": {"choices": ("noaug", "ada", "fixed")}, "--resume": NETWORK | {"type": _resume}}
-    | {
+    ["--outdir", "--data"],
+    {
+        "--outdir": PATH | REQUIRED,
+        "--data": PATH | REQUIRED,
+        "--gpus": GPUS,
+        "--metrics": METRICS,
+        "--snap": {"type": flags.samples, "default": 50},
+        "--subset": {"type": flags.positive},
+        "--aug": {"choices": ("noaug", "ada", "fixed")},
         "--p": {"type": flags.fraction},
         "--target": {"type": flags.fraction},
+        "--resume": PATH | {"type": _resume},
         "--dry-run -n": {"action": "store_true"},
-    }
-    | dict.fromkeys(
-        ["--cond", "--mirror", "--fp32", "--nhwc", "--nobench", "--allow-tf32"], BOOLEAN
-    ),
+        **dict.fromkeys(["--cond", "--mirror", "--fp32"], BOOLEAN),
+        **dict.fromkeys(["--nhwc", "--nobench", "--allow-tf32"], BOOLEAN),
+    },
     _train,
-    signs=["--outdir", "--data"],
     shadows=["--cond", "--mirror"],
 )
