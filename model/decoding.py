@@ -1,4 +1,4 @@
-"""From logits to codes. Each seed has its own noise, so a sample does not depend on the rest of its batch."""
+"""Samples codes from logits. Each seed has its own noise, so the batch cannot change a sample."""
 
 import math
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from torch import Tensor
 def labels_for(
     seeds: Sequence[int], labels: Any, n_class: int, usual: Tensor | None = None
 ) -> Tensor:
-    """`labels` may be one class for all seeds, or a class or a vector for each.
+    """One label for each seed. `labels` is one class for all, or a class or a vector for each.
 
-    With None the seeds take turns at the `usual` labels, which are those that the data held, or else at all classes.
+    With None the seeds cycle through the `usual` labels, or else through all classes.
     """
     if labels is None and usual is not None:
         return usual[[seed % len(usual) for seed in seeds]]
@@ -26,7 +26,7 @@ def labels_for(
 
 
 def usual_labels(data: dict[str, Any]) -> Tensor | None:
-    """From a checkpoint's record of its data: some of its label vectors, or the classes that had samples."""
+    """The labels that a checkpoint's data held: some vectors, or the classes that had samples."""
     return torch.tensor(labels) if (labels := data.get("vectors") or data.get("used")) else None
 
 
@@ -35,7 +35,7 @@ def check_options(seeds: Sequence[int], temperature: float, top_k: int, top_p: f
         raise ValueError("give one seed or more, and no negative one")
     if not 0 <= temperature < math.inf:
         raise ValueError(
-            f"temperature is {temperature}: give a finite number above 0, or 0 for greedy sampling"
+            f"temperature is {temperature}: give a finite number, or 0 for greedy sampling"
         )
     if top_k < 0:
         raise ValueError(f"top_k is {top_k}: give the number of codes to keep, or 0 for all")
@@ -44,7 +44,7 @@ def check_options(seeds: Sequence[int], temperature: float, top_k: int, top_p: f
 
 
 def streams(seeds: Sequence[int], *key: int) -> list[np.random.Generator]:
-    """They run on the host, so that a seed means the same on every device."""
+    """One generator for each seed. They run on the CPU, so every device gets the same noise."""
     return [
         np.random.default_rng(np.random.SeedSequence(int(seed), spawn_key=key)) for seed in seeds
     ]
@@ -53,9 +53,9 @@ def streams(seeds: Sequence[int], *key: int) -> list[np.random.Generator]:
 def gumbel(
     streams: Sequence[np.random.Generator], shape: Sequence[int], device: torch.device
 ) -> Tensor:
-    """Noise [N, *shape], with which the largest logit is a draw from their softmax.
+    """Gumbel noise [N, *shape]: the argmax of logits plus this is a sample from their softmax.
 
-    That has one near tie for rounding to flip; inverting the CDF would have one for each code.
+    Rounding can then flip only one near tie. Inverting the CDF would have one for each code.
     """
     uniform = torch.from_numpy(
         np.stack([stream.random(tuple(shape), dtype=np.float32) for stream in streams])
@@ -64,7 +64,7 @@ def gumbel(
 
 
 def truncate(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """Rules out all but the `top_k` likeliest codes, then all but the fewest of those whose mass reaches `top_p`."""
+    """Top-k, then nucleus (top-p) filtering. The codes that are ruled out get a logit of -inf."""
     if not top_k and top_p == 1:
         return logits
     ranked = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1])).values

@@ -1,6 +1,7 @@
-"""A transformer over any tokenizer's codes, trained to predict the next code (LlamaGen) or masked ones (MaskGIT).
+"""A transformer over any tokenizer's codes: autoregressive (LlamaGen) or masked (MaskGIT).
 
-A sample is one sequence: frame by frame, in each the coarsest level first, and each level row by row.
+A sample is one sequence. It goes frame by frame, within a frame from the coarsest level to the
+finest, and within a level row by row.
 """
 
 import math
@@ -12,28 +13,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import transformer_sampler
+from .decoding import check_options, labels_for, streams
 from .tokenizer import Levels
+from .transformer_sampler import Sampler, default_steps
 
-__all__ = ["Transformer", "TransformerConfig"]
-
-_LONGEST = 2**16  # codes in a sample
+_MAX_LENGTH = 2**16  # codes in a sample
 _SCORING_STEPS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
-    objective: str = "ar"
+    objective: str = "ar"  # autoregressive, or "masked"
     levels: tuple[str, ...] = ("tokens",)
-    grids: tuple[tuple[int, ...], ...] = (
-        (16, 16),
-    )  # for each level [h, w], or [T, h, w] for clips
+    grids: tuple[tuple[int, ...], ...] = ((16, 16),)  # each level's (h, w), or (T, h, w) for clips
     n_embed: int = 1024
-    n_class: int = 0  # or the width of a label vector; 0 is unconditional
+    n_class: int = 0  # or the length of a label vector; 0 is unconditional
     width: int = 768
     depth: int = 12
     heads: int = 12
-    max_digit: int = 4096
+    max_digit: int = 4096  # a larger vocabulary is split into digits; see `radices`
 
     def __post_init__(self) -> None:
         if self.objective not in ("ar", "masked"):
@@ -44,9 +42,9 @@ class TransformerConfig:
             )
         if self.max_digit < 2:
             raise ValueError("max_digit must be at least 2.")
-        if self.length > _LONGEST:
+        if self.length > _MAX_LENGTH:
             raise ValueError(
-                f"grids of {self.length:,} codes are past the limit of {_LONGEST:,} in a sample."
+                f"grids of {self.length:,} codes are past the limit of {_MAX_LENGTH:,} in a sample."
             )
 
     @property
@@ -55,48 +53,46 @@ class TransformerConfig:
 
     @property
     def frames(self) -> int:
-        """Of codes."""
+        """The number of frames of codes, which is 1 for images."""
         return math.prod(self.grids[0][:-2])
 
     @property
     def radices(self) -> list[int]:
-        """A code is this many digits, the lowest first. LFQ's are groups of its bits; 2^18 gives 512 and 512."""
+        """The base of each digit of a code, lowest first. 2^18 codes give [512, 512].
+
+        Digits keep LFQ's bits and FSQ's levels whole: levels 8, 8, 8, 5, 5, 5 give [512, 125].
+        """
         left, radices = self.n_embed, list[int]()
         while left > self.max_digit:
-            count = math.ceil(math.log(left) / math.log(self.max_digit) - 1e-9)
-            primes = _factors(left)
-            radix = primes[0] ** primes.count(
-                primes[0]
-            )  # such as the 8, 8, 8 of FSQ's 8, 8, 8, 5, 5, 5
+            count = math.ceil(math.log(left) / math.log(self.max_digit) - 1e-9)  # digits to come
+            primes = _prime_factors(left)
+            radix = primes[0] ** primes.count(primes[0])
             if radix > self.max_digit or left // radix > self.max_digit ** (count - 1):
-                radix = 1
-                for prime in primes:
-                    if radix == 1 or (radix**count < left and radix * prime <= self.max_digit):
+                radix = primes[0]  # split more evenly instead
+                for prime in primes[1:]:
+                    if radix**count < left and radix * prime <= self.max_digit:
                         radix *= prime
             radices, left = [*radices, radix], left // radix
-        return radices + [left] * (left > 1 or not radices)
+        return [*radices, left] if left > 1 or not radices else radices
 
 
-def _factors(number: int) -> list[int]:
+def _prime_factors(number: int) -> list[int]:
     smallest = next((n for n in range(2, math.isqrt(number) + 1) if number % n == 0), number)
-    return [number] if smallest == number else [smallest, *_factors(number // smallest)]
+    return [number] if smallest == number else [smallest, *_prime_factors(number // smallest)]
 
 
-def _places(config: TransformerConfig) -> Tensor:
-    """Each code's frame, row and column [length, 3], in cells of the finest level, so that the levels line up."""
+def _rotary_angles(config: TransformerConfig) -> Tensor:
+    """Rotary position embeddings (Su et al. 2021), as angles [length, head width / 2].
+
+    Positions are measured in cells of the finest level, so that the levels line up. Successive
+    channel pairs cycle through the axes (time, row, column), at ever longer wavelengths.
+    """
     finest, levels = max(grid[-2] for grid in config.grids), []
+    time = torch.arange(config.frames, dtype=torch.float32)
     for *_, height, width in config.grids:
-        axes = [(torch.arange(side) + 0.5) * finest / height for side in (height, width)]
-        grid = torch.meshgrid(
-            torch.arange(config.frames, dtype=torch.float32), *axes, indexing="ij"
-        )
-        levels.append(torch.stack(grid, 3).flatten(1, 2))
-    return torch.cat(levels, 1).flatten(0, 1)
-
-
-def _angles(config: TransformerConfig) -> Tensor:
-    """Rotary positions (Su et al. 2021) [length, head's width / 2]. The axes take turns, at ever longer waves."""
-    places = _places(config)[:, 0 if config.frames > 1 else 1 :]
+        space = [(torch.arange(side) + 0.5) * finest / height for side in (height, width)]
+        levels.append(torch.stack(torch.meshgrid(time, *space, indexing="ij"), 3).flatten(1, 2))
+    places = torch.cat(levels, 1).flatten(0, 1)[:, 0 if config.frames > 1 else 1 :]
     pairs, axes = torch.arange(config.width // config.heads // 2), places.shape[1]
     return places[:, pairs % axes] * 100 ** (-(pairs // axes * axes) / len(pairs)) * math.pi / 2
 
@@ -111,21 +107,18 @@ class _Block(nn.Module):
     def __init__(self, config: TransformerConfig, dropout: float) -> None:
         super().__init__()
         width, self.heads, self.causal = config.width, config.heads, config.objective == "ar"
-        self.norm, self.qkv, self.out = (
-            nn.LayerNorm(width),
-            nn.Linear(width, 3 * width),
-            nn.Linear(width, width),
-        )
+        self.norm = nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp, self.dropout = _mlp(width), nn.Dropout(dropout)
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor | None, start: int
     ) -> Tensor:
-        """`cache` [2, N, heads, length, width] has the keys and values before `start`, and takes these too."""
+        """`cache` [2, N, heads, length, head width] holds the keys and values before `start`."""
         pair, value = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, 2, -1)).split([2, 1], 2)
-        turned = torch.addcmul(pair * cos, pair.flip(4), sin).to(value.dtype)
+        rotated = torch.addcmul(pair * cos, pair.flip(4), sin).to(value.dtype)
         query, key, value = (
-            part.flatten(3).transpose(1, 2) for part in (*turned.unbind(2), value.squeeze(2))
+            part.flatten(3).transpose(1, 2) for part in (*rotated.unbind(2), value.squeeze(2))
         )
         if cache is not None:
             end = start + x.shape[1]
@@ -139,33 +132,31 @@ class _Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Labels are class numbers [N], where -1 is none, or vectors [N, n_class]. An unconditional network ignores them.
+    """Labels are class numbers [N], where -1 means none, or vectors [N, n_class].
 
-    A large vocabulary is predicted a digit at a time, each given those before it, so no layer is as wide as it.
+    An unconditional network ignores them. A large vocabulary is predicted one digit at a time,
+    each given the digits before it, so no layer is as wide as the vocabulary.
     """
 
-    class_table = ("label.weight", 0)
-    usual_labels: Tensor | None = None  # those that its data held
+    class_table = ("label.weight", 0)  # the tensor and axis that hold a row for each class
+    usual_labels: Tensor | None = None  # the labels that its training data held
     cos: Tensor
-    level: Tensor
     sin: Tensor
+    level: Tensor  # of each position in the sequence
 
     def __init__(self, config: TransformerConfig, dropout: float = 0.0) -> None:
         super().__init__()
         self.config, self.radices, width = config, config.radices, config.width
         self.cells = [math.prod(grid[-2:]) for grid in config.grids]
-        # Each level has codes of its own, so every table has rows, and every head outputs, for each level.
+        # Each level has its own codebook, so embeddings and heads have separate rows for each.
         rows = [len(config.levels) * radix for radix in self.radices]
         self.embed = nn.ModuleList(nn.Embedding(count, width) for count in rows)
-        self.unknown = nn.Parameter(
-            torch.zeros(width)
-        )  # stands for a masked code, or for none before the first
-        self.place, self.time = (
-            nn.Embedding(sum(self.cells), width),
-            nn.Embedding(config.frames, width),
-        )
+        self.unknown = nn.Parameter(torch.zeros(width))  # the mask token, and the start token
+        self.place = nn.Embedding(sum(self.cells), width)
+        self.time = nn.Embedding(config.frames, width)
         self.label = nn.Embedding(config.n_class + 1, width)
         self.blocks = nn.ModuleList(_Block(config, dropout) for _ in range(config.depth))
+        # These two feed each digit of a code into the prediction of the next digit.
         self.earlier = nn.ModuleList(nn.Embedding(count, width) for count in rows[:-1])
         self.mix = nn.ModuleList(_mlp(width) for _ in rows[:-1])
         self.heads = nn.ModuleList(
@@ -173,48 +164,37 @@ class Transformer(nn.Module):
         )
         self._initialise()
 
-        angles = _angles(config)
-        # The input at a position of `ar` is the code before it: its key lies there, and its query at the next code.
-        angles = torch.stack(
-            [angles, angles.roll(1, 0) if config.objective == "ar" else angles], 1
-        )[:, :, None, None]
+        # An autoregressive model's input is the previous code. So its key is rotated to that
+        # code's position, and its query to the position that it predicts.
+        queries = _rotary_angles(config)
+        keys = queries.roll(1, 0) if config.objective == "ar" else queries
+        angles = torch.stack([queries, keys], 1)[:, :, None, None]
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], 3), persistent=False)
-        level = (
-            torch.arange(len(self.cells))
-            .repeat_interleave(torch.tensor(self.cells))
-            .repeat(config.frames)
-        )
-        self.register_buffer("level", level, persistent=False)
+        level = [number for number, count in enumerate(self.cells) for _ in range(count)]
+        self.register_buffer("level", torch.tensor(level * config.frames), persistent=False)
 
     def _initialise(self) -> None:
         for name, layer in self.named_modules():
             if isinstance(layer, nn.Embedding):
                 nn.init.normal_(layer.weight, std=0.2)
             elif isinstance(layer, nn.Linear):
-                closes_branch = name.endswith((".out", ".3"))
-                gain = (
-                    (2 * self.config.depth) ** -0.5
-                    if closes_branch
-                    else 0.1
-                    if name.startswith("heads")
-                    else 1
-                )
+                gain = 0.1 if name.startswith("heads") else 1
+                if name.endswith((".out", ".3")):  # the last layer of a residual branch
+                    gain = (2 * self.config.depth) ** -0.5
                 nn.init.normal_(layer.weight, std=0.5 * gain / math.sqrt(layer.in_features))
                 nn.init.zeros_(layer.bias)
 
     def sequence(self, codes: Levels) -> Tensor:
-        """[N, length]."""
+        """The codes of all levels as one sequence [N, length]. `unflatten` is the inverse."""
         config = self.config
         shapes = {level: tuple(x.shape[1:]) for level, x in codes.items()}
         wanted = dict(zip(config.levels, map(tuple, config.grids)))
-        if {level: (1, *shape)[-3:] for level, shape in shapes.items()} != {
-            k: (1, *x)[-3:] for k, x in wanted.items()
-        }:
+        as_clips = [{level: (1, *x)[-3:] for level, x in y.items()} for y in (shapes, wanted)]
+        if as_clips[0] != as_clips[1]:
             raise ValueError(f"it takes codes of the shape {wanted}, and these have {shapes}")
-        return torch.cat(
-            [codes[x].reshape(len(codes[x]), config.frames, -1) for x in config.levels], 2
-        ).flatten(1)
+        parts = [codes[x].reshape(len(codes[x]), config.frames, -1) for x in config.levels]
+        return torch.cat(parts, 2).flatten(1)
 
     def unflatten(self, sequence: Tensor) -> Levels:
         parts = sequence.unflatten(1, (self.config.frames, -1)).split(self.cells, 2)
@@ -231,7 +211,7 @@ class Transformer(nn.Module):
         ]
 
     def condition(self, labels: Tensor, unlabelled: Tensor | None = None) -> Tensor:
-        """[N, width]. Where `unlabelled` is true, the label is left out, as guidance needs."""
+        """Label embeddings [N, width]. `unlabelled` drops labels, for classifier-free guidance."""
         none = self.label.weight[-1].expand(len(labels), -1)
         if not self.config.n_class:
             return none
@@ -249,9 +229,10 @@ class Transformer(nn.Module):
         caches: Sequence[Tensor] = (),
         span: slice = slice(0, None),
     ) -> Tensor:
-        """For the positions `span` of `codes` [N, length], what the heads predict from: [N, positions, width].
+        """The last block's output [N, positions, width] at the positions `span` of `codes`.
 
-        For `ar` that follows from the codes before each; for `masked`, from all that are not `hidden`.
+        An autoregressive model sees the codes before each position. A masked one sees all codes
+        that are not `hidden`.
         """
         positions = torch.arange(*span.indices(codes.shape[1]), device=codes.device)
         seen = positions - 1 if self.config.objective == "ar" else positions
@@ -268,45 +249,45 @@ class Transformer(nn.Module):
             x = block(x, cos, sin, caches[number] if caches else None, span.start)
         return x
 
-    def walk_digits(
+    def predict_digits(
         self, x: Tensor, level: Tensor, choose: Callable[[int, Tensor], Tensor]
     ) -> None:
-        """`choose(n, logits)` is asked for each digit in turn, given those that it chose before."""
+        """Call `choose(n, logits)` for each digit in turn, given the digits that it returned."""
         for number, (head, radix) in enumerate(zip(self.heads, self.radices)):
             logits = head(x).unflatten(-1, (-1, radix))
-            index = level.expand(x.shape[:-1])[..., None, None].expand(-1, -1, 1, radix)
-            digit = choose(
-                number,
-                (logits.gather(2, index) if logits.shape[2] > 1 else logits).squeeze(2).float(),
-            )
+            if logits.shape[2] > 1:  # keep each position's own level
+                index = level.expand(x.shape[:-1])[..., None, None].expand(-1, -1, 1, radix)
+                logits = logits.gather(2, index)
+            digit = choose(number, logits.squeeze(2).float())
             if number < len(self.mix):
                 x = x + self.earlier[number](digit + level * radix)
                 x = x + self.mix[number](x)
 
     def forward(self, codes: Tensor, condition: Tensor, hidden: Tensor | None = None) -> Tensor:
-        """Each code's cross-entropy in nats [N, length]. For `masked`, it means something only where `hidden`."""
+        """Each code's cross-entropy in nats [N, length]. If masked, it is valid where `hidden`."""
         digits, nats = self.digits(codes), []
 
         def true_digit(number: int, logits: Tensor) -> Tensor:
             nats.append(-logits.log_softmax(2).gather(2, digits[number][..., None]).squeeze(2))
             return digits[number]
 
-        self.walk_digits(self.features(codes, condition, hidden), self.level, true_digit)
+        self.predict_digits(self.features(codes, condition, hidden), self.level, true_digit)
         return sum(nats[1:], nats[0])
 
     def nats(self, codes: Levels, labels: Tensor) -> Levels:
-        """For scoring. For `masked` it is the likelihood under decoding in 8 steps of a fixed, scattered order."""
+        """Each code's negative log-likelihood. A masked model uses 8 steps in a fixed order."""
         sequence, condition = self.sequence(codes), self.condition(labels)
         if self.config.objective == "ar":
             return self.unflatten(self(sequence, condition))
         order = torch.randperm(self.config.length, generator=torch.Generator().manual_seed(0))
-        turns = (order * _SCORING_STEPS // len(order)).to(sequence.device)
+        revealed_at = (order * _SCORING_STEPS // len(order)).to(sequence.device)
         parts = (
-            self(sequence, condition, turns >= turn) * (turns == turn)
-            for turn in range(_SCORING_STEPS)
+            self(sequence, condition, revealed_at >= step) * (revealed_at == step)
+            for step in range(_SCORING_STEPS)
         )
         return self.unflatten(sum(parts, torch.zeros((), device=sequence.device)))
 
+    @torch.no_grad()
     def generate(
         self,
         seeds: Sequence[int],
@@ -319,15 +300,50 @@ class Transformer(nn.Module):
         given: Levels | None = None,
         turn: int = 0,
     ) -> Levels:
-        """A sample's codes for each seed. The codes in `given` are kept, and those that are -1 there are drawn.
+        """One sample's codes for each seed. Codes in `given` are kept, except where they are -1.
 
-        `steps` is for `masked`. `turn` gives a seed other noise, for the next window of a long clip.
+        `guidance` is the scale of classifier-free guidance, and `steps` is for a masked model.
+        `turn` gives the same seeds fresh noise, for the next window of a long clip.
         """
-        if (
-            temperature is None
-        ):  # codes that are drawn in one step cannot agree with each other, so they risk less
-            temperature = 1.0 if self.config.objective == "ar" else 0.8
-        choice = transformer_sampler.Choice(temperature, top_k, top_p, guidance)
-        return self.unflatten(
-            transformer_sampler.sample(self, seeds, labels, choice, steps, given, turn)
+        config, device, masked = self.config, self.level.device, self.config.objective == "masked"
+        if temperature is None:  # codes that are sampled together cannot see each other
+            temperature = 0.8 if masked else 1.0
+        check_options(seeds, temperature, top_k, top_p)
+        if steps is not None and (not masked or steps < 1):
+            raise ValueError("steps of parallel decoding are for a masked model, from 1 up")
+        if guidance != 1 and not config.n_class:
+            raise ValueError("classifier-free guidance needs a model that was trained with --cond")
+        labels = labels_for(seeds, labels, config.n_class, self.usual_labels)
+        numbered = config.n_class and labels.dim() == 1
+        if numbered and not -1 <= labels.min() <= labels.max() < config.n_class:
+            raise ValueError(f"a label is unknown to this model: use 0 to {config.n_class - 1}")
+
+        blank = torch.full((len(seeds), config.length), -1)
+        codes = blank if given is None else self.sequence(given).cpu()
+        hidden, count = codes < 0, int((codes[0] < 0).sum())
+        if (hidden != hidden[:1]).any():
+            raise ValueError("all samples of a batch must be given the same positions")
+        if not masked and hidden[0, : config.length - count].any():
+            raise ValueError(
+                "an autoregressive model can only continue the start of a sample. "
+                "For inpainting, train one with --objective masked"
+            )
+
+        codes, noise = codes.clamp(min=0).to(device), streams(seeds, 2, turn)
+        sampler = Sampler(
+            self, codes, labels.to(device), noise, temperature, top_k, top_p, guidance
         )
+        with torch.autocast(device.type, enabled=False):
+            if not count:
+                return self.unflatten(codes)
+            if masked:
+                x = sampler.parallel(
+                    hidden.to(device), count, steps or default_steps(config.length)
+                )
+            else:
+                x = sampler.autoregressive(config.length - count)
+        if not x.isfinite().all():
+            raise ValueError(
+                "its logits are not finite: training diverged. Use an earlier checkpoint"
+            )
+        return self.unflatten(codes)

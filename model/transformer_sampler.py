@@ -1,184 +1,105 @@
-"""Draws codes from the transformer: one at a time with a key-value cache, or many at a time in a few steps."""
+"""Samples codes from the transformer: one by one with a KV cache, or in parallel as in MaskGIT."""
 
-import itertools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .decoding import check_options, gumbel, labels_for, streams, truncate
-from .tokenizer import Levels
+from .decoding import gumbel, truncate
 
-if TYPE_CHECKING:
-    from .transformer import Transformer
-
-_NOISE_CELLS = 2**14  # numbers drawn for a sample at a time
-
-
-class Choice(NamedTuple):
-    temperature: float
-    top_k: int
-    top_p: float
-    guidance: float
-
-
-@torch.no_grad()
-def sample(
-    model: "Transformer",
-    seeds: Sequence[int],
-    labels: Any,
-    choice: Choice,
-    steps: int | None,
-    given: Levels | None,
-    turn: int,
-) -> Tensor:
-    config, device = model.config, model.level.device
-    check_options(seeds, *choice[:3])
-    if steps is not None and (config.objective == "ar" or steps < 1):
-        raise ValueError(
-            "steps of parallel decoding are for a masked model, from 1 up; `ar` draws a code at a time"
-        )
-    if choice.guidance != 1 and not config.n_class:
-        raise ValueError("guidance needs a model that was trained with --cond")
-    labels = labels_for(seeds, labels, config.n_class, model.usual_labels)
-    if (
-        config.n_class
-        and labels.dim() == 1
-        and not -1 <= labels.min() <= labels.max() < config.n_class
-    ):
-        raise ValueError(f"a label is unknown to this model: use 0 to {config.n_class - 1}")
-
-    condition = model.condition(labels.to(device))
-    if choice.guidance != 1:  # the second half of the batch has no label
-        condition = torch.cat(
-            [condition, model.condition(torch.full((len(seeds),), -1, device=device))]
-        )
-    codes = (
-        torch.full((len(seeds), config.length), -1)
-        if given is None
-        else model.sequence(given).cpu()
-    )
-    wanted = codes < 0
-    if (wanted != wanted[:1]).any():
-        raise ValueError("all samples of a batch must be given the same positions")
-    drawer = _Drawer(
-        model, condition, choice, streams(seeds, 2, turn), codes.clamp(min=0).to(device)
-    )
-    with torch.autocast(device.type, enabled=False):
-        if config.objective == "ar":
-            drawer.one_by_one(wanted[0])
-        else:
-            drawer.in_steps(
-                wanted.to(device), int(wanted[0].sum()), steps or default_steps(config.length)
-            )
-    if not drawer.finite:
-        raise ValueError(
-            "its logits are not finite, so its training diverged: use an earlier checkpoint"
-        )
-    return drawer.codes
+_NOISE_CHUNK = 2**14  # random numbers generated at a time for each sample
 
 
 def default_steps(length: int) -> int:
+    """The number of parallel decoding steps for a sample of this many codes."""
     return min(64, 2 * math.isqrt(length))
 
 
-class _Drawer:
+class Sampler:
+    """Fills in one batch of `codes` [N, length] in place, with one random stream for each sample.
+
+    With classifier-free guidance the model runs on 2N rows, and the second half has no label.
+    """
+
     def __init__(
         self,
-        model: "Transformer",
-        condition: Tensor,
-        choice: Choice,
-        noise: list[np.random.Generator],
+        model: Any,
         codes: Tensor,
+        labels: Tensor,
+        streams: list[np.random.Generator],
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        guidance: float,
     ) -> None:
-        self.model, self.condition, self.choice, self.noise, self.codes = (
-            model,
-            condition,
-            choice,
-            noise,
-            codes,
-        )
-        self.finite: Tensor | bool = True
+        self.model, self.codes, self.streams = model, codes, streams
+        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        self.guidance, self.condition = guidance, model.condition(labels)
+        if guidance != 1:
+            unlabelled = model.condition(codes.new_full((len(codes),), -1))
+            self.condition = torch.cat([self.condition, unlabelled])
 
-    def _both(self, x: Tensor) -> Tensor:
-        return x if self.choice.guidance == 1 else torch.cat([x, x])
-
-    def _guided(self, logits: Tensor) -> Tensor:
-        """Classifier-free guidance (Ho and Salimans 2022), on the logits."""
-        if self.choice.guidance == 1:
-            return logits
-        labelled, unlabelled = logits.chunk(2)
-        return unlabelled.lerp(labelled, self.choice.guidance)
-
-    def _gumbel(self, count: int) -> Tensor:
-        return self.choice.temperature * gumbel(
-            self.noise, (count, sum(self.model.radices)), self.codes.device
-        )
-
-    def _draw(self, x: Tensor, level: Tensor, noise: Tensor) -> Tensor:
-        """Codes [N, positions] from features. `top_k` and `top_p` hold for each digit."""
-        (temperature, top_k, top_p, _), radices = self.choice, self.model.radices
-        noises, parts = noise.split(radices, 2), []
-
-        def choose(number: int, logits: Tensor) -> Tensor:
-            logits = self._guided(logits)
-            digit = (
-                truncate(logits, temperature, top_k, top_p) + noises[number]
-                if temperature
-                else logits
-            ).argmax(2)
-            parts.append(digit * math.prod(radices[:number]) if number else digit)
-            return self._both(digit)
-
-        self.model.walk_digits(x, level, choose)
-        return sum(parts[1:], parts[0])
-
-    def one_by_one(self, wanted: Tensor) -> None:
-        model, config, first = self.model, self.model.config, int((~wanted).sum())
-        if wanted[:first].any():
-            raise ValueError(
-                "an `ar` model can only go on from the start of a sample. To fill in, train a masked one"
-            )
+    def autoregressive(self, first: int) -> Tensor:
+        """Sample the codes from position `first` on. Returns the last features."""
+        model, config = self.model, self.model.config
         shape = (2, len(self.condition), config.heads, config.length, config.width // config.heads)
-        caches, chunk = (
-            [self.condition.new_empty(shape) for _ in model.blocks],
-            _NOISE_CELLS // sum(model.radices) + 1,
-        )
+        caches = [self.condition.new_empty(shape) for _ in model.blocks]
+        chunk = _NOISE_CHUNK // sum(model.radices) + 1
         for at in range(first, config.length):
             if (column := (at - first) % chunk) == 0:
-                noise = self._gumbel(min(chunk, config.length - at))
-            span = slice(
-                0 if at == first else at, at + 1
-            )  # the given codes fill the cache in one pass
-            x = model.features(self._both(self.codes), self.condition, None, caches, span)[:, -1:]
-            self.codes[:, at : at + 1] = self._draw(
-                x, model.level[at], noise[:, column : column + 1]
+                noise = self._noise(min(chunk, config.length - at))
+            span = slice(0 if at == first else at, at + 1)  # the prefix fills the cache in one pass
+            x = model.features(self._doubled(self.codes), self.condition, None, caches, span)
+            self.codes[:, at, None] = self._choose(
+                x[:, -1:], model.level[at], noise[:, column, None]
             )
-        self.finite = first == config.length or x.isfinite().all()
+        return x
 
-    def in_steps(self, hidden: Tensor, count: int, steps: int) -> None:
-        """MaskGIT's cosine schedule: few codes are drawn at first, while little is known, and many at the end."""
-        model, steps = self.model, min(steps, count)
-        left = [count]
+    def parallel(self, hidden: Tensor, count: int, steps: int) -> Tensor:
+        """Sample the `count` hidden codes of each row in a random order. Returns the last features.
+
+        MaskGIT's cosine schedule reveals few codes at first, while little is known, and many at
+        the end.
+        """
+        model, steps, left = self.model, min(steps, count), count
+        order = gumbel(self.streams, hidden.shape[1:], hidden.device)
+        order = order.masked_fill(~hidden, -math.inf).argsort(dim=1, descending=True, stable=True)
         for step in range(1, steps + 1):
-            left.append(
-                max(
-                    steps - step,
-                    min(left[-1] - 1, math.floor(count * math.cos(math.pi / 2 * step / steps))),
-                )
-            )
-        order = gumbel(self.noise, hidden.shape[1:], hidden.device).masked_fill(~hidden, -math.inf)
-        order = order.argsort(dim=1, descending=True, stable=True)
-        for before, after in itertools.pairwise(left):
-            x = model.features(self._both(self.codes), self.condition, self._both(hidden))
-            now = order[:, count - before : count - after]
-            both = self._both(now)
-            own = x.gather(1, both[..., None].expand(-1, -1, x.shape[2]))
+            scheduled = math.floor(count * math.cos(math.pi / 2 * step / steps))
+            after = max(steps - step, min(left - 1, scheduled))  # every step reveals at least one
+            now = order[:, count - left : count - after]
+            rows = self._doubled(now)
+            x = model.features(self._doubled(self.codes), self.condition, self._doubled(hidden))
+            x = x.gather(1, rows[..., None].expand(-1, -1, x.shape[2]))
             self.codes.scatter_(
-                1, now, self._draw(own, model.level[both], self._gumbel(before - after))
+                1, now, self._choose(x, model.level[rows], self._noise(left - after))
             )
-            hidden = hidden.scatter(1, now, False)
-            self.finite = own.isfinite().all()
+            hidden, left = hidden.scatter(1, now, False), after
+        return x
+
+    def _doubled(self, x: Tensor) -> Tensor:
+        return x if self.guidance == 1 else torch.cat([x, x])
+
+    def _noise(self, positions: int) -> Tensor:
+        shape = (positions, sum(self.model.radices))
+        return self.temperature * gumbel(self.streams, shape, self.codes.device)
+
+    def _choose(self, x: Tensor, level: Tensor, noise: Tensor) -> Tensor:
+        """Codes [N, positions] from their features. `top_k` and `top_p` apply to each digit."""
+        radices, parts = self.model.radices, []
+
+        def choose_digit(number: int, logits: Tensor) -> Tensor:
+            if self.guidance != 1:  # Ho and Salimans 2022, applied to the logits
+                labelled, unlabelled = logits.chunk(2)
+                logits = unlabelled.lerp(labelled, self.guidance)
+            if self.temperature:
+                logits = truncate(logits, self.temperature, self.top_k, self.top_p)
+                logits = logits + noise.split(radices, 2)[number]
+            digit = logits.argmax(2)
+            parts.append(digit * math.prod(radices[:number]) if number else digit)
+            return self._doubled(digit)
+
+        self.model.predict_digits(x, level, choose_digit)
+        return sum(parts[1:], parts[0])

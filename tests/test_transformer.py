@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from model import Transformer, TransformerConfig
+from model.transformer import Transformer, TransformerConfig
 
 CLIPS = {"levels": ("top", "bottom"), "grids": ((3, 1, 2), (3, 2, 4)), "n_embed": 24, "max_digit": 6, "n_class": 3}
 
@@ -112,7 +112,7 @@ def test_mistakes_are_explained():
         ({"labels": 3}, "0 to 2"),
         ({"steps": 4}, "masked"),
         ({"given": {"top": torch.zeros(1, 3, 2, 2)}}, "shape"),
-        ({"given": model.unflatten(torch.arange(30)[None] % 2 - 1)}, "fill in"),
+        ({"given": model.unflatten(torch.arange(30)[None] % 2 - 1)}, "inpainting"),
     ]:
         with pytest.raises(ValueError, match=words):
             model.generate([0], **options)
