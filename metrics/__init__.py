@@ -1,7 +1,8 @@
-"""The scores that `evaluate.py` and the training scripts share. Every rank calls everything (docs/evaluation.md)."""
+"""Metrics for `evaluate.py` and the training scripts (docs/evaluation.md).
 
-from .features import Perceptual
-from .networks import load_perceptual
-from .scorer import Scorer
+The ranks share the work, so every rank must make every call.
+"""
 
-__all__ = ["Perceptual", "Scorer", "load_perceptual"]
+from .features import Perceptual as Perceptual
+from .scorer import Scorer as Scorer
+from .scorer import load_perceptual as load_perceptual

@@ -1,4 +1,7 @@
-"""Networks that judge images. They take [N, C, H, W] in [-1, 1] with 1, 3 or 4 channels, at any size."""
+"""Wrappers that turn a network into a feature extractor (for FID) or a distance (for LPIPS).
+
+All take images [N, C, H, W] in [-1, 1], with 1, 3 or 4 channels, at any size.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -9,22 +12,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import media
+from errors import UserError
+
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_LEAST_SIDE = 32  # most classifiers halve an image five times
-_DIRECTIONS = 32  # few, so that some hundred clips fill the covariance
+_MIN_SIDE = 32  # most classifiers halve an image five times
+_DIRECTIONS = 32  # few, so that some hundred clips are enough to estimate a covariance
+_CHUNK = 32  # images in the network at once
+
+
+def frames(batch: Tensor) -> Tensor:
+    """Flattens clips [N, C, T, H, W] to images [N T, C, H, W]. Images are returned as they are."""
+    return batch.transpose(1, 2).flatten(0, 1) if batch.dim() == 5 else batch
+
+
+def clip_length(batch: Tensor) -> int:
+    return batch.shape[2] if batch.dim() == 5 else 1
 
 
 def rgb(images: Tensor) -> Tensor:
-    """Of images or clips. Grey is repeated, and alpha laid over white."""
+    """Repeats a grey channel, or composites alpha over white. It takes clips too."""
     if images.shape[1] == 4:
         return 1 + (images[:, :3] - 1) * (images[:, 3:] + 1) / 2
     return images.expand(-1, 3, *images.shape[2:])
 
 
-def _resize(images: Tensor, size: Sequence[int]) -> Tensor:
-    """Pillow's bicubic filter, without its rounding.
+def resize(images: Tensor, size: Sequence[int]) -> Tensor:
+    """Pillow's antialiased bicubic filter, without its rounding, as two matrix products.
 
-    On CUDA, `F.interpolate` has no deterministic backward for it, and runs out of shared memory at large factors.
+    On CUDA, `F.interpolate` has no deterministic backward pass for this filter, and runs out of
+    shared memory at large factors.
     """
     if images.shape[2:] == tuple(size):
         return images
@@ -37,7 +54,7 @@ def _resize(images: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
-    """[new, old]: Keys' kernel with a = -0.5, widened when it shrinks."""
+    """The matrix [new, old] of Keys' kernel with a = -0.5, which is widened for downscaling."""
     source, target = (
         torch.arange(count, dtype=torch.float64, device=device) + 0.5 for count in (old, new)
     )
@@ -46,40 +63,79 @@ def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
     return weights / weights.sum(1, keepdim=True)
 
 
-class _Standardize(nn.Module):
-    mean: Tensor
-    std: Tensor
+class _Normalize(nn.Module):
+    """From [-1, 1] to the input statistics in a timm config."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        self.register_buffer("mean", 2 * torch.tensor(config["mean"])[:, None, None] - 1)
-        self.register_buffer("std", 2 * torch.tensor(config["std"])[:, None, None])
+        self.mean = nn.Buffer(2 * torch.tensor(config["mean"])[:, None, None] - 1)
+        self.std = nn.Buffer(2 * torch.tensor(config["std"])[:, None, None])
 
     def forward(self, images: Tensor) -> Tensor:
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
 
 class Features(nn.Module):
-    """Turns images into vectors [N, width], and into class logits if it is a classifier. `name` goes into scores."""
+    """A subclass's `forward` returns feature vectors [N, width], and class logits or None."""
 
-    name: str
-    resize: str  # how an image reaches the network's size
+    name: str  # appears in the names of its scores
+    resize: str  # how an image is brought to the network's size, for a score's settings
+    min_frames = 1  # above 1, `forward` takes whole clips [N, C, T, H, W] and not images
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        raise NotImplementedError
+    def check_length(self, length: int) -> None:
+        if length < self.min_frames:
+            found = f"have {length}" if length > 1 else "are images"
+            raise UserError(
+                f"--features {self.name} needs clips of {self.min_frames} frames or more, and "
+                f"these {found}. Score longer clips (--frames), or give an image network, "
+                "such as inception."
+            )
+
+    def extract(self, samples: Tensor, logits: bool = False) -> dict[str, Tensor]:
+        """The vectors of a batch: `images` and perhaps `logits`, or `frames` and `clips`."""
+        self.check_length(length := clip_length(samples))
+        # Rounded as they would be saved, so that a model scores the same as a folder of its PNGs.
+        samples = media.to_uint8(samples) / 127.5 - 1
+        if self.min_frames > 1:
+            rows = torch.cat([self(x)[0] for x in samples.split(max(1, 2 * _CHUNK // length))])
+            return {"frames": rows.new_zeros(len(rows) * length, 0), "clips": rows}  # only counted
+        parts, classes = zip(*map(self, frames(samples).split(_CHUNK)))
+        rows = torch.cat(parts)
+        if length > 1:
+            return {"frames": rows, "clips": _clip_vectors(rows.unflatten(0, (-1, length)))}
+        if logits and classes[0] is not None:
+            return {"images": rows, "logits": torch.cat(classes)}
+        return {"images": rows}
+
+
+def _clip_vectors(rows: Tensor) -> Tensor:
+    """One vector for each clip, from its frames' vectors [N, T, width].
+
+    It holds the mean and the distance travelled along some fixed directions. Frames that flicker
+    or are out of order travel too far, and frozen ones too little.
+    """
+    path = rows.double() @ _directions(rows.shape[2]).to(rows.device)
+    return torch.cat([path.mean(1), path.diff(dim=1).abs().sum(1)], 1)
+
+
+@cache
+def _directions(width: int) -> Tensor:
+    """A random projection that keeps lengths on average. NumPy never changes this stream."""
+    normal = np.random.RandomState(0).standard_normal((width, _DIRECTIONS))
+    return torch.from_numpy(normal) / _DIRECTIONS**0.5
 
 
 class Thumbnails(Features):
-    """Needs no weights, and sees only colour and layout."""
+    """8x8 thumbnails as features. They need no weights, and show only colour and layout."""
 
     name, resize = "pixels", "antialiased bicubic to 8x8"
 
     def forward(self, images: Tensor) -> tuple[Tensor, None]:
-        return _resize(rgb(images), (8, 8)).flatten(1), None
+        return resize(rgb(images), (8, 8)).flatten(1), None
 
 
 class InceptionFeatures(Features):
-    """Around torch-fidelity's port of the network of 2015-12-05, which takes bytes."""
+    """Wraps torch-fidelity's port of the 2015-12-05 Inception, which takes uint8 images."""
 
     resize = "TensorFlow 1's bilinear to 299x299"
 
@@ -88,54 +144,31 @@ class InceptionFeatures(Features):
         self.name, self.network = name, network
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.network((rgb(images) * 127.5 + 128).clamp(0, 255).to(torch.uint8))
+        return self.network(media.to_uint8(rgb(images)))
 
 
 class TimmFeatures(Features):
-    """What a timm model's last linear layer would read. The whole image is resized; nothing is cropped."""
+    """The input of a timm model's last linear layer. The whole image is resized, with no crop."""
 
     def __init__(self, name: str, network: Any, size: Sequence[int]) -> None:
         super().__init__()
-        self.name, self.size, self.resize = (
-            name,
-            size,
-            f"antialiased bicubic to {size[0]}x{size[1]}",
-        )
+        self.name, self.size = name, size
+        self.resize = f"antialiased bicubic to {size[0]}x{size[1]}"
         self.network = network.to(memory_format=torch.channels_last)
-        self.standardize = _Standardize(network.pretrained_cfg)
+        self.normalize = _Normalize(network.pretrained_cfg)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        maps = self.network.forward_features(
-            self.standardize(_resize(rgb(images), self.size).clamp(-1, 1))
-        )
+        images = self.normalize(resize(rgb(images), self.size).clamp(-1, 1))
+        maps = self.network.forward_features(images)
         logits = self.network.forward_head(maps) if self.network.num_classes else None
         return self.network.forward_head(maps, pre_logits=True), logits
 
 
-def over_time(rows: Tensor) -> Tensor:
-    """From an image network's vectors [N, T, width] to one for each clip, which sees its content and its motion.
-
-    Along each of some fixed directions, it holds where the frames lie on average and how far they travel. Frames that
-    flicker or are out of order travel too far, and frozen ones too little.
-    """
-    places = rows.double() @ _directions(rows.shape[2]).to(rows.device)
-    return torch.cat([places.mean(1), places.diff(dim=1).abs().sum(1)], 1)
-
-
-@cache
-def _directions(width: int) -> Tensor:
-    """A random projection that keeps lengths on average. NumPy promises never to change this stream."""
-    return (
-        torch.from_numpy(np.random.RandomState(0).standard_normal((width, _DIRECTIONS)))
-        / _DIRECTIONS**0.5
-    )
-
-
 class Distance(nn.Module):
-    """Zhang et al. 2018, eq. 1: the squared difference of unit-length features, summed over a network's stages.
+    """The squared difference of unit-length features, summed over a network's stages.
 
-    `stages` returns their maps [N, C, h, w]. With VGG16 and the paper's `weights` for its channels, this is LPIPS.
-    Pictures keep their size, unless the network needs a fixed `size`.
+    This is eq. 1 of Zhang et al. 2018: with VGG16 and the paper's channel `weights`, it is LPIPS.
+    `stages` returns the feature maps. Images keep their size, unless `size` is given.
     """
 
     def __init__(
@@ -147,18 +180,14 @@ class Distance(nn.Module):
         weights: Sequence[Tensor] = (),
     ) -> None:
         super().__init__()
-        self.name, self.stages, self.size, self.standardize = (
-            name,
-            stages,
-            size,
-            _Standardize(config),
-        )
+        self.name, self.stages, self.size = name, stages, size
+        self.normalize = _Normalize(config)
         self.scales = nn.ParameterList(weight.reshape(-1, 1, 1).sqrt() for weight in weights)
         self.to(memory_format=torch.channels_last)
 
     def embed(self, images: Tensor) -> list[Tensor]:
-        size = self.size or [max(side, _LEAST_SIDE) for side in images.shape[2:]]
-        maps = self.stages(self.standardize(_resize(rgb(images), size)))
+        size = self.size or [max(side, _MIN_SIDE) for side in images.shape[2:]]
+        maps = self.stages(self.normalize(resize(rgb(images), size)))
         if str(getattr(self.stages, "output_fmt", "")).endswith("NHWC"):
             maps = [x.movedim(3, 1) for x in maps]
         maps = [x.float() for x in maps]  # a training loss runs under autocast
@@ -169,27 +198,28 @@ class Distance(nn.Module):
         return between(self.embed(first), self.embed(second))
 
 
+def between(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
+    """The distance between two results of `Distance.embed`, so that a target is embedded once."""
+    return torch.stack([(a - b).square().sum(1).mean((1, 2)) for a, b in zip(first, second)]).sum(0)
+
+
 class Perceptual(nn.Module):
-    """A `Distance` as a loss: the mean over the batch and, so that all networks have one scale, over the stages."""
+    """A `Distance` as a training loss, averaged over the batch.
+
+    Without LPIPS' weights it is also averaged over the stages, so all networks have one scale.
+    """
 
     def __init__(self, distance: Distance) -> None:
         super().__init__()
         self.distance = distance
 
     def forward(self, out: Tensor, target: Tensor) -> Tensor:
-        ours, theirs = self.distance.embed(out), self.distance.embed(target)
-        return between(ours, theirs).mean() / (
-            1 if self.distance.scales else len(ours)
-        )  # LPIPS weighs its own
-
-
-def between(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
-    """The distance between two results of `embed`, so that a fixed target goes through the network once."""
-    return torch.stack([(a - b).square().sum(1).mean((1, 2)) for a, b in zip(first, second)]).sum(0)
+        maps, target_maps = self.distance.embed(out), self.distance.embed(target)
+        return between(maps, target_maps).mean() / (1 if self.distance.scales else len(maps))
 
 
 class VGGStages(nn.Module):
-    """The activations before each pooling, from the `features` of torchvision's VGG."""
+    """The activations before each pooling layer in the `features` of torchvision's VGG."""
 
     def __init__(self, layers: nn.Sequential) -> None:
         super().__init__()
@@ -205,6 +235,6 @@ class VGGStages(nn.Module):
 
 
 def shrink(images: Tensor, side: int = 256) -> Tensor:
-    """Average whole blocks of pixels while the short side stays `side` or more, as StyleGAN2 does before LPIPS."""
+    """Average-pools large images to no less than `side` pixels, as StyleGAN2 does before LPIPS."""
     factor = min(images.shape[2:]) // side
     return F.avg_pool2d(images, factor) if factor > 1 else images

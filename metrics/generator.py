@@ -1,87 +1,89 @@
-"""What is particular to scoring a generator: its samples' labels, its bits per code, and a GAN's path length."""
+"""For scoring generators: their samples' labels, bits per code, and perceptual path length."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import distributed as dist
 from checkpoints import is_numbered
 from errors import UserError
-from model import Generator
 from model.tokenizer import Levels
 from runtime.console import notice, some
 from runtime.evaluation import EvalContext, Table
 
 from .features import Distance, shrink
-from .scores import trimmed_mean
+from .statistics import gather_lists
 
 PATH_STEP = 1e-4
 
 
-def renumber(labels: Tensor, data: Any, names: Sequence[str]) -> Tensor:
-    """Labels of `data` as a model with the classes `names` numbers them: by name, or by order if a side has none."""
-    if not names:
+def renumber(labels: Tensor, data: Any, classes: Sequence[str]) -> Tensor:
+    """Converts labels of `data` to the numbering of a model with these `classes`.
+
+    Classes are matched by name. Label vectors, and classes that one side only numbers, go by order.
+    """
+    if not classes:
         return torch.zeros(len(labels), dtype=torch.long, device=labels.device)
-    by_order = labels.dim() == 2 or is_numbered(names) != is_numbered(data.classes)
-    numbers = {name: number for number, name in enumerate(names)}
-    own = [] if labels.dim() == 2 else [data.classes[label] for label in labels.tolist()]
-    if all(name in numbers for name in own) and labels.dim() == 1:
-        return torch.tensor([numbers[name] for name in own], device=labels.device)
-    if by_order and len(data.classes) == len(names):
+    if labels.dim() == 1:
+        numbers = {name: number for number, name in enumerate(classes)}
+        matched = [numbers.get(data.classes[label]) for label in labels.tolist()]
+        if None not in matched:
+            return torch.tensor(matched, device=labels.device)
+    by_order = labels.dim() == 2 or is_numbered(classes) != is_numbered(data.classes)
+    if by_order and len(data.classes) == len(classes):
         return labels
     raise UserError(
-        f"{data} has the classes {some(data.classes)}, which are not among the model's {len(names)}: {some(names)}. "
-        "Give data with the classes of the training set, or with none."
+        f"{data} has the classes {some(data.classes)}, which are not among the model's "
+        f"{len(classes)}: {some(classes)}. Give data with the training set's classes, or with none."
     )
 
 
-def labels_like(data: Any, names: Sequence[str], count: int) -> Tensor | None:
-    """A label for each of `count` samples, in the data's own proportions. None if the data or the model has none."""
-    if not (names and data.classes):
-        if names:
-            notice(
-                f"{data} has no labels, so the samples go evenly through those that the model has seen"
-            )
+def labels_like(data: Any, classes: Sequence[str], count: int) -> Tensor | None:
+    """`count` labels in the data's own proportions, or None if the data or the model has none."""
+    if not classes:
+        return None
+    if not data.classes:
+        notice(f"{data} has no labels, so the samples are spread evenly over the model's classes")
         return None
     labels = torch.tensor(sorted(data.label(index) for index in range(len(data))))
-    return renumber(labels[(2 * torch.arange(count) + 1) * len(labels) // (2 * count)], data, names)
+    quantiles = (2 * torch.arange(count) + 1) * len(labels) // (2 * count)
+    return renumber(labels[quantiles], data, classes)
 
 
 def bits_per_code(
     network: Any, batches: Iterable[tuple[Levels, Tensor]]
 ) -> tuple[dict[str, float], int]:
-    """For each level that `network.nats` scores, over all ranks' (codes, labels); and the number of samples."""
-    sums, count = defaultdict(list), 0
-    for codes, labels in batches:
-        count += len(labels)
-        for level, nats in network.nats(codes, labels).items():
-            sums[level].append(float(nats.double().flatten(1).mean(1).sum()))
-    ranks = dist.all_gather((count, sums))
-    count, levels = sum(count for count, _ in ranks), max((own for _, own in ranks), key=len)
-    return {
-        level: math.fsum(x for _, own in ranks for x in own[level]) / count / math.log(2)
-        for level in levels
-    }, count
+    """The loss on each level over all ranks' batches of (codes, labels), and the sample count."""
+    nats = gather_lists(
+        {level: x.double().flatten(1).mean(1).tolist() for level, x in network.nats(*batch).items()}
+        for batch in batches
+    )
+    bits = {level: math.fsum(x) / len(x) / math.log(2) for level, x in nats.items()}
+    return bits, max(map(len, nats.values()), default=0)
 
 
 def path_length(
-    g: Generator,
+    g: Any,
     seeds: Sequence[int],
     labels: Tensor,
     truncation: float,
     distance: Distance,
     work: EvalContext,
 ) -> float:
-    """The distance over a short step in W, divided by the step's square (Karras et al. 2019, eq. 3, at t = 0)."""
-    lengths = Table(len(seeds))
+    """A StyleGAN2's perceptual path length in W, at t = 0 (Karras et al. 2019, eq. 3).
+
+    As in NVlabs' code, it is the mean from the 1st to the 99th percentile.
+    """
+    table = Table(len(seeds))
     for part in work.deal(len(seeds), "path length"):
-        own = slice(part.start, part.stop)
-        w, towards = (g.seeded_w(seeds[own], labels[own], truncation, nth) for nth in (0, 1))
-        noise = g.draw_noise(seeds[own])
-        ends = (shrink(g.synthesis(end, noise)) for end in (w, w.lerp(towards, PATH_STEP)))
-        lengths.put(part, distance(*ends) / PATH_STEP**2)
-    return trimmed_mean(lengths.gather())
+        own = seeds[part.start : part.stop]
+        w, target = (g.seeded_w(own, labels[part], truncation, nth) for nth in (0, 1))
+        noise = g.draw_noise(own)
+        ends = (shrink(g.synthesis(end, noise)) for end in (w, w.lerp(target, PATH_STEP)))
+        table.put(part, distance(*ends) / PATH_STEP**2)
+    lengths = table.gather()
+    low = lengths.quantile(0.01, interpolation="lower")  # NaN if any length is, and so is the mean
+    high = lengths.quantile(0.99, interpolation="higher")
+    return float(lengths[(low <= lengths) & (lengths <= high)].double().mean())

@@ -1,4 +1,4 @@
-"""The Inflated 3D Inception of Carreira and Zisserman 2017, whose Kinetics-400 logits are the features of FVD."""
+"""The I3D network of Carreira and Zisserman 2017, whose Kinetics-400 logits are FVD's features."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from .features import Features, rgb
 
-LEAST_FRAMES = 9  # time is halved three times, rounding up, and the last pooling spans two steps
 _SIDE = 224
 _EPSILON = 1e-5  # as VideoGPT and SEED-Voken run these weights; piergiaj's port has 1e-3
 
@@ -30,16 +29,13 @@ _STAGES = (
 
 
 def _padded(x: Tensor, window: Sequence[int], stride: Sequence[int]) -> Tensor:
-    """TensorFlow's SAME, which puts an odd cell at the end. Zeros serve for pooling too, since it follows a ReLU."""
+    """TensorFlow's SAME padding. Zeros are right for max pooling too, since it follows a ReLU."""
     lacking = [
         max(0, span - 1 - (side - 1) % step)
         for side, span, step in zip(x.shape[2:], window, stride)
     ]
-    return (
-        F.pad(x, [cells for n in reversed(lacking) for cells in (n // 2, n - n // 2)])
-        if any(lacking)
-        else x
-    )
+    padding = [cells for n in reversed(lacking) for cells in (n // 2, n - n // 2)]
+    return F.pad(x, padding) if any(padding) else x
 
 
 class _Pool(nn.Module):
@@ -54,17 +50,15 @@ class _Pool(nn.Module):
 class _Conv(nn.Module):
     def __init__(self, before: int, after: int, span: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv, self.norm = (
-            nn.Conv3d(before, after, span, stride, bias=False),
-            nn.BatchNorm3d(after, _EPSILON),
-        )
+        self.conv = nn.Conv3d(before, after, span, stride, bias=False)
+        self.norm = nn.BatchNorm3d(after, _EPSILON)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.conv(_padded(x, self.conv.kernel_size, self.conv.stride))).relu_()
 
 
 class _Block(nn.ModuleList):
-    """Four paths side by side. Each is pointwise and then perhaps 3x3x3, and the last one pools first."""
+    """An Inception block: four paths of a 1x1x1 and perhaps a 3x3x3. The last one pools first."""
 
     def __init__(self, before: int, paths: Sequence[Sequence[int]]) -> None:
         layers: list[list[nn.Module]] = [
@@ -77,8 +71,8 @@ class _Block(nn.ModuleList):
         return torch.cat([path(x) for path in self], 1)
 
 
-def _shared_names() -> Iterator[str]:
-    """What the shared file calls our `_Conv`s, in their order."""
+def _published_names() -> Iterator[str]:
+    """The names of our `_Conv` layers in the published file, in order."""
     yield from ("Conv3d_1a_7x7", "Conv3d_2b_1x1", "Conv3d_2c_3x3")
     for number, (_, blocks) in enumerate(_STAGES, 3):
         for letter in "bcdef"[: len(blocks)]:
@@ -88,9 +82,10 @@ def _shared_names() -> Iterator[str]:
 
 
 class I3D(Features):
-    """Takes whole clips [N, C, T, H, W], unlike the other `Features`, and gives their logits' mean over time."""
+    """Takes clips [N, C, T, H, W], and returns their logits averaged over time."""
 
     name, resize = "i3d", f"bilinear to {_SIDE}x{_SIDE}, without antialiasing"
+    min_frames = 9  # time is halved three times, rounding up, and the last pooling spans two steps
 
     def __init__(self) -> None:
         super().__init__()
@@ -110,11 +105,11 @@ class I3D(Features):
         steps = self.trunk(clips).mean((3, 4), keepdim=True)
         return self.head((steps[:, :, :-1] + steps[:, :, 1:]) / 2).mean((2, 3, 4)), None
 
-    def shared_keys(self) -> dict[str, str]:
-        """For each of our tensors, its key in the layout of piergiaj/pytorch-i3d, which VideoGPT's file has too."""
+    def published_keys(self) -> dict[str, str]:
+        """Maps our keys to those of piergiaj/pytorch-i3d, which VideoGPT's file has too."""
         keys = {f"head.{part}": f"logits.conv3d.{part}" for part in ("weight", "bias")}
         units = (name for name, layer in self.named_modules() if isinstance(layer, _Conv))
-        for ours, theirs in zip(units, _shared_names(), strict=True):
+        for ours, theirs in zip(units, _published_names(), strict=True):
             keys[f"{ours}.conv.weight"] = f"{theirs}.conv3d.weight"
             keys |= {
                 f"{ours}.norm.{x}": f"{theirs}.bn.{x}"

@@ -1,58 +1,74 @@
-"""`Scorer` holds the networks and the real data's statistics, and scores whatever it is shown against them."""
+"""`Scorer` scores reconstructions or generated samples against a dataset."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 import distributed as dist
-from errors import UnreadableError, UserError
-from model import Generator, Tokenizer, psnr
-from model.decoding import labels_for
-from model.tokenizer import codes_of, pixels_of
+from errors import UserError
+from model.tokenizer import Levels, Tokenizer, codes_of, pixels_of, psnr
 from runtime.console import notice
 from runtime.evaluation import EvalContext, eval_context, spread, summed
 from runtime.stop import stop
 
-from .distribution import compare, distances, frechet, named, too_few
-from .features import InceptionFeatures, Thumbnails
-from .generator import labels_like
-from .i3d import I3D
-from .networks import load_distance, load_features
-from .scores import code_use, ssim
+from .features import Perceptual, Thumbnails, clip_length, frames
+from .scores import (
+    NEIGHBOUR,
+    SPLITS,
+    count_of,
+    frechet_distance,
+    inception_scores,
+    kernel_distances,
+    manifold_share,
+    mean_and_std,
+    score_name,
+    ssim,
+)
 from .statistics import (
-    KEPT,
+    MAX_VECTORS,
     Collector,
     Statistics,
-    check_length,
-    collect,
-    content,
+    dataset_statistics,
     describe,
-    frames,
-    is_moving,
-    of_dataset,
+    gather_lists,
+    hash_dataset,
 )
 
-_PROBES = 32  # samples among which a readable one is sought
+FID_IMAGES, FVD_CLIPS = 50_000, 2048  # generated for a published score
+_MIN_IMAGES = 10_000  # the least that Heusel et al. 2017 advise
+
+Scores = dict[str, float]
 
 
-def batch_for(*sides: int) -> int:
-    """How many samples of this shape to score at a time."""
-    return max(1, min(64, 2**21 // math.prod(sides)))
+def load_perceptual(name: str, device: torch.device) -> Perceptual | None:
+    """The training loss that `--perceptual` names, or None for `none`."""
+    from .networks import load_distance
+
+    distance = load_distance(name, device)
+    return None if distance is None else Perceptual(distance)
+
+
+def default_batch(data: Any) -> int:
+    """How many samples to score at a time: about two million pixels, and at most 64."""
+    size = data.size if isinstance(getattr(data, "size", None), tuple) else (256, 256)
+    return max(1, min(64, 2**21 // math.prod(size) // getattr(data, "frames", 1)))
+
+
+def _prefixed(prefix: str, scores: Scores) -> Scores:
+    return {prefix + name: score for name, score in scores.items()}
 
 
 class Scorer:
-    """Scores against `data`, with the networks that `features` and `perceptual` name. Making it loads them.
+    """Scores against `data`, with the networks that `features` and `perceptual` name.
 
-    `Scorer(data=images, features="resnet18")` needs no flags. A training script passes its `args`, which then give
-    the features, device and workers. With `data` None there is nothing to score, and nothing is loaded.
-    A `generative` model's samples have no other score, so with no network they are compared as thumbnails.
-    `classes` are a conditional generator's.
+    With `data` None there is nothing to score, and no network is loaded.
+    A `generative` model is compared by thumbnails if there is no feature network.
+    `classes` are the class names of a conditional generator.
     """
 
     def __init__(
@@ -67,209 +83,203 @@ class Scorer:
         batch: int | None = None,
         workers: int = 0,
     ) -> None:
-        batch = batch or batch_for(
-            *getattr(data, "size", None) or (256, 256), getattr(data, "frames", 1)
-        )
-        self.data, self.work, self._warned = (
-            data,
-            EvalContext(torch.device(device), batch, workers),
-            False,
-        )
-        self.features = None if data is None else load_features(features, self.work.device)
-        if isinstance(self.features, I3D) and self._length:
-            check_length(self.features, self._length)  # now, and not after hours of training
-        if perceptual is None and not isinstance(self.features, InceptionFeatures | I3D):
-            perceptual = features  # one flag picks both networks, or neither. These two usually go with LPIPS
-        self.distance = None if data is None else load_distance(perceptual, self.work.device)
+        from .generator import labels_like
+        from .networks import load_networks
+
+        self.data = data
+        self.work = EvalContext(torch.device(device), batch or default_batch(data), workers)
+        names = ("none", "none") if data is None else (features, perceptual)
+        self.features, self.distance = load_networks(*names, self.work.device)
         if generative and self.features is None:
             self.features = Thumbnails()
-        self._counts: dict[str, int] = {}
-        self._n_class, self._labels = (
-            len(classes),
-            None,
-        )  # found now, so that classes which do not match are refused before training
+        self.counts: dict[str, int] = {}  # of the samples behind the last scores
+        self.originals: Statistics | None = None  # kept from the first pass of `reconstructions`
+        self._warned, self._n_class = False, len(classes)
+
+        # Mismatched classes and short clips are refused now, not after hours of training.
+        self._labels = None
         if generative and data is not None:
-            self._labels = labels_like(data, classes, min(len(data), KEPT))
+            self._labels = labels_like(data, classes, min(len(data), MAX_VECTORS))
+        if self.features and self.features.min_frames > 1:
+            with eval_context(self.work.device):
+                for _, batch_of_data in self.work.images(Subset(data, spread(len(data), 4)), ""):
+                    if batch_of_data.is_floating_point():  # codes do not tell a clip's length
+                        self.features.check_length(clip_length(batch_of_data))
 
     @property
-    def measure(self) -> str:
-        """The name of the Fréchet distance, such as `fid`, or `fvd` for clips. It is empty if there is no network."""
-        if not self.features:
-            return ""
-        return named(
-            "fvd" if isinstance(self.features, I3D) or (self._length or 1) > 1 else "fd",
-            self.features.name,
-        )
+    def distance_name(self) -> str:
+        """The name of the Fréchet distance between images, such as `fid`, or "" with no network."""
+        return score_name("fd", self.features.name) if self.features else ""
+
+    measure = distance_name
 
     def reconstructions(self, n_embed: int = 0) -> "Reconstructions":
-        """A fresh tally for one pass of a tokenizer over the data."""
+        """An accumulator for one pass of a tokenizer over the data."""
         return Reconstructions(self, n_embed)
 
-    def samples(
-        self, count: int, batches: Iterable[tuple[Sequence[int], Tensor]]
-    ) -> dict[str, float]:
-        """The scores of `count` images or clips, of which this rank has `batches` of (indices, samples)."""
-        assert self.features is not None
-        with eval_context(self.work.device):
-            real, fake = self._real, collect(self.features, count, batches, logits=True)
-            self._count(real, fake)
-            return compare(real, fake, self.features.name, self.work)
-
-    def tokenizer(self, tokenizer: Tokenizer, prefix: str = "") -> dict[str, float]:
-        """The scores of its reconstructions of the data, and of its use of the codes."""
-        tally = self.reconstructions(tokenizer.n_embed)
+    def tokenizer(self, tokenizer: Tokenizer, prefix: str = "") -> Scores:
+        """Scores its reconstructions of the data, and its codebook usage."""
+        scores = self.reconstructions(tokenizer.n_embed)
         with eval_context(self.work.device):
             for _, x in self.work.images(self.data, "reconstructions"):
                 codes = codes_of(tokenizer, x)
-                out = pixels_of(tokenizer, codes, x.shape[2] if x.dim() == 5 else 1)
-                tally.add(
-                    out,
-                    x,
-                    **{level if len(codes) > 1 else "code": own for level, own in codes.items()},
-                )
-        return tally.finish(prefix)
+                named = {level if len(codes) > 1 else "code": own for level, own in codes.items()}
+                scores.add(pixels_of(tokenizer, codes, clip_length(x)), x, **named)
+        return scores.finish(prefix)
 
-    def drawn(
-        self, draw: Callable[..., Tensor], seeds: Sequence[int], labels: Tensor
-    ) -> dict[str, float]:
-        """The scores of `draw(seeds, labels)`. A sample follows from its seed, whatever its batch or rank."""
-        parts = self.work.deal(len(seeds), "samples")
-        return self.samples(
-            len(seeds),
-            ((x, draw(seeds[x.start : x.stop], labels[x.start : x.stop])) for x in parts),
-        )
+    def generator(self, g: Any, prefix: str = "") -> Scores:
+        """Scores as many samples as the data has, up to 50,000, from fixed seeds."""
+        from model.decoding import labels_for
+        from model.stylegan2 import Generator
 
-    def generator(self, g: Any, prefix: str = "") -> dict[str, float]:
-        """The scores of as many samples from `g.generate` as the data has, up to 50,000, always with the same seeds."""
-        seeds = range(min(len(self.data), KEPT))
+        seeds = range(min(len(self.data), MAX_VECTORS))
         labels = labels_for(seeds, self._labels, self._n_class, getattr(g, "usual_labels", None))
-        draw = (
-            partial(g.generate, noise="random") if isinstance(g, Generator) else g.generate
-        )  # as is published
-        scores = self.drawn(draw, seeds, labels.to(self.work.device))
-        return {prefix + name: score for name, score in scores.items()}
+        options = {"noise": "random"} if isinstance(g, Generator) else {}  # as in published FIDs
+        scores = self.generated(partial(g.generate, **options), seeds, labels.to(self.work.device))
+        return _prefixed(prefix, scores)
 
-    def redrawn(
-        self, draw: Callable[[Any, Sequence[int]], Tensor], prefix: str = ""
-    ) -> dict[str, float]:
-        """For codes: `draw(batch, seeds)` decodes them, then as many of a prior's. Empty with no network."""
+    def generated(
+        self, generate: Callable[..., Tensor], seeds: Sequence[int], labels: Tensor
+    ) -> Scores:
+        """Scores `generate(seeds, labels)`, which each rank calls on its own batches."""
+        parts = self.work.deal(len(seeds), "samples")
+        batches = ((part, generate(seeds[part.start : part.stop], labels[part])) for part in parts)
+        return self.samples(len(seeds), batches)
+
+    def samples(self, count: int, batches: Iterable[tuple[Sequence[int], Tensor]]) -> Scores:
+        """Scores `count` images or clips, of which this rank has `batches` of (indices, samples).
+
+        A score that needs more samples than there are is NaN. Clips have only Fréchet distances.
+        """
+        assert self.features is not None
+        work, name = self.work, partial(score_name, network=self.features.name)
+        with eval_context(work.device):
+            real, collector = self._real, Collector(count)
+            for indices, batch in batches:
+                collector.add(self.features.extract(batch, logits=True), indices)
+            fake = collector.finish(work.device)
+            scores = self.distances(real, fake)
+            if count_of(real.clip_moments):
+                return scores
+            x, y = real.rows.to(work.device), fake.rows.to(work.device)
+            scores |= mean_and_std(name("kd"), kernel_distances(x, y, work))
+            scores[name("precision")] = manifold_share(y, x, work)
+            scores[name("recall")] = manifold_share(x, y, work)
+        if len(fake.logits):
+            scores |= mean_and_std(name("score"), inception_scores(fake.logits))
+        return scores
+
+    def prior(self, decode: Callable[[Any, Sequence[int]], Tensor], prefix: str = "") -> Scores:
+        """Scores a generator against a dataset of codes. Empty if there is no feature network.
+
+        `decode(batch, seeds)` returns the decoded batch, followed by as many generated samples.
+        """
         if self.features is None:
             return {}
-        sides = Collector(self.features), Collector(self.features)
+        sides = Collector(), Collector()
         with eval_context(self.work.device):
             for indices, batch in self.work.read(self.data, "samples"):
-                for side, images in zip(sides, draw(batch, indices).chunk(2)):
-                    side.add(images)
-            real, fake = (side.finish() for side in sides)
-        self._count(real, fake)
-        return {
-            prefix + name: score
-            for name, score in distances(real, fake, self.features.name).items()
-        }
+                for side, images in zip(sides, decode(batch, indices).chunk(2)):
+                    side.add(self.features.extract(images))
+            real, fake = (side.finish(self.work.device) for side in sides)
+        return _prefixed(prefix, self.distances(real, fake))
+
+    redrawn = prior
+
+    def distances(self, real: Statistics, fake: Statistics, prefix: str = "") -> Scores:
+        """The Fréchet distances between images or frames, and between clips. It sets `counts`."""
+        network, scores = (self.features or Thumbnails).name, {}
+        self.counts = {"n_real": count_of(real.moments), "n_sample": count_of(fake.moments)}
+        if self.features and self.features.min_frames == 1:
+            scores[score_name(f"{prefix}fd", network)] = frechet_distance(
+                real.moments, fake.moments
+            )
+        clips = real.clip_moments, fake.clip_moments
+        if moving := all(map(count_of, clips)):
+            scores[score_name(f"{prefix}fvd", network)] = frechet_distance(*clips)
+            self.counts |= dict(zip(("n_real_clips", "n_sample_clips"), map(count_of, clips)))
+        if self.features and not self._warned:
+            _warn_if_few(*(clips if moving else (real.moments, fake.moments)), moving)
+            self._warned = True
+        return scores
+
+    def settings(self) -> dict[str, Any]:
+        """What the last scores depend on."""
+        networks = {"features": describe(self.features), "perceptual": describe(self.distance)}
+        return {"data_hash": self._data_hash, **self.counts, **networks}
 
     @cached_property
-    def _content(self) -> str:
-        return content(self.data, self.work)
+    def _data_hash(self) -> str:
+        return hash_dataset(self.data, self.work)
 
     @cached_property
     def _real(self) -> Statistics:
         assert self.features is not None
-        return of_dataset(self.data, self._content, self.features, self.work)
+        return dataset_statistics(self.data, self._data_hash, self.features, self.work)
 
-    @cached_property
-    def _length(self) -> int | None:
-        """The frames in a sample of the data, and 1 for an image. Codes do not tell."""
-        for index in spread(0 if self.data is None else len(self.data), _PROBES):
-            with eval_context(self.work.device), suppress(UnreadableError):
-                sample = self.data[index]
-                pixels = sample[0] if isinstance(sample, tuple | list) else sample
-                if not (
-                    isinstance(pixels, Tensor)
-                    and (pixels.dtype == torch.uint8 or pixels.is_floating_point())
-                ):
-                    return None
-                return pixels.shape[1] if pixels.dim() == 4 else 1
-        return None
 
-    def _count(self, real: Statistics, fake: Statistics) -> None:
-        self._counts = {"n_real": real.size, "n_sample": fake.size}
-        if real.clips and fake.clips:
-            self._counts |= {"n_real_clips": real.clips.size, "n_sample_clips": fake.clips.size}
-        if not self._warned and (text := too_few(real, fake)):
-            self._warned = True
-            notice(f"warning: {text}")
-
-    def settings(self) -> dict[str, Any]:
-        networks = {"features": describe(self.features), "perceptual": describe(self.distance)}
-        return {"data_hash": self._content, **self._counts, **networks}
+def _warn_if_few(real: Tensor, fake: Tensor, clips: bool) -> None:
+    fewest = min(count_of(real), count_of(fake))
+    if fewest >= (FVD_CLIPS if clips else _MIN_IMAGES):
+        return
+    text = (
+        f"warning: {count_of(real):,} real and {count_of(fake):,} generated "
+        f"{'clips' if clips else 'images'} are too few for a Fréchet distance to publish, which "
+        f"takes {FVD_CLIPS if clips else FID_IMAGES:,}. With fewer it comes out too high, so "
+        "compare it only at equal counts."
+    )
+    if fewest < len(real):
+        text += f" The covariance of its {len(real) - 1} features is singular."
+    if fewest < 2 * SPLITS:
+        text += (
+            f" Distances need 2 samples, precision and recall {NEIGHBOUR + 1}, "
+            f"and the Inception score {2 * SPLITS}."
+        )
+    notice(text)
 
 
 class Reconstructions:
-    """`add` this rank's batches, then `finish` on all ranks. Each image, or frame of a clip, weighs the same."""
+    """`add` this rank's batches, then `finish` on all ranks. Each image or frame counts once."""
 
     def __init__(self, scorer: Scorer, n_embed: int) -> None:
-        self._scorer, self._n_embed, self._count = scorer, n_embed, 0
-        self._sums: dict[str, list[Tensor]] = defaultdict(list)
-        self._codes: dict[str, Tensor] = {}
-        self._collector = scorer.features and Collector(scorer.features)
-        # With no network, clips are still compared as thumbnails. The originals are at hand, so nothing is read twice.
-        self._thumbnails = (
-            None if scorer.features else (Collector(Thumbnails()), Collector(Thumbnails()))
-        )
+        self._scorer, self._n_embed = scorer, n_embed
+        self._values: list[dict[str, list[float]]] = []
+        self._code_counts: Levels = {}
+        self._real, self._fake = Collector(), Collector()
 
     def add(self, out: Tensor, image: Tensor, **codes: Tensor) -> None:
-        """Images [N, C, H, W] or clips [N, C, T, H, W] in [-1, 1], and the codes of each level by its name."""
-        out, distance = out.float().clamp(-1, 1), self._scorer.distance
+        """Takes images [N, C, H, W] or clips [N, C, T, H, W] in [-1, 1], and codes by level."""
+        scorer, out = self._scorer, out.float().clamp(-1, 1)
         with eval_context(image.device):
-            if self._collector:
-                self._collector.add(out)
-            elif self._thumbnails and is_moving(image):
-                for side, clips in zip(self._thumbnails, (image, out)):
-                    side.add(clips)
+            # Even with no network, clips are compared as thumbnails: PSNR cannot see flicker.
+            if network := scorer.features or (clip_length(image) > 1 and Thumbnails()):
+                self._fake.add(network.extract(out))
+                if scorer.originals is None:
+                    self._real.add(network.extract(image))
             out, image = frames(out), frames(image)
-            self._count += len(image)
-            scores = {"psnr": psnr(out, image), "ssim": ssim(out, image)}
-            if distance is not None:
-                name = named("perceptual", distance.name)
-                scores[name] = torch.cat(
-                    [distance(*pair) for pair in zip(out.split(16), image.split(16))]
-                )
-        for name, values in scores.items():
-            self._sums[name].append(values.double().sum())
+            values = {"psnr": psnr(out, image), "ssim": ssim(out, image)}
+            if distance := scorer.distance:
+                parts = list(map(distance, out.split(16), image.split(16)))
+                values[score_name("perceptual", distance.name)] = torch.cat(parts)
+        self._values.append({name: x.tolist() for name, x in values.items()})
         for level, seen in codes.items():
-            self._codes[level] = self._codes.get(level, 0) + seen.flatten().cpu().bincount(
-                minlength=self._n_embed
-            )
+            counts = seen.flatten().cpu().bincount(minlength=self._n_embed)
+            self._code_counts[level] = counts + self._code_counts.get(level, 0)
 
-    def finish(self, prefix: str = "") -> dict[str, float]:
-        scorer, mine = (
-            self._scorer,
-            {name: torch.stack(sums).tolist() for name, sums in self._sums.items()},
-        )
-        ranks = dist.all_gather((self._count, mine, list(self._codes)))
-        if not (count := sum(count for count, _, _ in ranks)):
+    def finish(self, prefix: str = "") -> Scores:
+        scorer = self._scorer
+        if not (values := gather_lists(self._values)):
             if dist.any_rank(stop.gave_up):  # the run is stopping, and its loader does not answer
                 return {}
             raise UserError(f"none of the samples in {scorer.data} can be read. Repair them.")
-        _, names, levels = max(ranks, key=lambda rank: rank[0])
-        # fsum is exact, so the result does not depend on which rank had which batch.
-        scores = {
-            name: math.fsum(x for _, sums, _ in ranks for x in sums.get(name, ())) / count
-            for name in names
-        }
-        for level in levels:
-            counts = summed(self._codes.get(level))
-            assert counts is not None
-            scores[f"{level}_use"], scores[f"{level}_perplexity"] = code_use(counts)
-        scorer._counts = {"n_real": count, "n_sample": count}
-        if self._collector and scorer.features:
-            with eval_context(scorer.work.device):
-                real, fake = scorer._real, self._collector.finish()
-            scorer._count(real, fake)
-            scores |= distances(real, fake, scorer.features.name, "r")
-        elif self._thumbnails:
-            given, made = (side.finish().clips for side in self._thumbnails)
-            if given and made:
-                scorer._counts |= {"n_real_clips": given.size, "n_sample_clips": made.size}
-                scores[named("rfvd", Thumbnails.name)] = frechet(given, made)
-        return {prefix + name: score for name, score in scores.items()}
+        # fsum is exact, so the mean does not depend on which rank had which batch.
+        scores = {name: math.fsum(x) / len(x) for name, x in values.items()}
+        for level in max(dist.all_gather(list(self._code_counts)), key=len):
+            counts: Any = summed(self._code_counts.get(level))
+            entropy = torch.special.entr(counts.double() / counts.sum()).sum()
+            scores[f"{level}_use"] = float((counts > 0).double().mean())
+            scores[f"{level}_perplexity"] = float(entropy.exp())
+        scorer.originals = scorer.originals or self._real.finish(scorer.work.device)
+        scores |= scorer.distances(scorer.originals, self._fake.finish(scorer.work.device), "r")
+        scorer.counts |= dict.fromkeys(("n_real", "n_sample"), len(values["psnr"]))
+        return _prefixed(prefix, scores)

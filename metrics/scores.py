@@ -1,29 +1,52 @@
-"""The arithmetic of the scores, on tensors. What grows with the square of the samples comes in pieces."""
+"""The formulas of the metrics: SSIM, Fréchet distance, KID, precision, recall and Inception score.
+
+Those that take an `EvalContext` split their quadratic work among the ranks.
+"""
+
+import math
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runtime.evaluation import EvalContext, Table
+
 NEIGHBOUR = 3  # the k of precision and recall
 SPLITS = 10  # of the Inception score
 SUBSETS, SUBSET_SIZE = 100, 1000  # of KID
 _SEED = 2020  # torch-fidelity's, so that the same features give its KID and Inception score
+_MAX_DISTANCES = 2**24  # held at once: 64 MB
+_PUBLISHED_NAMES = {
+    "fd_inception": "fid",
+    "rfd_inception": "rfid",
+    "kd_inception": "kid",
+    "score_inception": "inception_score",
+    "perceptual_lpips": "lpips",
+    "ppl_lpips": "ppl",
+    "fvd_i3d": "fvd",
+    "rfvd_i3d": "rfvd",
+}
+
+
+def score_name(metric: str, network: str) -> str:
+    """A score is called `fid`, `lpips` and so on only if it comes from the published network."""
+    return _PUBLISHED_NAMES.get(f"{metric}_{network}", f"{metric}_{network}")
 
 
 def ssim(out: Tensor, image: Tensor) -> Tensor:
-    """Wang et al. 2004, eq. 13, for each of [N, C, H, W] in [-1, 1]: the mean over channels and whole windows.
+    """Wang et al. 2004, eq. 13, for each image of [N, C, H, W] in [-1, 1].
 
     The window is a Gaussian of 11 pixels with sigma 1.5, cut to fit a smaller image.
+    The result is the mean over channels and window positions, without padding.
     """
     x, y = (out.float().clamp(-1, 1) + 1) / 2, (image.float() + 1) / 2
     maps = torch.cat([x, y, x * x + y * y, x * y], 1)
     groups, taps = maps.shape[1], min(11, *maps.shape[2:])
-    window = (
-        (torch.arange(taps, device=x.device) - (taps - 1) / 2).square() / (-2 * 1.5**2)
-    ).softmax(0)
-    for kernel in (window.expand(groups, 1, 1, taps), window[:, None].expand(groups, 1, taps, 1)):
-        maps = F.conv2d(maps, kernel, groups=groups)
+    offsets = torch.arange(taps, device=x.device) - (taps - 1) / 2
+    window = (offsets.square() / (-2 * 1.5**2)).softmax(0)
+    maps = F.conv2d(maps, window.expand(groups, 1, 1, taps), groups=groups)
+    maps = F.conv2d(maps, window[:, None].expand(groups, 1, taps, 1), groups=groups)
     mean_x, mean_y, squares, product = maps.chunk(4, 1)
     cross, power = mean_x * mean_y, mean_x.square() + mean_y.square()
     luminance = (2 * cross + 0.01**2) / (power + 0.01**2)
@@ -31,78 +54,92 @@ def ssim(out: Tensor, image: Tensor) -> Tensor:
     return (luminance * structure).mean((1, 2, 3))
 
 
-def code_use(counts: Tensor) -> tuple[float, float]:
-    """The share of the codes that occur, and the perplexity of their frequencies."""
-    return float((counts > 0).double().mean()), float(
-        torch.special.entr(counts.double() / counts.sum()).sum().exp()
-    )
-
-
 def moments(rows: Tensor) -> Tensor:
-    """The sum of [1, row]ᵀ [1, row] in float64. It holds count, mean and covariance, and those of two sets add up."""
+    """The sum of [1, row]ᵀ [1, row] over feature vectors [N, width], in float64.
+
+    This one matrix holds the count, mean and covariance, and the matrices of two sets add up.
+    """
     padded = F.pad(rows.double(), (1, 0), value=1)
     return padded.T @ padded
 
 
-def _gaussian(sums: Tensor) -> tuple[Tensor, Tensor]:
-    count, mean = sums[0, 0], sums[0, 1:] / sums[0, 0]
-    return mean, (sums[1:, 1:] - count * mean.outer(mean)) / (count - 1)
+def count_of(moments: Tensor) -> int:
+    return round(float(moments[0, 0]))
+
+
+def _mean_and_covariance(moments: Tensor) -> tuple[Tensor, Tensor]:
+    count, mean = moments[0, 0], moments[0, 1:] / moments[0, 0]
+    return mean, (moments[1:, 1:] - count * mean.outer(mean)) / (count - 1)
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """Heusel et al. 2017, eq. 6, between two sets' `moments`."""
-    (mean_a, a), (mean_b, b) = _gaussian(first), _gaussian(second)
-    if not (a.isfinite().all() and b.isfinite().all()):
-        return float("nan")
-    # With a = r rᵀ, the symmetric rᵀ b r has the eigenvalues of a b, and they stay real if either is singular.
+    """Heusel et al. 2017, eq. 6, from the `moments` of two sets. NaN if one has under 2 samples."""
+    (mean_a, a), (mean_b, b) = _mean_and_covariance(first), _mean_and_covariance(second)
+    if min(count_of(first), count_of(second)) < 2 or not (a + b).isfinite().all():
+        return math.nan
+    # With a = r rᵀ, the symmetric rᵀ b r has the eigenvalues of a b.
+    # They stay real even if a or b is singular.
     values, vectors = torch.linalg.eigh(a)
     root = vectors * values.clamp(min=0).sqrt()
-    shared = torch.linalg.eigvalsh(root.T @ b @ root).clamp(min=0).sqrt().sum()
-    return float(
-        ((mean_a - mean_b).square().sum() + a.trace() + b.trace() - 2 * shared).clamp(min=0)
-    )
+    cross = torch.linalg.eigvalsh(root.T @ b @ root).clamp(min=0).sqrt().sum()
+    distance = (mean_a - mean_b).square().sum() + a.trace() + b.trace() - 2 * cross
+    return float(distance.clamp(min=0))
 
 
-def kernel_subsets(n_fake: int, n_real: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The rows of both sets for each of KID's estimates."""
-    draw, size = np.random.RandomState(_SEED).choice, min(SUBSET_SIZE, n_fake, n_real)
-    count = 1 if n_fake == n_real == size else SUBSETS  # every subset would be the whole set
-    return [
-        (draw(n_fake, size, replace=False), draw(n_real, size, replace=False)) for _ in range(count)
-    ]
-
-
-def kernel_distance(x: Tensor, y: Tensor) -> Tensor:
-    """The unbiased squared MMD of two equally large sets, with the cubic kernel (Bińkowski et al. 2018, eq. 4)."""
+def mmd(x: Tensor, y: Tensor) -> Tensor:
+    """The unbiased squared MMD of two equally large sets (Bińkowski et al. 2018, eq. 4)."""
     count, width = x.shape
     xx, yy, xy = (((a @ b.T).double() / width + 1) ** 3 for a, b in ((x, x), (y, y), (x, y)))
     return (xx.sum() - xx.trace() + yy.sum() - yy.trace()) / (count * (count - 1)) - 2 * xy.mean()
 
 
-def squared_distances(some: Tensor, rows: Tensor, norms: Tensor) -> Tensor:
-    """From each of `some` to each of `rows`, whose squared lengths are `norms`."""
-    return torch.addmm(norms, some, rows.T, alpha=-2).add_(some.square().sum(1, keepdim=True))
+def kernel_distances(real: Tensor, fake: Tensor, work: EvalContext) -> Tensor:
+    """KID's estimates, one for each random subset."""
+    if (size := min(SUBSET_SIZE, len(real), len(fake))) < 2:
+        return torch.tensor([math.nan])
+    count = 1 if len(real) == len(fake) == size else SUBSETS  # all subsets would be the same
+    choose = np.random.RandomState(_SEED).choice
+    subsets = [[choose(len(x), size, replace=False) for x in (fake, real)] for _ in range(count)]
+    estimates = Table(count)
+    for (n,) in work.deal(count, "kernel distance", 1):
+        estimates.put([n], mmd(fake[subsets[n][0]], real[subsets[n][1]])[None])
+    return estimates.gather()
 
 
-def inception_score(logits: Tensor) -> Tensor:
-    """exp E[KL(p(y|x) || p(y))] (Salimans et al. 2016, section 4) for each split of the shuffled samples."""
+def manifold_share(points: Tensor, centres: Tensor, work: EvalContext) -> float:
+    """The share of `points` within the k-nearest-neighbour radius of any of `centres`.
+
+    With real centres this is precision, and with generated ones recall (Kynkäänniemi et al. 2019).
+    """
+    if min(len(points), len(centres)) <= NEIGHBOUR:
+        return math.nan
+    norms = torch.linalg.vector_norm(centres, dim=1).square()
+    block = max(1, _MAX_DISTANCES // len(centres))
+
+    def squared_distances(x: Tensor) -> Tensor:
+        return torch.addmm(norms, x, centres.T, alpha=-2).add_(x.square().sum(1, keepdim=True))
+
+    radii, hits = Table(len(centres)), Table(len(points))
+    for part in work.deal(len(centres), "nearest neighbours", block):
+        nearest = squared_distances(centres[part]).topk(NEIGHBOUR + 1, largest=False)
+        radii.put(part, nearest.values[:, -1])  # k + 1, since the nearest is the centre itself
+    radius = radii.gather().to(work.device)
+    for part in work.deal(len(points), "precision and recall", block):
+        hits.put(part, (squared_distances(points[part]) <= radius).any(1).double())
+    return float(hits.gather().mean())
+
+
+def inception_scores(logits: Tensor) -> Tensor:
+    """exp E[KL(p(y|x) || p(y))] for each split of the shuffled samples (Salimans et al. 2016)."""
+    if len(logits) < 2 * SPLITS:
+        return torch.tensor([math.nan])
     order, scores = np.random.RandomState(_SEED).permutation(len(logits)), []
-    for split in range(SPLITS):
-        p = (
-            logits[order[split * len(order) // SPLITS : (split + 1) * len(order) // SPLITS]]
-            .double()
-            .softmax(1)
-        )
+    for split in np.split(order, [n * len(order) // SPLITS for n in range(1, SPLITS)]):
+        p = logits[split].double().softmax(1)
         scores.append(torch.special.entr(p.mean(0)).sum() - torch.special.entr(p).sum(1).mean())
     return torch.stack(scores).exp()
 
 
-def trimmed_mean(values: Tensor) -> float:
-    """The mean from the 1st to the 99th percentile, as perceptual path length takes it."""
-    if values.isnan().any():
-        return float("nan")
-    low, high = (
-        values.quantile(0.01, interpolation="lower"),
-        values.quantile(0.99, interpolation="higher"),
-    )
-    return float(values[(low <= values) & (values <= high)].double().mean())
+def mean_and_std(name: str, values: Tensor) -> dict[str, float]:
+    std = {f"{name}_std": float(values.std(correction=0))} if len(values) > 1 else {}
+    return {name: float(values.mean()), **std}

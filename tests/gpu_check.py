@@ -26,7 +26,7 @@ class Outcomes(dict):
 
 
 def speeds(models, ranks):
-    """Images a second for each model, or nothing if the benchmark fails, which then has said why."""
+    """Images a second for each model, or nothing if the benchmark fails, in which case it has printed why."""
     launch = f"-m torch.distributed.run --nproc_per_node {ranks} --master_addr 127.0.0.1 --master_port {free_port()}"
     flags = ["--models", ",".join(models), *(["--amp", HALVES[0], "--steps", "8"] if GPUS else ["--quick"])]
     command = [sys.executable, *launch.split(), ROOT / "benchmark.py", *flags]

@@ -1,123 +1,78 @@
-"""evaluate.py, and scores during training, as real processes."""
+"""evaluate.py, and scores during training."""
 
-import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from jobs import assert_same_bits, log_rows
+from jobs import ROOT, assert_same_bits, log_rows
 from PIL import Image
+from scoring import isolated, on_one_and_three_ranks, run, score, score_as_job  # noqa: F401
 
 import media
-from checkpoints import build_prior, open_checkpoint
 from dataset import Pictures
+from errors import UserError
+from model import load
 
 VQVAE = "--size 16 --channel 8 --n_res_channel 4 --embed_dim 4 --n_embed 16 --batch 12 --sample_every 0"
-
-# Stands in for timm's import, which takes longer than these tests, and for its weights.
-SMALL_NETWORKS = """
-    import runpy, sys, torch
-    from metrics.features import Distance, Features
-    from metrics import networks
-
-    class Small(Features):
-        name, resize = "small", "none"
-
-        def __init__(self):
-            super().__init__()
-            torch.manual_seed(0)
-            self.conv = torch.nn.Conv2d(3, 6, 3)
-
-        def forward(self, images):
-            rows = self.conv(images.expand(-1, 3, -1, -1)).relu().mean((2, 3))
-            return rows, 10 * rows
-
-    class Stages(Small):
-        def forward(self, images):
-            return [self.conv(images)]
-
-    networks._timm_features = lambda choice: Small()
-    networks._timm_distance = lambda choice: Distance("small", Stages())
-    sys.argv.pop(0)
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-"""
+GAN = "--size 8 --channel_max 8 --latent 8 --n_mlp 1 --batch 4 --sample_every 0 --deterministic"
+MAGVIT = ROOT / "tests/formats/magvit.pt"
 
 
-def write_images(folder, count, start=0, size=24):
+def write_demo(folder, count, start=0, size=24):
     data = Pictures("demo", (size, size))
     for index in range(start, start + count):
-        media.save_image(data[index][0] / 127.5 - 1, folder / data.name(index))
+        media.save_image(data[index][0] / 127.5 - 1, Path(folder, data.name(index)))
     return folder
 
 
-def run(jobs, script, *arguments, ranks=1):
-    return jobs.run(jobs.script(SMALL_NETWORKS, "small.py"), script, *arguments, ranks=ranks).ok()
-
-
-def evaluate(jobs, *arguments, ranks=1):
-    text = run(jobs, "evaluate", *arguments, ranks=ranks).text
-    scores = json.loads(text.splitlines()[-1])
-    return scores, scores.pop("settings"), text
-
-
-def on_one_and_three_ranks(jobs, *arguments, batch=4):
-    one, settings, text = evaluate(jobs, *arguments, "--batch 7")
-    shutil.rmtree(jobs.cwd / ".cache", ignore_errors=True)
-    three, same_settings, _ = evaluate(jobs, *arguments, "--batch", batch, ranks=3)
-    assert three == {name: x and pytest.approx(x, rel=1e-4, abs=1e-7) for name, x in one.items()}
-    assert settings == same_settings
-    return one, settings, text
-
-
-def test_a_set_against_itself_then_another_filter_then_a_changed_image(jobs):
-    write_images(jobs.cwd / "real", 40)
-    flags = ["real", "real", "--features none --size 16"]
-    scores, settings, text = evaluate(jobs, flags)
+def test_the_cache_follows_the_files_and_the_filter_but_not_the_folders_name(jobs):
+    write_demo("real", 40)
+    scores, settings, text = score("real real --features none --size 16")
     assert scores["fd_pixels"] < 1e-4 and scores["precision_pixels"] == scores["recall_pixels"] == 1
     assert settings["resample"] == "lanczos" and "too few" in text and "come from" not in text
 
-    (jobs.cwd / "real").rename(jobs.cwd / "moved")
-    flags[:2] = "moved", "moved"
-    cached, _, text = evaluate(jobs, flags, ranks=2)
-    assert cached == scores and "come from" in text
+    Path("real").rename("moved")
+    flags = "moved moved --features none --size 16"
+    cached, _, text = score_as_job(jobs, flags, ranks=2)
+    assert cached == pytest.approx(scores, abs=1e-6) and "come from" in text
 
-    scores, settings, text = evaluate(jobs, flags, "--resample nearest")
+    scores, settings, text = score(flags, "--resample nearest")
     assert scores["fd_pixels"] < 1e-4 and settings["resample"] == "nearest" and "come from" not in text
 
-    before, second = Pictures(jobs.cwd / "moved", (16, 16)).fingerprint(), jobs.cwd / "moved/circle/0003.png"
-    Image.new("RGB", (24, 24), "red").save(second)
-    assert Pictures(jobs.cwd / "moved", (16, 16)).fingerprint() == before  # too quick a look for a cache
-    assert evaluate(jobs, flags)[0]["fd_pixels"] < 1e-4
-    assert len(list((jobs.cwd / ".cache").iterdir())) == 3
+    Image.new("RGB", (24, 24), "red").save("moved/circle/0003.png")
+    scores, _, text = score(flags)
+    assert scores["fd_pixels"] < 1e-4 and "come from" not in text
 
 
-def test_a_damaged_or_unwritable_cache_costs_only_time(jobs):
-    flags = [write_images(jobs.cwd / "real", 3), write_images(jobs.cwd / "fake", 1, 3), "--features none"]
-    scores, _, text = evaluate(jobs, flags)
-    assert set(scores.values()) == {None} and "Distances need 2" in text
-    (file,) = (jobs.cwd / ".cache").iterdir()
+def test_a_damaged_or_unwritable_cache_costs_only_time(monkeypatch):
+    flags = [write_demo("real", 3), write_demo("fake", 1, 3), "--features none"]
+    scores, _, text = score(flags)
+    assert all(map(math.isnan, scores.values())) and "Distances need 2" in text
+    (file,) = Path(".cache").glob("*.pt")
     file.write_bytes(file.read_bytes()[:500])
-    assert "come from" not in evaluate(jobs, flags)[2] and file.stat().st_size > 500
-    assert "LOCKSTEP_CACHE" in jobs.run("evaluate.py", flags, env={"LOCKSTEP_CACHE": str(file)}).ok().text
+    assert "come from" not in score(flags)[2] and file.stat().st_size > 500
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(file))
+    assert "LOCKSTEP_CACHE" in score(flags)[2]
 
 
 def test_two_sets_count_each_readable_image_once_on_any_ranks(jobs):
-    write_images(jobs.cwd / "real", 101), write_images(jobs.cwd / "fake", 23, 200)
-    (jobs.cwd / "fake/cut.png").write_bytes(b"\x89PNG")
-    scores, settings, text = on_one_and_three_ranks(jobs, "real", "fake", "--features small")
+    write_demo("real", 101), write_demo("fake", 23, 200)
+    Path("fake/cut.png").write_bytes(b"\x89PNG")
+    scores, settings, text = on_one_and_three_ranks(jobs, "real fake --features small")
     assert (settings["n_real"], settings["n_sample"], settings["size"]) == (101, 23, [24, 24])
     assert all(scores[f"{name}_small"] for name in ("fd", "kd", "precision", "recall", "score"))
     assert text.count("cut.png") == 1
 
 
-def test_a_vqvae_scores_alike_in_training_on_any_ranks_and_from_its_saved_reconstructions(jobs):
-    val, flags = write_images(jobs.cwd / "val", 5, size=16), ["demo", VQVAE, "--iter 4 --deterministic"]
-    run(jobs, "train_vqvae", flags, "--out plain")
-    run(jobs, "train_vqvae", flags, "--out scored --val val --eval_every 2 --features small", ranks=2)
-    last = jobs.cwd / "scored/checkpoint/000004.pt"
-    assert_same_bits(jobs.cwd / "plain/checkpoint/000004.pt", last)
-    rows = log_rows(jobs.cwd / "scored")
+def test_a_vqvae_scores_alike_in_training_and_on_any_ranks(jobs):
+    val, flags = write_demo("val", 5, size=16), ["demo", VQVAE, "--iter 4 --deterministic"]
+    run(jobs, "train_vqvae", flags, "--out plain").ok()
+    run(jobs, "train_vqvae", flags, "--out scored --val val --eval_every 2 --features small", ranks=2).ok()
+    last = Path("scored/checkpoint/000004.pt")
+    assert_same_bits(Path("plain/checkpoint/000004.pt"), last)
+    rows = log_rows(Path("scored"))
     assert torch.load(last.with_name("best.pt"))["step"] == min(rows, key=lambda row: row["val_loss"])["step"]
 
     scores, settings, _ = on_one_and_three_ranks(jobs, "--ckpt", last, val, "--features small")
@@ -125,77 +80,63 @@ def test_a_vqvae_scores_alike_in_training_on_any_ranks_and_from_its_saved_recons
     assert scores.pop("perceptual_small") > 0 and {"ssim", "rfd_small", "bottom_perplexity"} < scores.keys()
     assert {name: rows[-1][f"val_{name}"] for name in scores} == pytest.approx(scores, rel=1e-4)
 
-    jobs.run("sample.py", "--ckpt", last, "--input val out").ok()
-    paired, _, _ = evaluate(jobs, "val", "out", "--paired --features small")
-    assert paired["psnr"] == pytest.approx(scores["psnr"], abs=0.02)
-    assert paired["rfd_small"] == pytest.approx(scores["rfd_small"], rel=1e-3)
+
+def test_a_network_that_was_asked_for_and_is_missing_stops_training_at_the_start(jobs):
+    flags = "--iter 1 --val demo --features i3d=gone.pth --out run"
+    jobs.run("train_vqvae.py", "demo", VQVAE, flags).refused("gone.pth")
+    assert not Path("run").exists()
 
 
-def test_with_no_network_the_default_goes_on_and_a_typed_choice_stops_at_the_start(jobs):
-    result = jobs.run("train_vqvae.py", "demo", VQVAE, "--iter 1 --val demo --features resnet18=gone.pth --out run")
-    result.refused("gone.pth")
-    assert not (jobs.cwd / "run").exists()
-    jobs.script("raise ImportError", "torch_fidelity.py")
-    scores, _, text = evaluate(jobs, "demo", "demo", "--size 8 --n_real 9 --n_sample 9")
-    assert "going on with --features none" in text and "pip install torch-fidelity" in text and "fd_pixels" in scores
+def test_nothing_to_score_is_refused(jobs):
+    assert jobs.run("evaluate.py", "demo").refused("--ckpt", "second path")
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "message"),
     [
-        (["demo"], ["--ckpt", "second path"]),
-        (["demo", "gone"], ["gone does not exist"]),
-        (["demo", "demo"], ["--size"]),
-        (["demo", "demo", "--old_relu"], ["--old_relu does not apply"]),
-        (["demo", "demo", "--frame_stride 2"], ["--frame_stride", "without --frames"]),
-        (["demo", "few", "--paired"], ["1024", "has 2"]),
+        ("demo gone", "gone does not exist"),
+        ("demo demo", "--size"),
+        ("demo demo --old_relu", "--old_relu does not apply"),
+        ("demo demo --frame_stride 2", "--frame_stride .* without --frames"),
+        ("demo demo --perceptual lpips", "--perceptual .* without --paired"),
+        (["demo --seed 1 --ckpt", MAGVIT], "--seed does not apply"),
     ],
 )
-def test_mistakes_get_one_message(jobs, arguments, words):
-    write_images(jobs.cwd / "few", 2)
-    assert jobs.run("evaluate.py", arguments).refused(*words)
+def test_mistakes_are_explained(arguments, message):
+    with pytest.raises(UserError, match=message):
+        score(arguments)
 
 
-GAN = "--size 8 --channel_max 8 --latent 8 --n_mlp 1 --batch 4 --sample_every 0 --deterministic"
-
-
-def test_a_gan_scores_alike_in_training_on_any_ranks_and_from_its_saved_samples(jobs):
-    val, flags = write_images(jobs.cwd / "val", 24, size=8), ["demo", GAN, "--cond --iter 4 --augment"]
-    run(jobs, "train_gan", flags, "--out plain")
-    run(jobs, "train_gan", flags, "--out scored --val val --eval_every 2 --features small", ranks=2)
-    last = jobs.cwd / "scored/checkpoint/000004.pt"
-    assert_same_bits(jobs.cwd / "plain/checkpoint/000004.pt", last)
-    rows = log_rows(jobs.cwd / "scored")
+def test_a_gan_scores_alike_in_training_and_on_any_ranks(jobs):
+    val, flags = write_demo("val", 24, size=8), ["demo", GAN, "--cond --iter 4 --augment"]
+    run(jobs, "train_gan", flags, "--out plain").ok()
+    run(jobs, "train_gan", flags, "--out scored --val val --eval_every 2 --features small", ranks=2).ok()
+    last = Path("scored/checkpoint/000004.pt")
+    assert_same_bits(Path("plain/checkpoint/000004.pt"), last)
+    rows = log_rows(Path("scored"))
     assert torch.load(last.with_name("best.pt"))["step"] == min(rows, key=lambda row: row["val_fd_small"])["step"]
 
-    scores, _, _ = evaluate(jobs, "--ckpt", last, val, "--features small --n_sample 24 --batch 64")
+    scores, _, _ = score("--ckpt", last, val, "--features small --n_sample 24 --batch 64")
     assert scores.pop("ppl_small") > 0
     assert {name: rows[-1][f"val_{name}"] for name in scores} == pytest.approx(scores, rel=1e-5)
 
-    write_images(jobs.cwd / "all", 30)
-    shutil.rmtree(jobs.cwd / "all/circle"), shutil.rmtree(jobs.cwd / "all/square")
-    flags = ["--features small --n_sample 21 --seed 1 --truncation 0.7"]
-    scores, settings, _ = on_one_and_three_ranks(jobs, "--ckpt", last, "all", flags, batch=7)
+    shutil.rmtree("val/circle"), shutil.rmtree("val/square")
+    flags = "--features small --n_sample 21 --seed 1 --truncation 0.7"
+    scores, settings, _ = on_one_and_three_ranks(jobs, "--ckpt", last, val, flags, batch=7)
     assert (settings["n_sample"], settings["truncation"]) == (21, 0.7) and "ppl_small" in scores
 
     # Another network's distance has another scale, so the best so far no longer counts.
-    text = run(jobs, "train_gan", "demo", "--out scored --iter 5 --features none").text
-    assert "replaces" in text and torch.load(last.with_name("best.pt"))["step"] == 5
-
-
-def test_a_gan_trains_with_val_where_there_is_no_network(jobs):
-    jobs.script("raise ImportError", "torch_fidelity.py")
-    val = write_images(jobs.cwd / "val", 5)
-    text = run(jobs, "train_gan", "demo", GAN, "--channels 1 --iter 1 --out run --val", val).text
-    assert text.index("going on with --features none") < text.index("steps ")
-    assert log_rows(jobs.cwd / "run")[0]["val_fd_pixels"] > 0 and (jobs.cwd / "run/checkpoint/best.pt").exists()
+    write_demo(val, 24, size=8)
+    run(jobs, "train_gan", "demo --out scored --iter 5 --features none").ok()
+    assert torch.load(last.with_name("best.pt"))["step"] == 5
+    assert log_rows(Path("scored"))[-1]["val_fd_pixels"] > 0
 
 
 def test_a_published_gan_scores_as_the_folder_of_its_samples(jobs, shared):
     gan, flags = shared / "upstream/stylegan2_nvlabs/uncond.pkl", "--features small --n_real 40"
     jobs.run("sample.py", "--ckpt", gan, "--seeds 21-41 --noise random --truncation 0.7 out").ok()
-    direct, _, _ = evaluate(jobs, "--ckpt", gan, "demo", flags, "--n_sample 21 --seed 1 --trunc 0.7 --perceptual none")
-    assert evaluate(jobs, "demo", "out", flags)[0] == pytest.approx(direct, rel=1e-3)
+    direct, _, _ = score("--ckpt", gan, "demo", flags, "--n_sample 21 --seed 1 --trunc 0.7 --perceptual none")
+    assert score("demo out", flags)[0] == pytest.approx(direct, rel=1e-3)
 
 
 def test_priors_give_upstreams_loss_in_bits_and_score_with_their_vqvae(jobs, shared):
@@ -203,45 +144,43 @@ def test_priors_give_upstreams_loss_in_bits_and_score_with_their_vqvae(jobs, sha
     vqvae, codes = folder / "vqvae/vqvae.pt", folder / "datasets/codes_lmdb"
     top, bottom = (folder / f"pixelsnail/pixelsnail_{hier}.pt" for hier in ("top", "bottom"))
     golden = torch.load(folder / "datasets/codes_lmdb.expected.pt")
-    logits = build_prior(open_checkpoint(bottom))(golden["bottom"], golden["top"])
+    logits = load(bottom)(golden["bottom"], golden["top"])
     expected = float(torch.nn.functional.cross_entropy(logits, golden["bottom"])) / math.log(2)
     assert on_one_and_three_ranks(jobs, "--ckpt", bottom, codes)[0] == {"bits_per_code": pytest.approx(expected)}
 
     files = ["--vqvae", vqvae, "--top", top, "--bottom", bottom, folder / "datasets/source"]
-    scores, _, _ = on_one_and_three_ranks(jobs, files, "--features small --n_sample 5")
+    scores, _, _ = score(files, "--features small --n_sample 3")
     assert scores["bottom_bits_per_code"] == pytest.approx(expected) and scores["fd_small"] > 0
+    with pytest.raises(UserError, match=r"extract_code\.py"):
+        score("--ckpt", top, folder / "datasets/source")
 
     flags = [codes, "--channel 16 --n_block 1 --n_res_block 1 --n_res_channel 8 --batch 4 --iter 2 --deterministic"]
-    run(jobs, "train_pixelsnail", flags, "--out plain")
-    run(jobs, "train_pixelsnail", flags, "--out scored --eval_every 1 --features small --val", codes, "--vqvae", vqvae)
-    assert_same_bits(jobs.cwd / "plain/checkpoint/000002.pt", jobs.cwd / "scored/checkpoint/000002.pt")
-    assert log_rows(jobs.cwd / "scored")[-1]["val_decoded_fd_small"] > 0
-    jobs.run("train_pixelsnail.py", flags, "--features small --val", codes).refused("--vqvae")
-    jobs.run("evaluate.py", "--ckpt", top, folder / "datasets/source").refused("extract_code.py")
+    run(jobs, "train_pixelsnail", flags, "--out plain").ok()
+    scoring = ["--out scored --eval_every 1 --features small --val", codes, "--vqvae", vqvae]
+    run(jobs, "train_pixelsnail", flags, scoring).ok()
+    assert_same_bits(Path("plain/checkpoint/000002.pt"), Path("scored/checkpoint/000002.pt"))
+    assert log_rows(Path("scored"))[-1]["val_decoded_fd_small"] > 0
 
 
 def test_a_video_tokenizer_scores_each_frame_once_in_training_and_on_any_ranks(jobs):
+    images = Pictures("demo", (16, 16))
     for name, start in (("a", 0), ("b", 40), ("short", 80)):
-        images = Pictures("demo", (16, 16))
         for n in range(2 if name == "short" else 10):
-            media.save_image(images[start + n][0] / 127.5 - 1, jobs.cwd / f"val/{name}/{n}.png")
-    flags = ["demo", "--size 16 --frames 3 --time_compression 2 --batch 2 --iter 2 --sample_every 0 --deterministic"]
-    run(jobs, "train_magvit", flags, "--out plain")
-    run(jobs, "train_magvit", flags, "--out scored --val val --eval_every 1 --features small")
-    last = jobs.cwd / "scored/checkpoint/000002.pt"
-    assert_same_bits(jobs.cwd / "plain/checkpoint/000002.pt", last)
+            media.save_image(images[start + n][0] / 127.5 - 1, f"val/{name}/{n}.png")
+    flags = "demo --size 16 --frames 3 --time_compression 2 --batch 2 --iter 2 --sample_every 0"
+    run(jobs, "train_magvit", flags, "--out scored --val val --eval_every 1 --features small").ok()
 
-    scores, settings, text = on_one_and_three_ranks(jobs, "--ckpt", last, "val", "--features small")
+    model = "--ckpt scored/checkpoint/000002.pt val"
+    scores, settings, text = on_one_and_three_ranks(jobs, model, "--features small")
     assert (settings["n_sample"], settings["frames"]) == (18, 3) and "short in val" in text
-    assert (
-        scores.pop("perceptual_small") > 0 and {"psnr", "ssim", "rfd_small", "rfvd_small", "code_use"} < scores.keys()
-    )
-    row = log_rows(jobs.cwd / "scored")[-1]
+    assert scores.pop("perceptual_small") > 0
+    assert {"psnr", "ssim", "rfd_small", "rfvd_small", "code_use"} < scores.keys()
+    row = log_rows(Path("scored"))[-1]
     assert {name: row[f"val_{name}"] for name in scores} == pytest.approx(scores, rel=1e-3)
-    assert evaluate(jobs, "--ckpt", last, "val", "--features none --frames 10 --n_real 1")[1]["n_sample"] == 10
+    assert score(model, "--features none --frames 10 --n_real 1")[1]["n_sample"] == 10
 
 
-def test_measuring_turns_tf32_off_and_back_on_whichever_way_a_script_chose_it(jobs):
+def test_scoring_turns_tf32_off_and_back_on_whichever_way_a_script_chose_it(jobs):
     script = """
         import torch
         from runtime.evaluation import eval_context

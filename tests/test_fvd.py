@@ -4,16 +4,14 @@ import shutil
 
 import pytest
 import torch
-from test_evaluate import evaluate, on_one_and_three_ranks
-from test_kinds import save
-from test_metrics import CPU, Payload, isolated  # noqa: F401
+from scoring import CPU, Payload, isolated, on_one_and_three_ranks, score, score_as_job  # noqa: F401
 
+import media
 from clips import Clips
 from dataset import Pictures
 from errors import UserError
 from metrics import Scorer, networks
 from metrics.i3d import I3D
-from sampling.output import write_frames
 from video import save_video
 
 CAMERA = """
@@ -37,7 +35,7 @@ def demo(videos, frames, size=(16, 16)):
 
 
 def against(scorer, clips):
-    return scorer.samples(len(clips), scorer.work.write_images(clips, "samples"))
+    return scorer.samples(len(clips), scorer.work.images(clips, "samples"))
 
 
 @pytest.mark.parametrize("length", [5, 16])
@@ -46,7 +44,7 @@ def test_shuffled_or_frozen_frames_score_at_least_twice_as_far_with_no_network(l
     plain = against(scorer, held_out)
     shuffled = against(scorer, torch.stack([clip[:, torch.randperm(length)] for clip in held_out]))
     frozen = against(scorer, held_out[:, :, :1].expand_as(held_out))
-    assert plain.keys() == {"fd_pixels", "fvd_pixels"} and scorer.measure == "fvd_pixels"
+    assert plain.keys() == {"fd_pixels", "fvd_pixels"}
     assert shuffled["fd_pixels"] == pytest.approx(plain["fd_pixels"])
     assert min(shuffled["fvd_pixels"], frozen["fvd_pixels"]) > 2 * plain["fvd_pixels"]
     assert against(scorer, held_out // 2 + 128)["fvd_pixels"] > 2 * plain["fvd_pixels"]  # it sees content too
@@ -71,26 +69,28 @@ def test_the_cache_tells_frames_from_clips_and_one_length_from_another(capsys):
 def test_a_generator_of_clips_scores_as_the_folder_of_its_samples_on_any_ranks(jobs):
     for n, clip in enumerate(demo(range(100, 106), 16) / 127.5 - 1):
         save_video(clip.transpose(0, 1), jobs.cwd / f"real/{n}.{'mp4' if n % 2 else 'gif'}")
-    save(jobs.cwd / "camera.pt", "camera", {}, torch.nn.Linear(1, 1).state_dict())
+    header = {"format": 1, "kind": "camera", "step": 1, "flags": {}, "architecture": {}}
+    torch.save(header | {"state": {"model": torch.nn.Linear(1, 1).state_dict()}}, "camera.pt")
     model = ["--kinds", jobs.script(CAMERA, "camera.py"), "--ckpt camera.pt --n_sample 7"]
-    direct, settings, text = evaluate(jobs, model, "real", "--features small --batch 2", ranks=3)
-    assert direct.keys() == {"fd_small", "fvd_small"} and "7 made clips are too few" in text
+    direct, settings, text = score_as_job(jobs, model, "real", "--features small --batch 2", ranks=3)
+    assert direct.keys() == {"fd_small", "fvd_small"} and "7 generated clips are too few" in text
     assert (settings["n_real_clips"], settings["n_sample_clips"], settings["n_sample"]) == (24, 7, 28)
 
     jobs.run("sample.py", model, "out").ok()
     shutil.rmtree(jobs.cwd / ".cache")
-    folder, settings, _ = evaluate(jobs, "real", "out", "--frames 4 --features small")
+    folder, settings, _ = score("real out --frames 4 --features small")
     assert folder == pytest.approx(direct, rel=1e-4) and settings["size"] == [8, 12]
-    _, settings, text = evaluate(jobs, "real", "out", "--frames 4 --frame_stride 2 --features none")
+    _, settings, text = score("real out --frames 4 --frame_stride 2 --features none")
     assert "only to the real data" in text and (settings["n_real_clips"], settings["n_sample_clips"]) == (12, 7)
-    same, settings, _ = evaluate(jobs, "real", "real", "--frames 4 --frame_stride 2 --features none")
+    same, settings, _ = score("real real --frames 4 --frame_stride 2 --features none")
     assert same["fvd_pixels"] < 1e-3 and settings["size"] == [16, 16]
 
 
 def test_reconstructions_with_no_network_score_alike_on_ranks_that_have_no_clip(jobs):
     for n, clip in enumerate(demo(range(3), 4) / 127.5 - 1):
-        write_frames(clip.transpose(0, 1), jobs.cwd / f"real/{n}")
-        write_frames(clip.transpose(0, 1)[[0, 2, 1, 3]], jobs.cwd / f"rec/{n}")
+        for t, shuffled in enumerate([0, 2, 1, 3]):
+            media.save_image(clip[:, t], f"real/{n}/{t}.png")
+            media.save_image(clip[:, shuffled], f"rec/{n}/{t}.png")
     scores, _, _ = on_one_and_three_ranks(jobs, "real", "rec", "--paired --frames 4 --features none", batch=2)
     assert scores.keys() == {"psnr", "ssim", "rfvd_pixels"} and scores["rfvd_pixels"] > 1
 
@@ -98,15 +98,15 @@ def test_reconstructions_with_no_network_score_alike_on_ranks_that_have_no_clip(
 def test_decoded_codes_are_scored_as_clips():
     clips = demo(range(6), 3) / 127.5 - 1
     scorer = Scorer(data=torch.arange(6), generative=True)
-    scores = scorer.redrawn(lambda codes, _: torch.cat([clips[codes], clips[codes][:, :, [1, 0, 2]]]), "val_")
+    scores = scorer.prior(lambda codes, _: torch.cat([clips[codes], clips[codes][:, :, [1, 0, 2]]]), "val_")
     assert scores["val_fd_pixels"] < 1e-3 < scores["val_fvd_pixels"]
 
 
 @pytest.fixture(scope="module")
 def i3d_file(tmp_path_factory):
-    """Weights in the shared layout that follow from their keys, so that any port can be given the same."""
+    """Weights in the published layout that follow from their keys, so that any port can be given the same."""
     network, state = I3D(), {}
-    for ours, key in network.shared_keys().items():
+    for ours, key in network.published_keys().items():
         x = network.state_dict()[ours]
         wave = (torch.arange(x.numel(), dtype=torch.float64).square() + int.from_bytes(key.encode(), "big") % 997).sin()
         scale = 2 * x[0].numel() ** -0.5 if x.dim() == 5 else 0.2
@@ -130,7 +130,7 @@ def test_i3d_earns_the_published_names_and_refuses_what_it_cannot_see(i3d_file):
     tally = scorer.reconstructions()
     tally.add(clips.flip(2) / 127.5 - 1, clips / 127.5 - 1)
     scores = tally.finish()
-    assert scores.keys() == {"psnr", "ssim", "rfvd"} and scores["rfvd"] > 0 and scorer.measure == "fvd"
+    assert scores.keys() == {"psnr", "ssim", "rfvd"} and scores["rfvd"] > 0
     for data, words in ((clips[:, :, :8], "these have 8"), (Pictures("demo", (8, 8)), "these are images")):
         with pytest.raises(UserError, match=f"9 frames or more, and {words}"):
             Scorer(data=data, features=features)
@@ -144,12 +144,11 @@ def test_i3d_earns_the_published_names_and_refuses_what_it_cannot_see(i3d_file):
         ("i3d@112=other.pt", "Drop @112"),
         ("i3d=gone.pt", "gone.pt: No such file"),
         ("i3d=code.pt", "could run code"),
-        ("i3d=other.pt", "other.pt do not fit .* i3d_pretrained_400.pt"),
-        ("i3d_torchscript.pt", "TorchScript .* i3d_pretrained_400.pt"),
+        ("i3d=other.pt", "cannot load other.pt .* i3d_pretrained_400.pt"),
+        ("i3d_torchscript.pt", "not TorchScript, .* i3d_pretrained_400.pt"),
     ],
 )
-def test_a_file_that_is_not_the_i3d_is_explained(tmp_path, monkeypatch, capsys, text, words):
-    monkeypatch.chdir(tmp_path)
+def test_a_file_that_is_not_the_i3d_is_explained(capsys, text, words):
     torch.save({"weight": Payload()}, "code.pt")
     torch.save({"logits.conv3d.bias": torch.zeros(157)}, "other.pt")
     torch.jit.trace(torch.nn.ReLU(), torch.zeros(1)).save("i3d_torchscript.pt")

@@ -12,6 +12,7 @@ import torch
 import torch_fidelity
 from PIL import Image
 from safetensors.torch import save_file
+from scoring import CPU, Payload, isolated  # noqa: F401
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_ppl, metric_prc
@@ -19,26 +20,13 @@ from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_ppl, metri
 import media
 from dataset import Pictures
 from errors import UserError
-from metrics import Scorer, distribution, generator, metrics, networks, projection
-from metrics import features as judges
+from metrics import Scorer, features, generator, networks
+from metrics import scores as formulas
 from metrics import statistics as stats
-from model import GANConfig, Generator
+from model.stylegan2 import GANConfig, Generator
 from runtime.evaluation import EvalContext
 
-CPU = torch.device("cpu")
 WORK = EvalContext(CPU, batch=16, workers=0)
-
-
-@pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
-    torch.manual_seed(0)
-    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-
-
-def scorer(data, features="none", **options):
-    return Scorer(data, features, **options)
 
 
 def demo(count, size=(32, 32), channels=3, start=0):
@@ -46,15 +34,15 @@ def demo(count, size=(32, 32), channels=3, start=0):
     return torch.stack([data[start + index][0] for index in range(count)]) / 127.5 - 1
 
 
-def statistics(rows, logits=None):
-    return stats.Statistics(metrics.moments(rows), rows, torch.zeros(0) if logits is None else logits)
+def frechet(a, b):
+    return formulas.frechet_distance(formulas.moments(a), formulas.moments(b))
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_psnr_and_ssim_are_scikit_images_on_the_clamped_output(channels):
     image = demo(5, (24, 40), channels)
     out = image + torch.randn_like(image) * torch.linspace(0.02, 0.6, 5)[:, None, None, None]
-    tally = scorer([]).reconstructions()
+    tally = Scorer([]).reconstructions()
     tally.add(out[:4], image[:4])
     tally.add(out[4:], image[4:])
     pairs = list(zip((image.double().numpy() + 1) / 2, (out.clamp(-1, 1).double().numpy() + 1) / 2))
@@ -69,16 +57,16 @@ def test_psnr_and_ssim_are_scikit_images_on_the_clamped_output(channels):
 def test_a_clip_is_scored_as_its_frames_and_a_tiny_image_has_an_ssim():
     image = demo(6, (8, 8))
     out = image + 0.1 * torch.randn_like(image)
-    images, clips = scorer([]).reconstructions(), scorer([]).reconstructions()
+    images, clips = Scorer([]).reconstructions(), Scorer([]).reconstructions()
     images.add(out, image)
     clips.add(*(x.unflatten(0, (2, 3)).transpose(1, 2) for x in (out, image)))
     scores = clips.finish()
     assert scores.pop("rfvd_pixels") > 0 and scores == images.finish()
-    assert metrics.ssim(image, image).tolist() == pytest.approx([1] * 6, abs=1e-4)
+    assert formulas.ssim(image, image).tolist() == pytest.approx([1] * 6, abs=1e-4)
 
 
 def test_code_use_and_perplexity_are_of_the_whole_set():
-    codes, image, tally = torch.randint(10, (2, 50)) + torch.tensor([[0], [5]]), demo(1), scorer([]).reconstructions(20)
+    codes, image, tally = torch.randint(10, (2, 50)) + torch.tensor([[0], [5]]), demo(1), Scorer([]).reconstructions(20)
     for part in codes:
         tally.add(image, image, top=part)
     scores = tally.finish()
@@ -90,16 +78,24 @@ def test_the_frechet_distance_is_scipys_and_stays_real_when_singular():
     a, b = torch.randn(300, 24) @ torch.randn(24, 24) + 50, torch.randn(200, 24) @ torch.randn(24, 24) + 51
     (mean_a, cov_a), (mean_b, cov_b) = ((x.mean(0), np.cov(x.T)) for x in (a.double().numpy(), b.double().numpy()))
     expected = ((mean_a - mean_b) ** 2).sum() + np.trace(cov_a + cov_b - 2 * scipy.linalg.sqrtm(cov_a @ cov_b).real)
-    assert distribution.frechet(statistics(a), statistics(b)) == pytest.approx(expected, rel=1e-9)
-    assert distribution.frechet(statistics(a[:5]), statistics(a[:5])) == pytest.approx(0, abs=1e-3)
-    assert np.isnan(distribution.frechet(statistics(a), statistics(b * np.nan)))
+    assert frechet(a, b) == pytest.approx(expected, rel=1e-9)
+    assert frechet(a[:5], a[:5]) == pytest.approx(0, abs=1e-3)
+    assert np.isnan(frechet(a, b * np.nan)) and np.isnan(frechet(a, b[:1]))
 
 
 def test_the_scores_of_two_sets_are_torch_fidelitys(monkeypatch):
-    monkeypatch.setattr(metrics, "SUBSET_SIZE", 150)
-    monkeypatch.setattr(distribution, "_CELLS", 10_000)
+    class Given(features.Features):
+        name, resize = "inception", "none"
+
+        def extract(self, samples, logits=False):
+            return {"images": samples[:, :12], "logits": samples[:, 12:]}
+
+    monkeypatch.setattr(formulas, "SUBSET_SIZE", 150)
+    monkeypatch.setattr(formulas, "_MAX_DISTANCES", 10_000)
     real, fake, logits = torch.randn(400, 12), 0.8 * torch.randn(333, 12) + 0.4, 3 * torch.randn(333, 7)
-    scores = distribution.compare(statistics(real), statistics(fake, logits), "inception", WORK)
+    scorer = Scorer(real)
+    scorer.features = Given()
+    scores = scorer.samples(333, [(range(333), torch.cat([fake, logits], 1))])
     gaussians = [metric_fid.fid_features_to_statistics(x.double()) for x in (fake, real)]
     expected = metric_fid.fid_statistics_to_metric(*gaussians, verbose=False)
     expected |= metric_kid.kid_features_to_metric(fake, real, kid_subset_size=150, verbose=False)
@@ -112,12 +108,11 @@ def test_the_scores_of_two_sets_are_torch_fidelitys(monkeypatch):
 
 
 def test_past_the_limit_fewer_vectors_are_kept_but_the_moments_count_all(monkeypatch):
-    images, network = demo(50), judges.Thumbnails()
-    batches = [(range(start, start + 10), images[start : start + 10]) for start in range(0, 50, 10)]
-    whole = stats.collect(network, 50, batches, logits=False)
-    monkeypatch.setattr(stats, "KEPT", 10)
-    bounded = stats.collect(network, 50, batches, logits=False)
-    assert bounded.size == 50 and torch.equal(bounded.rows, whole.rows[::5])
+    images, network = demo(50), features.Thumbnails()
+    whole = stats.dataset_statistics(images, "whole", network, WORK)
+    monkeypatch.setattr(stats, "MAX_VECTORS", 10)
+    bounded = stats.dataset_statistics(images, "bounded", network, WORK)
+    assert torch.equal(bounded.rows, whole.rows[::5])
     torch.testing.assert_close(bounded.moments, whole.moments)
 
 
@@ -134,11 +129,11 @@ def test_inception_from_a_file_gives_torch_fidelitys_features_but_only_its_own_w
     rows, logits = ours(images)
     torch.testing.assert_close((rows, logits), theirs(media.to_uint8(images)))
     assert not torch.allclose(rows[0], rows[1], rtol=0.01)
-    assert distribution.named("fd", ours.name) == "fd_other_inception"
+    assert formulas.score_name("fd", ours.name) == "fd_other_inception"
 
     monkeypatch.delenv("HF_HUB_OFFLINE")
     monkeypatch.setattr(torch.hub, "download_url_to_file", lambda url, path: (tmp_path / "weights.pth").rename(path))
-    assert distribution.named("fd", networks.load_features(None, CPU).name) == "fid"
+    assert formulas.score_name("fd", networks.load_features(None, CPU).name) == "fid"
 
 
 def test_lpips_is_torchmetrics(tmp_path, monkeypatch):
@@ -187,20 +182,15 @@ def test_a_timm_network_sees_what_timms_own_transform_gives_it(tmp_path, name):
         assert ours(x)[0].shape == rows.shape
 
 
-class Payload:
-    def __reduce__(self):
-        return print, ("it ran",)
-
-
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("inception", "cannot fetch .* --features inception=weights"),
+        ("inception", "cannot download .* --features inception=weights"),
         ("inception=missing.pth", "missing.pth: No such file"),
         ("inception=code.pth", "could run code"),
         ("test_resnet=code.pth", "could run code"),
-        ("test_resnet=other.pth", "other.pth do not fit"),
-        ("test_resnet=cut.safetensors", "cannot read cut.safetensors"),
+        ("test_resnet=other.pth", "cannot load other.pth"),
+        ("test_resnet=cut.safetensors", "cannot load cut.safetensors"),
         ("other.pth", "NAME=FILE"),
         ("test_resnet.pth", "test_resnet.pth: No such file"),
         ("resnet19", "no such model"),
@@ -208,8 +198,7 @@ class Payload:
         ("inception@64", "Drop @64"),
     ],
 )
-def test_a_network_that_cannot_be_had_is_explained(tmp_path, monkeypatch, capsys, text, words):
-    monkeypatch.chdir(tmp_path)
+def test_a_network_that_cannot_be_had_is_explained(tmp_path, capsys, text, words):
     torch.save({"weight": Payload()}, "code.pth")
     torch.save({"weight": torch.zeros(1)}, "other.pth")
     (tmp_path / "cut.safetensors").write_bytes(b"cut")
@@ -229,6 +218,9 @@ def test_a_failed_download_or_a_missing_extra_names_the_way_out(monkeypatch, cap
     assert "--perceptual lpips=vgg16" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"unreachable.*--features test_resnet=model\.safetensors"):
         networks.load_features("test_resnet", CPU)
+    monkeypatch.setitem(sys.modules, "torch_fidelity", None)
+    assert Scorer([], None, generative=True).distance_name == "fd_pixels"
+    assert "continuing with --features none" in capsys.readouterr().out
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(UserError, match="pip install timm"):
         networks.load_features("test_resnet", CPU)
@@ -245,7 +237,7 @@ def test_samples_take_the_datas_classes_by_name_and_in_its_proportions():
 def test_path_length_is_torch_fidelitys(monkeypatch):
     """The library steps from one latent towards another, so it gets our w's as its latents."""
     g = Generator(GANConfig(size=(32, 32), latent=8, w_dim=8, n_mlp=1, channel_max=8)).double().requires_grad_(False)
-    distance = judges.Distance("pixels", lambda x: [x]).double()
+    distance = features.Distance("pixels", lambda x: [x]).double()
     z = torch.from_numpy(np.stack([np.random.RandomState(seed).randn(2, 8) for seed in range(210)], 1)).float()
     ends = iter([g.mapping(part) for part in z])
 
@@ -266,26 +258,24 @@ def test_path_length_is_torch_fidelitys(monkeypatch):
 @pytest.mark.usefixtures("fake_gpus")
 def test_the_networks_and_the_arithmetic_keep_to_their_device():
     device, g = torch.device("cuda:1"), Generator(GANConfig(size=(16, 16), latent=8, w_dim=8, channel_max=8))
-    features = judges.TimmFeatures("test", timm.create_model("test_resnet").eval(), (32, 32))
-    stages = judges.VGGStages(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.MaxPool2d(2)))
-    distance = judges.Distance("test", stages, weights=[torch.ones(4)])
+    network = features.TimmFeatures("test", timm.create_model("test_resnet").eval(), (32, 32))
+    stages = features.VGGStages(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.MaxPool2d(2)))
+    distance = features.Distance("test", stages, weights=[torch.ones(4)])
     with FakeTensorMode(), torch.no_grad():
-        for layer in [*g.modules(), *features.modules(), *distance.modules()]:
+        for layer in [*g.modules(), *network.modules(), *distance.modules()]:
             for table in (layer._parameters, layer._buffers):
                 own = {name: x for name, x in table.items() if x is not None}
                 table.update({name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in own.items()})
-        (w, _), noise = projection.centre_and_spread(g, None), g.draw_noise([torch.Generator()] * 2)
-        images = g.synthesis(w.expand(2, -1), noise)
-        rows, _ = features(images)
-        results = [metrics.ssim(images, images), metrics.moments(rows), metrics.kernel_distance(rows, rows)]
-        results += [g.synthesis(w.expand(2, -1), noise), projection.noise_penalty(noise)]
+        images = g.synthesis(torch.zeros(2, 8, device=device), g.draw_noise([torch.Generator()] * 2))
+        rows, _ = network(images)
+        results = [formulas.ssim(images, images), formulas.moments(rows), formulas.mmd(rows, rows)]
         assert {x.device for x in results} == {device}
 
 
-def test_any_dataset_is_cached_by_its_pixels_and_a_clip_counts_its_frames(tmp_path):
-    clips, network = media.to_uint8(demo(12).unflatten(0, (4, 3)).transpose(1, 2)), judges.Thumbnails()
-    hashed = stats.content(clips, WORK)
-    assert stats.of_dataset(clips, hashed, network, WORK).size == 12
-    assert stats.of_dataset([], hashed, network, WORK).size == 12
+def test_any_dataset_is_cached_by_its_pixels_and_a_clip_counts_its_frames():
+    clips, network = media.to_uint8(demo(12).unflatten(0, (4, 3)).transpose(1, 2)), features.Thumbnails()
+    hashed = stats.hash_dataset(clips, WORK)
+    assert formulas.count_of(stats.dataset_statistics(clips, hashed, network, WORK).moments) == 12
+    assert formulas.count_of(stats.dataset_statistics([], hashed, network, WORK).moments) == 12
     clips[3, 2, 1, 0, 0] += 1
-    assert stats.content(clips, WORK) != hashed
+    assert stats.hash_dataset(clips, WORK) != hashed

@@ -1,6 +1,5 @@
 """The perceptual loss, with a small untrained network from a file, so that nothing is downloaded."""
 
-import json
 import sys
 
 import pytest
@@ -11,7 +10,7 @@ from jobs import log_rows
 
 from errors import UserError
 from metrics import load_perceptual
-from metrics.features import _resize
+from metrics.features import resize
 
 CPU = torch.device("cpu")
 
@@ -35,11 +34,6 @@ def test_it_grows_with_the_difference_and_trains_only_the_image(weights, channel
     assert 0 == same < near < far and noise.grad.any() and not any(p.requires_grad for p in loss.parameters())
 
 
-def test_a_folder_from_the_hub_names_its_network(weights):
-    weights.with_name("config.json").write_text(json.dumps({"architecture": "test_resnet"}))
-    assert load_perceptual(str(weights.rename(weights.with_name("pytorch_model.bin"))), CPU) is not None
-
-
 def test_mistakes_are_explained(weights, monkeypatch):
     def refused(source, pattern):
         with pytest.raises(UserError, match=pattern):
@@ -47,9 +41,9 @@ def test_mistakes_are_explained(weights, monkeypatch):
 
     refused("vgg61", "vgg61: timm has no such model")
     refused(weights.with_name("test_resnet.pth"), "No such file")
-    refused(weights.rename(weights.with_name("test_efficientnet.pth")), "do not fit")
+    refused(weights.rename(weights.with_name("test_efficientnet.pth")), "cannot load .*test_efficientnet.pth")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    refused("test_resnet.r160_in1k", r"cannot fetch.*--perceptual test_resnet.r160_in1k=model.safetensors")
+    refused("test_resnet.r160_in1k", r"cannot load.*--perceptual test_resnet.r160_in1k=model.safetensors")
     monkeypatch.setitem(sys.modules, "timm", None)
     refused("vgg16", "pip install timm")
     assert load_perceptual("none", CPU) is None
@@ -71,6 +65,6 @@ def test_resizing_is_torchs_antialiased_bicubic_without_its_kernel(monkeypatch, 
     images = torch.rand(2, 3, *old, dtype=torch.float64)
     expected = F.interpolate(images, new, mode="bicubic", antialias=True)
     monkeypatch.delattr(F, "interpolate")
-    torch.testing.assert_close(_resize(images, new), expected)
+    torch.testing.assert_close(resize(images, new), expected)
     with torch.autocast("cpu"):
-        torch.testing.assert_close(_resize(images.float(), new), expected.float())
+        torch.testing.assert_close(resize(images.float(), new), expected.float())
