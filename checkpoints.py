@@ -1,9 +1,7 @@
-"""Opens any model file for a script: as a dict in our format (docs/formats.md), or as a network that is ready."""
+"""Opens model files for the scripts, and finds the tokenizer that belongs to a set of codes."""
 
 import os
-import unicodedata
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,177 +12,127 @@ from torch import Tensor
 import distributed as dist
 import media
 from errors import UserError
-from model import VQVAE, Generator, MagViT, PixelSNAIL, Tokenizer, importers
+from model import importers
 from model.decoding import labels_for, usual_labels
 from model.kinds import build, is_average
-from model.tokenizer import pixels_of, tokenizer_id
+from model.tokenizer import Tokenizer, pixels_of, tokenizer_id
 from runtime.console import notice
 
-__all__ = [
-    "build_generator",
-    "build_magvit",
-    "build_prior",
-    "build_vqvae",
-    "find_tokenizer",
-    "open_checkpoint",
-    "open_tokenizer",
-    "tokenizer_id",
-]
+# What a set of codes records about the tokenizer that made it (`LoadedModel.identity`).
+# Upstream's files record nothing.
+Identity = dict[str, Any] | None
 
 
-def _read(path: str | os.PathLike[str], kind: str | Collection[str] | None) -> dict[str, Any]:
+def _read(path: str | os.PathLike[str], kind: str | None) -> dict[str, Any]:
     try:
         file = importers.read(path, dist.load_checkpoint)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else error
-        ) from error
-    if kind is not None and file["kind"] not in (
-        kinds := [kind] if isinstance(kind, str) else kind
-    ):
-        raise UserError(
-            f"{path} holds a {file['kind']} model, and a {' or '.join(kinds)} is needed here."
-        )
-    if classes := file.get("data", {}).get(
-        "classes"
-    ):  # as datasets now spell them, however their files do
-        file["data"]["classes"] = [unicodedata.normalize("NFC", name) for name in classes]
-    return file
-
-
-def open_checkpoint(
-    path: str | os.PathLike[str], kind: str | Collection[str] | None = None
-) -> dict[str, Any]:
-    """The file's `kind`, `architecture`, `state` and `flags`; and its `step`, which is None if it cannot resume."""
-    file = _read(path, kind)
-    if file["kind"] == "gan":  # either generator stands in for the other
-        for lacking, other in (("g", "g_ema"), ("g_ema", "g")):
-            if lacking not in file["state"] and other in file["state"]:
-                file["state"][lacking] = file["state"][other]
-    return file
-
-
-def _build(checkpoint: dict[str, Any], state: str | None, **changes: Any) -> tuple[Any, list[str]]:
-    try:
-        return build(checkpoint, state, **changes)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
-        raise UserError(
-            f"--{error}" if str(error).partition(" ")[0] in changes else error
-        ) from error
+        raise UserError(error) from error
+    if kind not in (None, file["kind"]):
+        raise UserError(f"{path} holds a {file['kind']} model, and a {kind} is needed here.")
+    return file
 
 
-def build_vqvae(checkpoint: dict[str, Any], **changes: Any) -> VQVAE:
-    """The trained network, on the CPU. `changes` replace entries of the architecture, such as `size`."""
-    return _build(checkpoint, "model", **changes)[0]
+def open_checkpoint(path: str | os.PathLike[str], kind: str | None = None) -> dict[str, Any]:
+    """Any model file as a dict in our format (docs/formats.md). `step` is None if it cannot resume."""
+    file = _read(path, kind)
+    state = file["state"]
+    if file["kind"] == "gan" and (generator := state.get("g", state.get("g_ema"))):
+        file["state"] = {"g": generator, "g_ema": generator} | state  # a snapshot has only one
+    return file
 
 
-def build_magvit(checkpoint: dict[str, Any], **changes: Any) -> MagViT:
-    """The averaged network, on the CPU. `changes` replace entries of the architecture, such as `size`."""
-    return _build(checkpoint, "ema", **changes)[0]
-
-
-def build_prior(checkpoint: dict[str, Any]) -> PixelSNAIL:
-    """The trained network, on the CPU."""
-    return _build(checkpoint, "model")[0]
-
-
-def build_generator(checkpoint: dict[str, Any]) -> Generator:
-    """The averaged generator, on the CPU. It truncates every class towards the one `w_avg`."""
-    generator = _build(checkpoint, "g_ema")[0]
-    generator.class_means = None
-    return generator
+def _build(file: dict[str, Any], state: str | None, **changes: Any) -> tuple[Any, list[str]]:
+    try:
+        return build(file, state, **changes)
+    except ValueError as error:
+        about_flag = str(error).partition(" ")[0] in changes
+        raise UserError(f"--{error}" if about_flag else error) from error
 
 
 def is_numbered(classes: Sequence[str]) -> bool:
-    """Whether they are only 0, 1, 2 and so on, and have no names."""
+    """Whether the class names are just 0, 1, 2 and so on."""
     return all(name == str(number) for number, name in enumerate(classes))
 
 
 @dataclass
 class LoadedModel:
-    """A network on its device, and what its file says about it."""
+    """A network on its device, with the file that it came from."""
 
     network: Any
     file: dict[str, Any]
-    state: str
+    state: str  # which of the file's weights it has
     tokenizer: "LoadedModel | None" = None  # for a generator of codes
 
     def __str__(self) -> str:
         return f"the {self.file['kind']} in {self.file['path']}"
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
     @cached_property
     def classes(self) -> list[str]:
-        """A name for each class that it tells apart. Upstream's files have only numbers."""
-        count = self.file["architecture"].get("n_class", 0)
-        return (
-            (self.file.get("data", {}).get("classes") or list(map(str, range(count))))
-            if count
-            else []
-        )
+        """The class names, if it is conditional. Upstream's files have only numbers."""
+        numbers = [str(n) for n in range(self.file["architecture"].get("n_class", 0))]
+        return numbers and (self.file.get("data", {}).get("classes") or numbers)
 
     def usual_labels(self, seeds: Sequence[int]) -> Tensor:
-        """The seeds take turns at the labels that the data held."""
+        """A label for each seed, cycling through those that the training data had."""
         return labels_for(seeds, None, len(self.classes), usual_labels(self.file.get("data", {})))
 
     @property
-    def codes_from(self) -> dict[str, Any] | None:
-        """The `identity` of the tokenizer whose codes it learnt."""
+    def codes_from(self) -> Identity:
+        """The tokenizer whose codes this model was trained on."""
         return self.file.get("data", {}).get("tokenizer")
 
     @property
     def fitting(self) -> dict[str, Any]:
-        """The crop of its training, but never at random, and the filter; by default that of its upstream."""
-        if self.tokenizer:
-            return self.tokenizer.fitting
-        flags, usual = (
-            self.file.get("flags", {}),
-            "bilinear" if isinstance(self.network, Tokenizer) else "lanczos",
-        )
+        """The crop and resize filter of its training, with a centre crop for a random one."""
+        flags = (self.tokenizer or self).file.get("flags", {})
+        is_tokenizer = isinstance((self.tokenizer or self).network, Tokenizer)
         return {
             "crop": media.fixed_crop(flags.get("crop")),
-            "resample": flags.get("resample", usual),
+            "resample": flags.get("resample", "bilinear" if is_tokenizer else "lanczos"),
         }
 
     def identity(self) -> dict[str, Any]:
-        """What codes keep of the tokenizer that made them, to find it and to know it again."""
-        config, path = self.network.config, self.file["path"]
-        found = {"id": tokenizer_id(self.network), "path": path, "absolute": os.path.abspath(path)}
-        return found | {
+        """What codes record about this tokenizer, to find and recognise it later."""
+        return {
+            "id": tokenizer_id(self.network),
+            "path": self.file["path"],
+            "absolute": os.path.abspath(self.file["path"]),
             "kind": self.file["kind"],
-            "size": config.size,
-            "old_relu": getattr(config, "old_relu", False),
+            "size": self.network.config.size,
+            "old_relu": getattr(self.network.config, "old_relu", False),
         }
 
-    def that_made(self, made_by: dict[str, Any] | None, subject: str) -> "LoadedModel":
-        """This tokenizer as it was when it made some codes: perhaps with other weights of the same file."""
+    def matching(self, made_by: Identity, subject: str) -> "LoadedModel":
+        """This tokenizer with the weights that made some codes, which may not be its EMA."""
         if not made_by:
             return self
-        config, device = self.network.config, next(self.network.parameters()).device
+        config = self.network.config
         changes = {"size": config.size}
-        if made_by.get("old_relu") or getattr(
-            config, "old_relu", False
-        ):  # upstream's file does not say so itself
-            changes |= {"old_relu": True} if hasattr(config, "old_relu") else {}
+        if hasattr(config, "old_relu"):  # upstream's file does not record it
+            changes["old_relu"] = config.old_relu or made_by.get("old_relu", False)
         for state in self.file["state"]:
-            if tokenizer_id(network := _build(self.file, state, **changes)[0]) == made_by["id"]:
+            network, _ = _build(self.file, state, **changes)
+            if tokenizer_id(network) == made_by["id"]:
                 if state != self.state:
                     notice(f"The codes are from `{state}`, so those weights are used instead.")
-                return LoadedModel(network.to(device), self.file, state)
-        check_codes(subject, made_by, self.identity())
-        return self
+                return LoadedModel(network.to(self.device), self.file, state)
+        raise _other_tokenizer(subject, made_by["path"], self.file["path"])
 
     def generate(self, seeds: Any, labels: Tensor, **options: Any) -> Tensor:
-        """A generator's images or clips."""
+        """Images [N, C, H, W] or clips [N, C, T, H, W]. Codes are decoded by the tokenizer."""
         try:
-            out = self.network.generate(
-                seeds, labels.to(next(self.network.parameters()).device), **options
-            )
+            out = self.network.generate(seeds, labels.to(self.device), **options)
         except ValueError as error:
             raise UserError(f"{self.file['path']}: {error}") from error
         out = pixels_of(self.tokenizer.network, out) if self.tokenizer else out
         return out.squeeze(2) if out.dim() == 5 else out  # a clip of one frame is an image
-
-    draw = generate
 
 
 def open_model(
@@ -196,17 +144,21 @@ def open_model(
     old_relu: bool = False,
     tokenizer: bool = False,
 ) -> LoadedModel:
-    """As `model.load`, and it says which weights it took. A tokenizer runs at `size`; a generator must have it."""
+    """Like `model.load`, but it says which weights it took, and its errors are UserErrors.
+
+    A tokenizer is rebuilt at `size`; any other model must have that size already.
+    With `tokenizer`, the file must hold one.
+    """
     file = _read(path, kind)
     architecture, changes = file["architecture"], dict[str, Any]()
     if old_relu:
         if "old_relu" not in architecture:
             raise UserError(f"--old_relu does not apply to the {file['kind']} in {path}. Drop it.")
         if not (file.get("upstream") or architecture["old_relu"]):
-            raise UserError(
-                f"--old_relu contradicts {path}, which has the newer block. Drop the flag."
-            )
-        changes["old_relu"], file["notes"] = True, []  # its one note would ask for the flag
+            raise UserError(f"--old_relu contradicts {path}, which has the newer block. Drop it.")
+        changes["old_relu"] = True
+        file["notes"] = []  # its only note would suggest this flag
+
     network, names = _build(file, state, **changes)
     if tokenizer and not isinstance(network, Tokenizer):
         raise UserError(
@@ -220,96 +172,78 @@ def open_model(
             )
         network, names = _build(file, state, **changes, size=size)
     elif not size and file.get("upstream") and file["kind"] == "vqvae":
-        notice(f"{path} stores no image size, so it is upstream's 256. --size sets another.")
+        notice(f"{path} stores no image size, so upstream's 256 is used. --size sets another.")
 
     if len(names) > 1 or is_average(names[0]):
-        others = (
-            f" It also has {' and '.join(f'`{x}`' for x in names[1:])}, which --state chooses."
-            * (len(names) > 1)
-        )
+        others = "".join(f" --state {name} takes `{name}` instead." for name in names[1:])
         notice(f"Using the weights `{names[0]}` of {path}.{others}")
     unfit = [name for name in file["state"] if is_average(name) and name not in names]
-    for note in [
-        *file.get("notes", []),
-        *(f"{path}: `{x}` does not fit the network, and is unused" for x in unfit),
-    ]:
+    for note in file.get("notes", []):
         notice(note)
-    return LoadedModel(
-        network.to(device),
-        file | {"state": {name: file["state"][name] for name in names}},
-        names[0],
-    )
+    if unfit:
+        notice(f"{path}: `{unfit[0]}` does not fit the network, and is unused")
+    file["state"] = {name: file["state"][name] for name in names}  # frees the optimiser's state
+    return LoadedModel(network.to(device), file, names[0])
 
 
-def check_codes(subject: str, made_by: dict[str, Any] | None, given: dict[str, Any] | None) -> None:
-    """Refuse codes from one tokenizer with another. `subject` has or learnt them; upstream's files name none."""
+def open_tokenizer(
+    path: str | None, device: torch.device, made_by: Identity, subject: str, **options: Any
+) -> LoadedModel:
+    """The tokenizer that made some codes, from `path` or else from where the codes say it was.
+
+    `subject` begins an error message, as in "codes/ holds". `options` are those of `open_model`.
+    """
+    known = made_by or {}
+    # If the whole project has moved, the path as it was typed still holds.
+    places = filter(os.path.exists, [known.get("absolute", ""), known.get("path", "")])
+    if not (path := path or next(places, None)):
+        where = f"{known['path']}, which is no longer there" if known else "an unknown tokenizer"
+        raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
+    options["size"] = options.get("size") or tuple(known.get("size", ())) or None
+    options["old_relu"] = options.get("old_relu") or known.get("old_relu", False)
+    return open_model(path, device, tokenizer=True, **options).matching(made_by, subject)
+
+
+def find_tokenizer(codes: Any, path: str | None, device: torch.device) -> Tokenizer | None:
+    """For a trainer: the tokenizer of a dataset of codes, or None, as training can do without."""
+    if path and not os.path.exists(path):  # a resumed run has stored the flag
+        notice(f"warning: --tokenizer {path} does not exist")
+        path = None
+    try:
+        tokenizer = open_tokenizer(path, device, codes.tokenizer, f"{codes} holds")
+        problem = None
+    except UserError as error:
+        if path:
+            raise
+        problem = str(error)
+    if problems := list(filter(None, dist.all_gather(problem))):
+        notice(f"No images will be written: {problems[0]}")
+        return None
+    check_shape(f"{codes} has", codes.grids, codes.n_embed, tokenizer)
+    codes.tokenizer = (codes.tokenizer or {}) | tokenizer.identity()
+    return tokenizer.network
+
+
+def check_codes(subject: str, made_by: Identity, given: Identity) -> None:
+    """Refuse to use one tokenizer's codes with another tokenizer."""
     if made_by and given and made_by["id"] != given["id"]:
-        raise UserError(
-            f"{subject} the codes of {made_by['path']}, and {given['path']} did not make them: it has other weights, "
-            "for which they mean something else. Use the one tokenizer throughout."
-        )
+        raise _other_tokenizer(subject, made_by["path"], given["path"])
 
 
-def _last_seen(made_by: dict[str, Any] | None) -> str | None:
-    """The project may have moved as a whole, and then the path as it was typed still holds."""
-    return next(
-        (
-            made_by[key]
-            for key in ("absolute", "path")
-            if made_by and os.path.exists(made_by.get(key, ""))
-        ),
-        None,
+def _other_tokenizer(subject: str, wanted: str, given: str) -> UserError:
+    return UserError(
+        f"{subject} the codes of {wanted}, and {given} did not make them: it has other weights. "
+        "Use the same tokenizer throughout."
     )
 
 
 def check_shape(
     subject: str, levels: Collection[str], n_embed: int, tokenizer: LoadedModel
 ) -> None:
-    """For codes that name no tokenizer, this is all that can be checked."""
+    """Compare levels and vocabulary. For codes that record no tokenizer, that is the only check."""
     own = tokenizer.network
     if list(levels) != list(own.grids) or n_embed > own.n_embed:
         raise UserError(
-            f"{subject} {n_embed} codes on the levels {', '.join(levels)}, but {tokenizer} has {own.n_embed} on "
-            f"{', '.join(own.grids)}. Give the tokenizer that made them."
+            f"{subject} {n_embed} codes on the levels {', '.join(levels)}, but {tokenizer} has "
+            f"{own.n_embed} on {', '.join(own.grids)}. Give the tokenizer that made them."
         )
-
-
-def find_tokenizer(codes: Any, path: str | None, device: torch.device) -> Tokenizer | None:
-    """For a trainer: the network that made a dataset of codes, which then notes its place; or else None."""
-    if path and not os.path.exists(path):  # the flag may be a stored one
-        notice(f"warning: --tokenizer {path} does not exist")
-    named, trained = path if path and os.path.exists(path) else None, None
-    with (
-        nullcontext() if named else suppress(UserError)
-    ):  # training needs none, so one that has changed is no obstacle
-        trained = open_tokenizer(named, device, codes.tokenizer, f"{codes} holds")
-    if not all(dist.all_gather(trained is not None)) or trained is None:
-        notice(
-            "No images will be written, as the codes' tokenizer is gone or has changed. --tokenizer FILE names it."
-        )
-        return None
-    check_shape(f"{codes} has", codes.grids, codes.n_embed, trained)
-    codes.tokenizer = (codes.tokenizer or {}) | trained.identity()
-    return trained.network
-
-
-def open_tokenizer(
-    path: str | None,
-    device: torch.device,
-    made_by: dict[str, Any] | None,
-    subject: str,
-    **options: Any,
-) -> LoadedModel:
-    """The tokenizer `made_by` names, at `path` or else where it was, with the very weights that made the codes.
-
-    `subject` begins a refusal, as in "codes holds". `options` are those of `open_model`.
-    """
-    if not (path := path or _last_seen(made_by)):
-        where = (
-            f"{made_by['path']}, which is no longer there" if made_by else "an unknown tokenizer"
-        )
-        raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
-    if made_by:
-        options["size"] = options.get("size") or tuple(made_by.get("size", ())) or None
-        options["old_relu"] = options.get("old_relu") or made_by.get("old_relu", False)
-    return open_model(path, device, tokenizer=True, **options).that_made(made_by, subject)

@@ -1,6 +1,6 @@
-"""Draw the curves of runs side by side: a panel for each logged name, and a line for each run.
+"""Plot the training curves of runs: a panel for each logged value, and a line for each run.
 
-A star marks the step of a run's best.pt. A long log is drawn as the means of equal stretches, within their range.
+A star marks the step of best.pt. A long log is averaged, with a band from minimum to maximum.
 
 Example: python plot.py runs/vqvae-photos runs/vqvae-photos-fsq curves.png
 """
@@ -23,9 +23,7 @@ from errors import UserError, import_extra
 from runtime.console import some
 from training import flags
 
-__all__: list[str] = []
-
-_POINTS, _PANELS = 500, 100  # the most on a line, and in an image
+_POINTS, _PANELS = 500, 100  # the most in one line, and in one figure
 _FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 _STYLE = {"text.usetex": False, "font.size": 9, "axes.grid": True, "grid.alpha": 0.3}
 
@@ -37,9 +35,7 @@ class _Log(NamedTuple):
 
 
 def _is_number(value: Any) -> bool:
-    return (
-        type(value) in (int, float) and abs(value) < 1e100
-    )  # NaN is not, and sums must not overflow
+    return type(value) in (int, float) and abs(value) < 1e100  # not NaN, and no sum overflows
 
 
 def _read(run: str) -> _Log:
@@ -48,15 +44,13 @@ def _read(run: str) -> _Log:
     try:
         with open(path, "rb") as file:
             for line in file:
-                with suppress(
-                    ValueError, RecursionError
-                ):  # a user's own line, or one that a kill cut short
-                    if isinstance(row := json.loads(line), dict) and _is_number(
-                        step := row.pop("step", None)
-                    ):
-                        for name, value in row.items():
-                            if _is_number(value):
-                                pairs[name].extend((step, value))
+                # Skip lines that a kill cut short, and those that the user's own code wrote.
+                with suppress(ValueError, RecursionError, AttributeError, TypeError):
+                    row = json.loads(line)
+                    step = row.pop("step", None)
+                    for name, value in row.items():
+                        if _is_number(step) and _is_number(value):
+                            pairs[name].extend((step, value))
     except OSError as error:
         raise UserError(
             f"cannot read {path}: {error.strerror}. Give the --out folder of a training run."
@@ -64,32 +58,26 @@ def _read(run: str) -> _Log:
     if not pairs:
         training.notice(f"warning: {path} has no logged step")
     curves = {name: np.frombuffer(values).reshape(-1, 2) for name, values in pairs.items()}
-    return _Log(
-        run,
-        {name: x[x[:, 0].argsort(kind="stable")] for name, x in curves.items()},
-        _best_step(path.parent),
-    )
+    curves = {name: x[x[:, 0].argsort(kind="stable")] for name, x in curves.items()}
+    return _Log(run, curves, _best_step(path.parent / "checkpoint" / "best.pt"))
 
 
-def _best_step(run: Path) -> int | None:
+def _best_step(path: Path) -> int | None:
     try:
-        return (
-            dist.load_checkpoint(path)["step"]
-            if (path := run / "checkpoint" / "best.pt").exists()
-            else None
-        )
+        return dist.load_checkpoint(path)["step"] if path.exists() else None
     except (dist.CheckpointError, LookupError, TypeError):
         training.notice(f"warning: the step of {path} cannot be read, so it is not marked")
         return None
 
 
 def _plain(text: str) -> str:
+    """A name that any font backend accepts, and that fits a panel."""
     text = text.encode(errors="replace").decode()
     return text if len(text) <= 80 else f"...{text[-77:]}"
 
 
 def _panel(axes: Any, name: str, logs: list[_Log], styles: list[dict[str, Any]]) -> None:
-    drawn = []
+    plotted: list[float] = []
     for log, style in zip(logs, styles):
         if (curve := log.curves.get(name)) is None:
             continue
@@ -100,23 +88,13 @@ def _panel(axes: Any, name: str, logs: list[_Log], styles: list[dict[str, Any]])
             low, high = zip(*((part[:, 1].min(), part[:, 1].max()) for part in parts))
             axes.fill_between(steps, low, high, color=style["color"], alpha=0.2, linewidth=0)
         if log.best is not None:
-            axes.plot(
-                log.best,
-                np.interp(log.best, steps, values),
-                "*",
-                color=style["color"],
-                ms=12,
-                mec="k",
-                zorder=3,
-            )
-        drawn.append(values)
-    every = np.concatenate(drawn)
+            height = np.interp(log.best, steps, values)
+            axes.plot(log.best, height, "*", color=style["color"], ms=12, mec="k", zorder=3)
+        plotted.extend(values)
     axes.set_title(_plain(name), parse_math=False)
     axes.set_xlabel("step")
-    if every.min() > 0 and every.max() > 10 * np.median(
-        every
-    ):  # the first steps would flatten the rest
-        axes.set_yscale("log")
+    if min(plotted) > 0 and max(plotted) > 10 * np.median(plotted):
+        axes.set_yscale("log")  # or the first steps would flatten the rest
 
 
 def _figure(logs: list[_Log], names: list[str]) -> Any:
@@ -133,33 +111,24 @@ def _figure(logs: list[_Log], names: list[str]) -> Any:
         for n in range(len(logs))
     ]
     for number, name in enumerate(names, 1):
-        _panel(
-            figure.add_subplot(
-                rows, columns, number, sharex=figure.axes[0] if figure.axes else None
-            ),
-            name,
-            logs,
-            styles,
-        )
+        first = figure.axes[0] if figure.axes else None
+        _panel(figure.add_subplot(rows, columns, number, sharex=first), name, logs, styles)
 
     keys = [Line2D([], [], **style) for style in styles]
     if any(log.best is not None for log in logs):
-        keys, labels = (
-            [*keys, Line2D([], [], marker="*", color="w", ms=12, mec="k")],
-            [*labels, "best.pt"],
-        )
+        keys.append(Line2D([], [], marker="*", color="w", ms=12, mec="k"))
+        labels.append("best.pt")
     legend = figure.legend(
         keys, ["run"] * len(keys), loc="outside upper center", ncols=across, frameon=False
     )
-    for text, label in zip(
-        legend.get_texts(), labels
-    ):  # given at once, one with a leading underscore would be dropped
+    # Set the labels afterwards: `legend` drops those with a leading underscore.
+    for text, label in zip(legend.get_texts(), labels):
         text.set(text=label, parse_math=False)
     return figure
 
 
 @training.command
-def _main() -> None:
+def main() -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument(
         "runs", nargs="+", metavar="RUN", help="each run's folder, or its log.jsonl"
@@ -175,7 +144,7 @@ def _main() -> None:
     args = parser.parse_intermixed_args()
     if (suffix := Path(args.out).suffix.lower()) not in _FORMATS:
         raise UserError(
-            f"{args.out} is the last argument, so it is OUT, and must end in one of {', '.join(_FORMATS)}."
+            f"the last argument, {args.out}, is OUT. It must end in one of {', '.join(_FORMATS)}."
         )
     if not dist.is_primary():
         return
@@ -184,7 +153,7 @@ def _main() -> None:
     logs = [_read(run) for run in args.runs]
     if not (logged := list(dict.fromkeys(name for log in logs for name in log.curves))):
         raise UserError(
-            f"{some(args.runs)}: there is nothing to draw. Wait until a step has been logged."
+            f"{some(args.runs)}: there is nothing to plot. Wait until a step has been logged."
         )
     if unknown := [name for name in args.only or () if name not in logged]:
         raise UserError(f"--only {unknown[0]}: no run has logged it. They have {some(logged, 50)}.")
@@ -197,12 +166,10 @@ def _main() -> None:
         warnings.catch_warnings(),
         replacing(Path(args.out)) as file,
     ):
-        warnings.filterwarnings(
-            "ignore", "Glyph"
-        )  # a name's letter that the font lacks shows as a box
+        warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
         _figure(logs, names).savefig(file, format=suffix[1:], dpi=110)
     training.notice(f"Wrote {args.out}")
 
 
-if __name__ == "__main__":
-    _main()
+if __name__ == "_main__":
+    main()

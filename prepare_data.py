@@ -1,7 +1,8 @@
-"""Resize images once and store them in an LMDB, or in a zip as NVlabs' code reads it. Training reads both quickly.
+"""Resize a dataset once and store it as an LMDB, or as a zip in NVlabs' format.
 
-Examples: python prepare_data.py --out photos_lmdb --size 64,128 photos.zip
-          python prepare_data.py --out fashion.zip train-images-idx3-ubyte.gz
+Examples:
+  python prepare_data.py --out photos_lmdb --size 64,128 photos.zip
+  python prepare_data.py --out fashion.zip train-images-idx3-ubyte.gz
 """
 
 import io
@@ -30,16 +31,14 @@ from sources.nvlabs import writing_pngs
 from sources.stats import enlarged
 from training import flags
 
-__all__: list[str] = []
-
-_CHUNK = 16  # images for each errand of a worker
+_CHUNK = 16  # images in one task of a worker
 _LMDB_SIZES = tuple((side, side) for side in (128, 256, 512, 1024))
 _Size = tuple[int, int]
 _Encoded = dict[_Size, bytes]
 
 
 def _fit(image: Image.Image, size: _Size, crop: str, resample: str) -> Image.Image | None:
-    """`stretch`, `square` and `wide` give the pixels of NVlabs' tool. The last has None for too small an image."""
+    """`stretch`, `square` and `wide` match NVlabs' tool. `wide` gives None for too small an image."""
     if crop in media.CROPS:
         return media.fit(image, size, crop, resample)
     (height, width), (columns, rows) = size, image.size
@@ -60,7 +59,10 @@ def _fit(image: Image.Image, size: _Size, crop: str, resample: str) -> Image.Ima
 
 
 class _Encoder(Dataset):
-    """Gives an image's files, or None if it is too small for `--crop wide`, or an error for the main process."""
+    """Resizes and encodes images in loader workers.
+
+    For each it gives a file for every size, or None if it is too small, or the error that it met.
+    """
 
     def __init__(self, source: Source, count: int, args: Namespace) -> None:
         self.source, self.count, self.args = source, count, args
@@ -71,7 +73,7 @@ class _Encoder(Dataset):
             for index in spread(count, 64):
                 with suppress(ValueError):
                     shapes.append(source.measure(index))
-            shapes = shapes or [(1, 1, 3)]  # the reasons come when each image is read
+            shapes = shapes or [(1, 1, 3)]  # all are unreadable, which `encode` will report
             self.sizes = args.size or (shapes[0][:2],)
             self.channels = args.channels or max(channels for *_, channels in shapes)
 
@@ -105,7 +107,7 @@ class _Encoder(Dataset):
 
 @contextmanager
 def _output(source: Source, args: Namespace) -> Iterator[Callable[[int, _Encoded], None]]:
-    """Gives a function that stores the files of the source's image of that index."""
+    """Gives a function that stores the encoded files of the source's nth image."""
     if args.store == "LMDB":
         with writing(args.out, "--out", {"classes": list(source.classes)}) as db:
             yield lambda n, files: db.add_row(
@@ -116,24 +118,21 @@ def _output(source: Source, args: Namespace) -> Iterator[Callable[[int, _Encoded
             yield lambda n, files: add(n, next(iter(files.values())), source.label(n))
 
 
-def _parse() -> Namespace:
+def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
     parser.add_argument(
         "path", metavar="DATA", help="a folder or zip of images, or CIFAR-10's or MNIST's archive"
     )
     add = parser.add_argument_group("what to store").add_argument
-    add("--out", required=True, help="the LMDB's folder, or a name that ends in .zip")
+    add("--out", required=True, metavar="OUT", help="the LMDB's folder, or a name ending in .zip")
     add("--folder", action="store_true", help="write what the zip would hold into a plain folder")
-    sizes = "pixels, each 64 or 64x96 (default: 128,256,512,1024 in an LMDB, else the images' own)"
-    add("--size", type=flags.list_of(flags.size), help=sizes)
-    channels = "grey, RGB or RGBA (default: 3 in an LMDB, else 1 if the images are grey)"
-    add("--channels", type=int, choices=(1, 3, 4), help=channels)
-    crops = ("center", "pad", "stretch", "square", "wide")
+    add("--size", type=flags.list_of(flags.size), help="pixels, each 64 or 64x96 (default: 128,256,512,1024 in an LMDB, else unchanged)")
+    add("--channels", type=int, choices=(1, 3, 4), help="grey, RGB or RGBA (default: 3 in an LMDB, else 1 if the images are grey)")
     add(
         "--crop",
-        choices=crops,
+        choices=("center", "pad", "stretch", "square", "wide"),
         default="center",
-        help="how to reach the size's shape; the last three are NVlabs'",
+        help="how to change the aspect ratio; the last three are NVlabs'",
     )
     add("--resample", choices=media.FILTERS, default="lanczos", help="the resize filter")
     add(
@@ -149,19 +148,18 @@ def _parse() -> Namespace:
         "--workers",
         type=flags.natural,
         default=min(8, os.cpu_count() or 1),
-        help="how many resize",
+        help="worker processes",
     )
     upstream.translate(parser, "prepare_data")
     args = parser.parse_args()
 
     args.store = "folder" if args.folder else "zip" if args.out.lower().endswith(".zip") else "LMDB"
-    if not args.out:
-        raise UserError("--out is empty. Give the name of the LMDB or zip to write.")
     if args.store == "LMDB":
         args.size, args.channels = args.size or _LMDB_SIZES, args.channels or 3
     elif args.format != "png" or len(args.size or ()) > 1:
         raise UserError(
-            f"a {args.store} holds PNGs of one size. Give one --size and no --format, or write an LMDB."
+            f"a {args.store} holds PNGs of one size. Give one --size and no --format, "
+            "or write an LMDB."
         )
     if args.format == "jpeg" and args.channels == 4:
         raise UserError("--format jpeg cannot hold the alpha of --channels 4. Use --format png.")
@@ -173,11 +171,11 @@ def _parse() -> Namespace:
 
 
 @training.command
-def _main() -> None:
-    args = _parse()
+def main() -> None:
+    args = parse_flags()
     if dist.get_world_size() > 1:
         raise UserError(
-            "prepare_data.py is one process with --n_worker helpers. Start it with python, not torchrun."
+            "start prepare_data.py with python, not torchrun. --n_worker sets its workers."
         )
     source = open_source(args.path, args.size and args.size[0], need_labels=None)
     count = min(len(source), args.limit or len(source))
@@ -224,5 +222,5 @@ def _main() -> None:
     print(f"Wrote {written} of {len(source)} images{classes} to {args.out}, at size {sizes}.")
 
 
-if __name__ == "__main__":
-    _main()
+if __name__ == "_main__":
+    main()

@@ -1,7 +1,6 @@
-"""Find the latents and noise from which a GAN draws your pictures. Under torchrun the ranks share the pictures.
+"""Project images into a GAN's latent space (GAN inversion). Under torchrun the ranks share them.
 
-Each picture gives a PNG and a .pt file in --out. The same command again skips those that are done, and other
-settings replace them.
+Each image gives a PNG and a .pt file in --out. Running the command again skips finished images.
 
 Example: python projector.py --ckpt GAN.pt --w_plus --progress gif face.png more_faces/
 """
@@ -9,7 +8,7 @@ Example: python projector.py --ckpt GAN.pt --w_plus --progress gif face.png more
 import math
 import os
 from argparse import Namespace
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,18 +30,16 @@ from errors import UserError, import_extra
 from metrics.features import Distance
 from metrics.networks import load_distance
 from metrics.statistics import describe
-from model import Generator, psnr
-from model.tokenizer import digest, tokenizer_id
-from runtime.console import counted, some
-from runtime.evaluation import check_readable, eval_context
+from model.stylegan2 import Generator
+from model.tokenizer import digest, psnr, tokenizer_id
+from runtime.console import counted, notice, progress_bar, some
+from runtime.evaluation import check_readable, eval_context, read_in_order
 from runtime.seeds import derive
-from sampling.draw import choose_label
+from sampling.generator import parse_label
 from sampling.output import claim_folder, keep_apart
-from sampling.projection import Latents, Search, centre_and_spread, project
+from sampling.projection import Latents, Search, mean_and_std, project
 from sources.base import numbered
 from training import flags
-
-__all__: list[str] = []
 
 _FRAMES = 50  # of a progress animation
 
@@ -50,43 +47,43 @@ _FRAMES = 50  # of a progress animation
 class _Task(NamedTuple):
     name: str
     file: Path
-    record: dict[str, Any]  # all that the result depends on, which is saved with it
+    record: dict[str, Any]  # everything that the result depends on; it is saved too
 
 
-def _own_label(data: Pictures, index: int, model: LoadedModel) -> int | list[float]:
-    """A picture's label in its data, or else the class that one of its folders names."""
-    names, record, own = model.classes, model.file.get("data", {}), data.label(index)
+def own_label(data: Pictures, index: int, model: LoadedModel) -> int | list[float]:
+    """An image's label in its dataset, or else the class that one of its folders is named after."""
+    names, record, label = model.classes, model.file.get("data", {}), data.label(index)
     subject = f"{data.name(index)} in {data}"
-    if isinstance(own, list) and len(own) == len(names):
-        return own
-    if isinstance(own, list) or record.get("vectors"):
+    if isinstance(label, list) and len(label) == len(names):
+        return label
+    if isinstance(label, list) or record.get("vectors"):
         raise UserError(
-            f"{model} takes a vector of {len(names)} numbers, and {subject} has no such label. Give --label, or a "
-            "dataset.json with such vectors."
+            f"{model} takes a vector of {len(names)} numbers, and {subject} has no such label. "
+            "Give --label, or a dataset.json with such vectors."
         )
-    # To a dataset, a folder that holds all of its pictures is no class.
+    # A dataset does not count a folder that holds all of its images as a class.
     folders = Path(Path(str(data)).resolve().name, data.name(index)).parent.parts[::-1]
     seen = [names[number] for number in record.get("used") or range(len(names))]
-    found = [name for name in ([data.classes[own]] if data.classes else folders) if name in names]
+    found = [name for name in ([data.classes[label]] if data.classes else folders) if name in names]
     if not found or found[0] not in seen:
         fault = f"is {found[0]}, which had no data in training" if found else "is not known"
         raise UserError(
-            f"{model} is conditional, and the class of {subject} {fault}. Give --label, or give folders that are "
-            f"named after the classes: {some(seen)}."
+            f"{model} is conditional, and the class of {subject} {fault}. Give --label, or give "
+            f"folders that are named after the classes: {some(seen)}."
         )
     return names.index(found[0])
 
 
-def _labels(label: str | None, sets: list[Pictures], model: LoadedModel) -> list[Any]:
-    if label is not None or not model.classes:
-        labels = [choose_label(label, model)] * sum(map(len, sets))
+def all_labels(label: str | None, sets: list[Pictures], model: LoadedModel) -> list[Any]:
+    if label is None and model.classes:
+        labels: list[Any] = [own_label(data, n, model) for data in sets for n in range(len(data))]
     else:
-        labels = [_own_label(data, n, model) for data in sets for n in range(len(data))]
-    return [tuple(x) if isinstance(x, list) else x for x in labels]  # they serve as keys
+        labels = [None if label is None else parse_label(label, model)] * sum(map(len, sets))
+    return [tuple(x) if isinstance(x, list) else x for x in labels]  # they are used as keys
 
 
-def _earlier_score(args: Namespace, task: _Task) -> float | None:
-    """The PSNR of this very projection, if an earlier run has finished it. Only other settings may replace one."""
+def finished_psnr(task: _Task, animation: str | None) -> float | None:
+    """The PSNR of this projection, if an earlier run finished it with the same settings."""
     try:
         (saved,) = dist.load_checkpoint(task.file).values()
         same = all(saved[key] == task.record[key] for key in ("target", "generator"))
@@ -96,16 +93,14 @@ def _earlier_score(args: Namespace, task: _Task) -> float | None:
         same = False
     if not same:
         raise UserError(
-            f"{task.file} is from another picture or another --ckpt. Remove it, or give another --out."
+            f"{task.file} is from another image or another --ckpt. Remove it, or give another --out."
         )
-    suffixes = [".png", *([f".{args.progress}"] if args.progress else [])]
-    done = task.record.items() <= saved.items() and all(
-        task.file.with_suffix(x).exists() for x in suffixes
-    )
+    files = [task.file.with_suffix(f".{suffix}") for suffix in ("png", animation or "png")]
+    done = task.record.items() <= saved.items() and all(file.exists() for file in files)
     return saved["psnr"] if done else None
 
 
-def _project(
+def project_batch(
     args: Namespace,
     g: Generator,
     distance: Distance | None,
@@ -113,131 +108,81 @@ def _project(
     targets: Tensor,
     bar: tqdm,
 ) -> list[float]:
-    """Project one batch and write its files. Returns each picture's PSNR."""
-    starts = {
-        label: centre_and_spread(g, label) for label in {task.record["label"] for task in tasks}
-    }
-    # Seeded by the picture itself, so that neither its place nor its company matters.
-    streams = [
-        torch.Generator(args.device).manual_seed(derive(args.seed, task.record["target"]))
-        for task in tasks
-    ]
+    """Project one batch and write its files. Returns each image's PSNR."""
+    labels = [task.record["label"] for task in tasks]
+    starts = {label: mean_and_std(g, label) for label in set(labels)}
+    # Seeded by the image itself, so that neither its position nor its batch matters.
+    seeds = [derive(args.seed, task.record["target"]) for task in tasks]
+    streams = [torch.Generator(args.device).manual_seed(seed) for seed in seeds]
     search, frames = Search(**tasks[0].record["search"]), []
 
-    def draw(found: Latents) -> Tensor:
-        return g.synthesis(
-            found.w, "stored" if args.layout else found.noise
-        )  # NVlabs' file keeps no noise
+    def render(found: Latents) -> Tensor:
+        noise = "stored" if args.layout else found.noise  # NVlabs' file keeps no noise
+        return g.synthesis(found.w, noise)
 
-    steps = project(
-        g, targets, [starts[task.record["label"]] for task in tasks], streams, distance, search
-    )
+    steps = project(g, targets, [starts[label] for label in labels], streams, distance, search)
     for step, found in enumerate(counted(steps, bar)):
         if args.progress and step % math.ceil(args.step / _FRAMES) == 0:
-            frames.append(media.to_uint8(draw(found)).cpu())
+            frames.append(media.to_uint8(render(found)).cpu())
 
-    with eval_context(args.device):  # as sample.py will draw them
-        images = draw(found)
+    with eval_context(args.device):  # the precision that sample.py uses
+        images = render(found)
     if not images.isfinite().all():
-        raise UserError(
-            f"the projection of {tasks[0].name} or its batch is not finite. Try a smaller --lr."
-        )
+        raise UserError(f"the projection of {tasks[0].name}'s batch diverged. Try a smaller --lr.")
     scores = psnr(images, targets).tolist()
     for n, (name, file, record) in enumerate(tasks):
         media.save_image(images[n], file.with_suffix(".png"))
         if args.progress:
-            pictures = [
-                *(frame[n] / 127.5 - 1 for frame in frames),
-                *[images[n].cpu()] * 10,
-            ]  # it rests at the end
-            beside = (torch.cat([targets[n].cpu(), picture], 2) for picture in pictures)
-            with dist.extra_time():
-                video.save_video(beside, file.with_suffix(f".{args.progress}"), fps=15)
+            # The last frame is repeated, so that the animation pauses there.
+            clip = [*(frame[n] / 127.5 - 1 for frame in frames), *[images[n].cpu()] * 10]
+            beside = (torch.cat([targets[n].cpu(), frame], 2) for frame in clip)
+            video.save_video(counted(beside), file.with_suffix(f".{args.progress}"), fps=15)
         if args.layout:
             media.save_image(targets[n], file.with_name("target.png"))
             with replacing(file.with_name("projected_w.npz")) as stream:
                 np.savez(stream, w=found.w[n].expand(1, g.config.n_style, -1).cpu().numpy())
-            continue
-        latents = {
-            "latent": found.w[n].clone(),
-            "noise": [layer[n : n + 1].clone() for layer in found.noise],
-        }
-        with replacing(file) as stream:  # last, since it says that the picture is done
-            torch.save(on_cpu({name: latents | record | {"psnr": scores[n]}}), stream)
+        else:
+            noise = [layer[n : n + 1].clone() for layer in found.noise]
+            result = {"latent": found.w[n].clone(), "noise": noise, **record, "psnr": scores[n]}
+            with replacing(file) as stream:  # last, since it marks the image as finished
+                torch.save(on_cpu({name: result}), stream)
     return scores
 
 
-def _make_parser() -> flags.Parser:
+def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__)
+    fraction, weight = flags.fraction, flags.weight
     add = parser.add_argument_group("input and output").add_argument
-    add("files", nargs="+", metavar="FILES", help="pictures, or folders or zips of them")
+    add("files", nargs="+", metavar="FILES", help="images, or folders or zips of them")
     add("--ckpt", required=True, metavar="FILE", help="the GAN, ours or upstream's")
-    add("--state", metavar="NAME", help="which saved weights to use (default: the averaged ones)")
+    add("--state", metavar="NAME", help="which saved weights to use (default: the EMA)")
     add("--out", metavar="DIR", default="projected", help="the folder to write")
-    add(
-        "--label",
-        "--class",
-        help="a class by name or number, or a vector as in 4,20 (default: each picture's own)",
-    )
-    add("--progress", choices=("gif", "webp", "mp4"), help="also write each search as an animation")
-    add(
-        "--layout",
-        choices=["nvlabs"],
-        help="for one picture: write target.png, proj.png and projected_w.npz",
-    )
-    add("--size", type=flags.size, help="pixels; only checked, since it is read from the file")
+    add("--label", "--class", help="a class, or a vector as in 4,20 (default: each image's own)")
+    add("--progress", choices=("gif", "webp", "mp4"), help="also animate each optimisation")
+    add("--layout", choices=["nvlabs"], help="for one image: write NVlabs' three files")
+    add("--size", type=flags.size, help="pixels; only checked against the file")
 
-    add = parser.add_argument_group("the search").add_argument
-    add(
-        "--w_plus", action="store_true", help="a w for each layer: closer, but less fit for editing"
-    )
+    add = parser.add_argument_group("the optimisation").add_argument
+    add("--w_plus", action="store_true", help="W+, a w for each layer: closer, but harder to edit")
     add("--step", type=flags.samples, default=1000, help="steps of Adam")
     add("--lr", type=flags.rate, default=0.1, help="learning rate")
-    add(
-        "--lr_rampup",
-        type=flags.fraction,
-        default=0.05,
-        help="share of the steps over which it rises",
-    )
-    add(
-        "--lr_rampdown",
-        type=flags.fraction,
-        default=0.25,
-        help="share of the steps over which it falls",
-    )
-    add(
-        "--noise",
-        type=flags.weight,
-        default=0.05,
-        help="w is shaken by this, in units of its spread",
-    )
-    add(
-        "--noise_ramp",
-        type=flags.fraction,
-        default=0.75,
-        help="share of the steps over which the shaking fades",
-    )
-    add("--seed", type=flags.natural, default=0, help="for the shaking and the first noise")
+    add("--lr_rampup", type=fraction, default=0.05, help="share of the steps for its warm-up")
+    add("--lr_rampdown", type=fraction, default=0.25, help="share of the steps for its decay")
+    add("--noise", type=weight, default=0.05, help="noise on w, in standard deviations of w")
+    add("--noise_ramp", type=fraction, default=0.75, help="share of the steps until that is 0")
+    add("--seed", type=flags.natural, default=0, help="for that noise and the first noise maps")
 
     add = parser.add_argument_group("the loss").add_argument
-    add(
-        "--perceptual",
-        metavar="NAME",
-        help="lpips, a timm name[=FILE], or none for pixels (default: lpips if at hand)",
-    )
-    add("--mse", type=flags.weight, default=0.0, help="weight of the mean squared error")
-    add(
-        "--noise_regularize",
-        type=flags.weight,
-        help="penalises structure in the noise (default: 1e5; less under 256 px)",
-    )
+    add("--perceptual", metavar="NAME", help="lpips (default), a timm NAME[=FILE], or none")
+    add("--mse", type=weight, default=0.0, help="weight of the mean squared error")
+    add("--noise_regularize", type=weight, help="its weight (default: 1e5; less under 256 px)")
     parser.add_launch_flags(batch=None)
     return parser
 
 
 @training.command
-def _main() -> None:
-    parser = _make_parser()
+def main() -> None:
+    parser = make_parser()
     upstream.translate(parser, "projector")
     args = parser.parse_intermixed_args()
     args.device = training.join(args)
@@ -246,83 +191,58 @@ def _main() -> None:
     if args.progress == "mp4":
         import_extra("av", "av", "--progress mp4")
 
+    sets = []
     for path in args.files:
         keep_apart(args.out, path)
-    by_folder = None if g.config.n_class and args.label is None else False
-    sets = [
-        Pictures(path, size, g.config.channels, **model.fitting, labels=by_folder)
-        for path in args.files
-    ]
-    for data in sets:
-        check_readable(data)
-    names, labels = (
-        [data.name(n) for data in sets for n in range(len(data))],
-        _labels(args.label, sets, model),
-    )
-    stems = (
-        ["proj"] if args.layout else [numbered(n, len(names), name) for n, name in enumerate(names)]
-    )
-    files = [Path(args.out, f"{stem}.pt") for stem in stems]
+        labelled = None if model.classes and args.label is None else False
+        sets.append(Pictures(path, size, g.config.channels, **model.fitting, labels=labelled))
+        check_readable(sets[-1])
+    names = [data.name(n) for data in sets for n in range(len(data))]
+    labels = all_labels(args.label, sets, model)
+    stems = ["proj"] if args.layout else [numbered(n, len(names), x) for n, x in enumerate(names)]
     if len(names) > len(stems):
-        raise UserError(
-            f"--layout nvlabs has room for one picture, and these are {len(names)}. Give one, or drop it."
-        )
-    if not args.layout or os.path.isfile(
-        args.out
-    ):  # NVlabs' script shares its folder, and replaces its own files
+        raise UserError(f"--layout nvlabs takes one image, not {len(names)}. Give one, or drop it.")
+    if not args.layout or os.path.isfile(args.out):  # NVlabs' scripts share one folder
         claim_folder(args.out, stems)
 
     distance = load_distance(args.perceptual, args.device)
-    if (
-        args.noise_regularize is None
-    ):  # upstream's weight would freeze a small picture's noise (docs/projection.md)
+    if args.noise_regularize is None:  # 1e5 would freeze a small image's noise maps
         args.noise_regularize = 1e5 * min(1, math.prod(size) / 256**2) ** 3
-    search = Search(**{field.name: getattr(args, field.name) for field in fields(Search)})
-    shared = {
+    settings = {
         "generator": tokenizer_id(g.synthesis),
-        "search": asdict(search),
+        "search": {field.name: getattr(args, field.name) for field in fields(Search)},
         "perceptual": describe(distance),
+        "seed": args.seed,
     }
-    batch = args.batch or max(1, min(32, 2**19 // math.prod(size)))  # 8 pictures of 256 px
-    batch = min(batch, math.ceil(len(names) / dist.get_world_size()))
+    share = math.ceil(len(names) / dist.get_world_size())
+    batch = min(share, args.batch or max(1, min(32, 2**19 // math.prod(size))))  # 8 at 256 px
 
     scores, skipped = list[float](), 0
-    with training.progress_bar(
-        math.ceil(len(names) / batch / dist.get_world_size()) * args.step, "step"
-    ) as bar:
-        for indices, (targets, _) in training.read_in_order(
-            ConcatDataset(sets), batch, args.device, args.workers
-        ):
-            own = [
-                {"label": labels[n], "target": digest([media.to_uint8(x)])}
-                for n, x in zip(indices, targets)
-            ]
-            tasks = [
-                _Task(names[n], files[n], shared | x | {"seed": args.seed})
-                for n, x in zip(indices, own)
-            ]
-            earlier = [
-                x
-                for task in tasks
-                if not args.layout and (x := _earlier_score(args, task)) is not None
-            ]
-            if len(earlier) == len(tasks):
-                scores, skipped = scores + earlier, skipped + len(tasks)
-                bar.update(args.step)
+    batches = read_in_order(ConcatDataset(sets), batch, args.device, args.workers)
+    with progress_bar(math.ceil(share / batch) * args.step, "step") as bar:
+        for indices, (targets, _) in batches:
+            tasks = []
+            for n, target in zip(indices, targets):
+                record = settings | {"label": labels[n], "target": digest([media.to_uint8(target)])}
+                tasks.append(_Task(names[n], Path(args.out, f"{stems[n]}.pt"), record))
+            earlier = [None if args.layout else finished_psnr(x, args.progress) for x in tasks]
+            if None in earlier:
+                scores += project_batch(args, g, distance, tasks, targets, bar)
             else:
-                scores += _project(args, g, distance, tasks, targets, bar)
+                scores += [x for x in earlier if x is not None]
+                skipped += len(tasks)
+                bar.update(args.step)
 
-    ranks = dist.all_gather((scores, skipped))
-    scores, skipped = [score for own, _ in ranks for score in own], sum(count for _, count in ranks)
+    scores = [score for own in dist.all_gather(scores) for score in own]
+    note = f", {skipped} of them earlier" if (skipped := sum(dist.all_gather(skipped))) else ""
     saved = Path(args.out, "projected_w.npz") if args.layout else args.out
     again = training.command_line("sample", "--ckpt", args.ckpt, "--latents", saved, "again.png")
-    training.notice(
-        f"Projected {len(scores)} pictures into {args.out}"
-        + (f", {skipped} of them earlier" if skipped else "")
-        + ". "
-        f"Mean PSNR {sum(scores) / len(scores):.2f} dB, the lowest {min(scores):.2f}.\nTo draw them again:\n  {again}"
+    notice(
+        f"Projected {len(scores)} images into {args.out}{note}. Mean PSNR "
+        f"{sum(scores) / len(scores):.2f} dB, the lowest {min(scores):.2f}.\n"
+        f"To generate them again:\n  {again}"
     )
 
 
 if __name__ == "__main__":
-    _main()
+    main()

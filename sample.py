@@ -1,6 +1,6 @@
-"""Make images and video with a trained model. Under torchrun the ranks share the work.
+"""Generate or reconstruct images and video with a trained model. Under torchrun the ranks share it.
 
-OUT with an extension is one image or animation. Without, it is a folder with a file for each sample.
+OUT with an extension is one sample grid or animation. Without one, it is a folder of samples.
 
 Examples:
   python sample.py --ckpt VQVAE.pt --input photos.zip out.png
@@ -12,68 +12,252 @@ Examples:
   python sample.py --ckpt TRANSFORMER.pt --input clip.mp4 --keep_frames 5 --frames 33 out.mp4
 """
 
-import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 
+import distributed as dist
 import training
 import upstream
+from checkpoints import LoadedModel
 from errors import UserError
+from model.stylegan2 import Generator
+from model.tokenizer import Tokenizer
+from model.transformer import Transformer
 from runtime.evaluation import EvalContext, eval_context
-from sampling.complete import Complete
-from sampling.draw import Draw
-from sampling.gan import Edit, Grid, Mixing, Walk
-from sampling.layouts import NVlabsMixing, NVlabsPictures, RosinalityEdit, RosinalityPictures
-from sampling.models import Models
-from sampling.reconstruct import Reconstruct
-from sampling.way import Way, add_flags, from_flags
+from sampling import gan, latents, output, transformer
+from sampling.flags import (
+    ReadFlags,
+    add_generate_flags,
+    add_model_flags,
+    generate_options,
+    open_models,
+)
+from sampling.generator import generate, seed_labels, seed_names
+from sampling.inputs import open_inputs
+from sampling.latents import Point
+from sampling.output import Samples, is_animation, is_folder
+from sampling.tokenizer import StoredCodes, reconstruct
 from training import flags
 
-__all__: list[str] = []
+GRID_SAMPLES = 16  # the default number
+HARMLESS = ("batch", "workers", "truncation_mean")  # if these go unused, a warning is enough
 
-_UPSTREAMS = [NVlabsMixing, NVlabsPictures, RosinalityEdit, RosinalityPictures]
-# The first that suits is taken.
-WAYS: list[type[Way]] = [Reconstruct, *_UPSTREAMS, Mixing, Walk, Edit, Grid, Complete, Draw]
+
+def choose(args: ReadFlags, model: LoadedModel) -> Samples:
+    """The samples that the flags ask for.
+
+    Read a flag only where it takes effect: `main` refuses those that were typed and never read.
+    """
+    network = model.network
+    generates = hasattr(network, "generate")
+    if isinstance(network, Tokenizer) and (not generates or args.input or args.codes):
+        return from_tokenizer(args, model)
+    if isinstance(network, Generator):
+        return from_gan(args, model)
+    if isinstance(network, Transformer) and (args.input or args.frames):
+        return from_transformer(args, model)
+    if model.file["kind"] == "pixelsnail":
+        raise UserError(f"{args.ckpt} is one prior. Give both, as --top and --bottom.")
+    if not generates:
+        raise UserError(f"{model} is no Tokenizer and has no `generate`. See docs/editing.md.")
+    seeds = seeds_of(args, args.batch if model.file["kind"] == "priors" else GRID_SAMPLES)
+    run = partial(model.generate, **generate_options(args, model))
+    return new_samples(args, model, run, seeds, fps_of(args, model))
+
+
+def new_samples(
+    args: ReadFlags, model: LoadedModel, run: Callable, seeds: Sequence[int], fps: float = 25
+) -> Samples:
+    labels = seed_labels(args.label, model, seeds)
+    return generate(run, seeds, labels, EvalContext(model.device, args.batch), fps)
+
+
+def seeds_of(args: ReadFlags, default_count: int) -> Sequence[int]:
+    return args.seeds or range(args.n_sample or default_count)
+
+
+def input_count(args: ReadFlags) -> int | None:
+    return args.n_sample or (None if is_folder(args.out) else GRID_SAMPLES)
+
+
+def fps_of(args: ReadFlags, model: LoadedModel) -> float:
+    animated = args.peek.format not in (None, "png") or is_animation(args.out)
+    return (animated and args.fps) or (model.codes_from or {}).get("fps", 25)
+
+
+def from_tokenizer(args: ReadFlags, model: LoadedModel) -> Samples:
+    if bool(args.input) == bool(args.codes):
+        raise UserError(f"{model} is a tokenizer. Give it either --input DATA or --codes LMDB.")
+    if args.codes:
+        if args.size:
+            raise UserError("--size does not apply to --codes, which have their size. Drop it.")
+        codes = StoredCodes(args.codes, model)
+        return reconstruct(codes.model.network, codes, input_count(args))
+    video = model.network.video  # whole videos go one at a time
+    context = EvalContext(model.device, *(() if video else (args.batch, args.workers)))
+    inputs = open_inputs(args.input, model, video and args.stills, context)
+    return reconstruct(model.network, inputs, input_count(args))
+
+
+def from_transformer(args: ReadFlags, model: LoadedModel) -> Samples:
+    options, context = generate_options(args, model), EvalContext(model.device, args.batch)
+    fps = fps_of(args, model)
+    if not args.input:
+        task = transformer.prediction(model, args.keep_frames, args.frames, False, False, options)
+        return new_samples(args, model, task.run, seeds_of(args, GRID_SAMPLES), fps)
+    if args.mask:
+        task = transformer.inpainting(model, args.mask, args.decoded, options)
+    elif keep := args.keep_frames:
+        task = transformer.prediction(model, keep, args.frames, True, args.decoded, options)
+    else:
+        raise UserError("--input needs --keep_frames N for video prediction, or --mask to inpaint.")
+    count, guided = input_count(args), args.guidance not in (None, 1)
+    return transformer.complete(
+        model, task, args.input, count, args.seeds, args.label, guided, context, fps
+    )
+
+
+def from_gan(args: ReadFlags, model: LoadedModel) -> Samples:
+    g, context = model.network, EvalContext(model.device, args.batch)
+    if args.channel_multiplier not in (None, has := g.config.channel_multiplier):
+        raise UserError(f"--channel_multiplier contradicts {model}, which has {has:g}. Drop it.")
+    if args.peek.truncation not in (None, 1) and args.truncation_mean:
+        g.recentre(args.truncation_mean)
+    nvlabs, rosinality = args.layout == "nvlabs", args.layout == "rosinality"
+    if nvlabs and not model.classes and args.label is not None:  # their script only warns
+        training.notice(f"warning: --class does nothing for {model}, which is unconditional")
+        args.peek.label = None
+
+    def seeded(seeds: Sequence[int]) -> list[Point]:
+        truncation = generate_options(args, model)["truncation"]
+        rows = zip(seed_names(seeds), seeds, seed_labels(args.label, model, seeds))
+        return [latents.seeded(g, *row, truncation) for row in rows]
+
+    def points() -> list[Point]:
+        return latents.saved_points(args.latents, g) if args.latents else seeded(seeds_of(args, 4))
+
+    def edited(stops: Sequence[float]) -> list[Point]:
+        if not args.direction:
+            return points()
+        return gan.edits(
+            g, points(), args.direction, args.direction_layers, args.degree, stops, args.factors
+        )
+
+    columns = None
+    if not rosinality and args.mix:
+        by_seed = isinstance(args.mix, list)
+        styles = seeded(args.mix) if by_seed else latents.saved_points(args.mix, g, "--mix")
+        coarse = min(7, g.config.n_style) if nvlabs else g.config.n_style // 2
+        cells = gan.style_mixing(g, points(), styles, args.mix_layers or range(coarse), nvlabs)
+        cells = cells[1:] if is_folder(args.out) and not nvlabs else cells  # no empty corner
+        columns = len(styles) + 1
+    elif nvlabs:
+        cells = [
+            gan.Cell(f"proj{n:02d}" if args.latents else f"seed{x.seed:04d}", [x])
+            for n, x in enumerate(points())
+        ]
+    elif rosinality and args.direction:
+        scale = 1 if args.truncation is None else args.truncation  # it truncates after the move
+        cells = [gan.rosinality_edit(edited((scale, 0, -scale)))]
+    elif not rosinality and (args.interpolate or is_animation(args.out, moving=False)):
+        between = args.interpolate or 30
+        fps = fps_of(args, model)
+        return gan.interpolation(g, edited((-1, 1)), between, args.noise, context, fps)
+    elif not rosinality and (args.latents or args.direction):
+        cells = gan.in_order(edited((-1, -0.5, 0, 0.5, 1)))
+        columns = 5 if args.direction else None
+    elif args.latents:
+        cells = gan.grouped(points(), args.sample, rosinality)
+    else:
+        seeds = args.seeds or range(args.n_sample or (args.pics or 0) * args.sample or GRID_SAMPLES)
+        if args.sample == 1 and not rosinality:
+            noise = "stored" if args.noise == "const" else args.noise
+            run = partial(model.generate, **generate_options(args, model), noise=noise)
+            return new_samples(args, model, run, seeds)
+        cells, columns = gan.grouped(seeded(seeds), args.sample, rosinality), 1
+    return gan.images(g, cells, args.noise, context, columns)
+
+
+def seeds_or_paths(text: str) -> list[int] | tuple[str, ...]:
+    return flags.ranges(text) if re.fullmatch(r"[\d\s,-]*", text) else flags.list_of(str)(text)
+
+
+def add_sampling_flags(parser: flags.Parser) -> None:
+    count, ranges, paths = flags.samples, flags.ranges, flags.list_of(str)
+    add = parser.add_argument_group("the output").add_argument
+    add("--n_sample", type=count, help="without --seeds, how many (default: 16, or all inputs)")
+    add("--columns", type=count, help="of a sample grid; not for a folder (default: square)")
+    add("--format", choices=("png", "gif", "webp", "mp4"), help="of the clips in a folder")
+    add("--fps", type=flags.fps, help="of generated clips or --interpolate, as GIF, WebP or MP4")
+
+    add = parser.add_argument_group("new samples").add_argument
+    add("--seeds", type=ranges, help="one for each new sample, as in 0-7,85; not with --latents")
+    add("--label", "--class", help="a class name or number, or a vector as in 4,20")
+    add_generate_flags(parser)
+
+    add = parser.add_argument_group("reconstruction, inpainting and video prediction").add_argument
+    add("--input", metavar="DATA", help="images or videos for a tokenizer or a transformer")
+    add("--codes", metavar="DIR", help="tokenizer: decode this output of extract_code.py")
+    add("--stills", action="store_true", help="video tokenizer: take each image on its own")
+    add("--mask", metavar="FILE", help="masked transformer: inpaint --input where this is white")
+    add("--keep_frames", type=count, help="video prediction from N frames of --input")
+    add("--frames", type=count, help="transformer: frames in a clip (default: as in training)")
+    add("--decoded", action="store_true", help="transformer: show --input as it is reconstructed")
+
+    add = parser.add_argument_group("GANs").add_argument
+    add("--noise", choices=("const", "random", "none"), default="const", help="a GAN's noise maps")
+    add("--truncation_mean", type=count, help="latents in --truncation's mean w (default: 4096)")
+    add("--latents", type=paths, metavar="PATHS", help="GAN: files or folders from projector.py")
+    add("--interpolate", type=count, help="GAN: a loop with N frames for each seed (MP4: 30)")
+    add("--mix", type=seeds_or_paths, metavar="SEEDS", help="GAN: style mixing by seeds or latents")
+    add("--mix_layers", type=ranges, help="layers taken from --mix (default: the first half)")
+    add("--direction", type=ranges, help="GAN: edit along these SeFa directions, as in 0-2")
+    add("--degree", type=flags.real, default=5.0, help="how far an edit such as --direction 0 goes")
+    add("--direction_layers", type=ranges, help="layers that --direction moves (default: all)")
+    add("--factors", metavar="FILE", help="rosinality's factor.pt, for --direction")
+
+    add = parser.add_argument_group("GANs, as in upstream's scripts").add_argument
+    add("--layout", choices=("nvlabs", "rosinality"), help="GAN: name and tile files as they do")
+    add("--pics", type=count, help="GAN: how many images, without --seeds or --n_sample")
+    add("--sample", type=count, default=1, help="GAN: seeds in each image")
+    add("--channel_multiplier", type=flags.rate, help="GAN: only checked against the file")
 
 
 @training.command
-def _main() -> None:
+def main() -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument("out", metavar="OUT", help="an image, an animation or a folder")
-    add_flags(parser, [Models])
-    headings = add_flags(parser, reversed(WAYS))
+    add_sampling_flags(parser)
+    helps = {action.dest: action.help for action in parser._actions}
+    add_model_flags(parser)
     parser.add_launch_flags(batch=16)
     upstream.translate(parser, "sample")
-    args = parser.parse_args()
-    if args.out.endswith(".pt") and not os.path.isdir(
-        args.out
-    ):  # from the parser, as it may be upstream's command
-        parser.error(
-            f"OUT is {args.out}, and must be an image, an animation or a folder. Give a model with --ckpt"
-        )
-    if not (files := from_flags(Models, args)).given:
-        raise UserError(
-            "give --ckpt FILE, or --top and --bottom with their --vqvae (see sample.py --help)"
-        )
-    device = training.join(args)
-    model = files.open(device)
-
-    way = next((way for way in (from_flags(cls, args) for cls in WAYS) if way.suits(model)), None)
-    if way is None and model.file["kind"] == "pixelsnail":
-        raise UserError(
-            f"{args.ckpt} is a prior. Give it as --top or --bottom, with the other prior and --vqvae."
-        )
-    if way is None:
-        raise UserError(
-            f"{model} is no Tokenizer, and has no `generate` method. See docs/editing.md."
-        )
-    for name in headings.keys() - vars(way).keys():  # no flag is ignored in silence
-        parser.refuse([name], f"to {way.title}, from {model}. It is for {headings[name]}")
-    for names, idle, why in way.idle(model):
-        parser.refuse(names.split() if idle else [], why)
-    parser.refuse(way.harmless(model), f"for {way.title}, from {model}", harmless=True)
+    args = ReadFlags(parser.parse_args())
+    folder = is_folder(args.out)
+    for source in filter(None, (args.peek.input, args.peek.codes)):
+        output.keep_apart(args.out, source)
+    device = training.join(args.peek)
+    if not (model := open_models(args, device)):
+        raise UserError("give --ckpt FILE, or --top and --bottom (see sample.py --help)")
 
     with eval_context(device):
-        way.run(model, EvalContext(device, args.batch, args.workers))
+        samples = choose(args, model)
+        format = (folder and args.format) or "png"
+        if not (folder or samples.save):
+            samples.columns = args.columns or samples.columns
+        for name in sorted(args.unread & helps.keys() - {*HARMLESS}):
+            parser.refuse([name], f"to this command with {model} (its help: {helps[name]})")
+        parser.refuse(args.unread & {*HARMLESS}, f"in this command with {model}", harmless=True)
+
+        if folder:
+            output.write_folder(samples, args.out, format, shared=bool(args.peek.layout))
+        elif not samples.save:
+            output.write_grid(samples, args.out)
+        elif dist.is_primary():
+            samples.save(args.out)
+        samples.report()
 
 
 if __name__ == "__main__":
-    _main()
+    main()

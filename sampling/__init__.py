@@ -1,3 +1,1 @@
-"""The ways in which `sample.py` makes images. Each is a class whose fields are its flags."""
-
-__all__: list[str] = []
+"""The functions behind sample.py, with a file for each family of models (docs/sampling.md)."""

@@ -1,7 +1,7 @@
 """The flags that sample.py, evaluate.py and extract_code.py share, and the code that reads them."""
 
 import inspect
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import torch
@@ -99,3 +99,15 @@ def open_models(args: Any, device: torch.device) -> LoadedModel | None:
     elif args.tokenizer:
         raise UserError(f"--tokenizer or --vqvae does not apply to {model}. Drop it.")
     return model
+
+
+class ReadFlags:
+    """Stands in for `args` and notes which flags are read. One that is never read has no effect."""
+
+    def __init__(self, args: Namespace) -> None:
+        self.peek = args  # reading from this does not count
+        self.unread = set(vars(args))
+
+    def __getattr__(self, name: str) -> Any:
+        self.unread.discard(name)
+        return getattr(self.peek, name)

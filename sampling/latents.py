@@ -1,4 +1,4 @@
-"""Points in a GAN's W: read from the files that projectors write, and moved along closed-form directions."""
+"""Points in a GAN's latent space W: from seeds, from a projector's files, mixed, edited, blended."""
 
 import functools
 import zipfile
@@ -11,171 +11,139 @@ import torch
 from torch import Tensor
 
 import distributed as dist
-from checkpoints import tokenizer_id
 from errors import UserError
-from model import Generator
 from model.ops.styled import StyledConv
+from model.stylegan2 import Generator
+from model.tokenizer import tokenizer_id
 from runtime.console import notice
 
 _NPZ_BYTES, _NPZ_LATENTS = 2**30, 100_000  # a small file can unpack to any size
+_DAMAGED = (EOFError, KeyError, MemoryError, TypeError, ValueError, zipfile.BadZipFile)
 
 
 class Point(NamedTuple):
+    """The generator's input for one image. It is loaded on demand, so any number fit in memory."""
+
     name: str
-    seed: int  # for random noise
-    load: Callable[[], list[Tensor]]  # its w [1, layers, width], then the noise of each layer
+    seed: int  # for --noise random
+    load: Callable[[], list[Tensor]]  # w [1, layers, width], then each layer's noise
 
     @property
     def short_name(self) -> str:
         return str(self.seed) if self.name.removeprefix("seed").isdecimal() else self.name
 
 
+def seeded(g: Generator, name: str, seed: int, label: Tensor, truncation: float) -> Point:
+    def load() -> list[Tensor]:
+        w = g.seeded_w([seed], label[None], truncation)
+        return [w[:, None].expand(-1, g.config.n_style, -1), *g.synthesis.stored_noise()]
+
+    return Point(name, seed, load)
+
+
+def mixed(point: Point, other: Point, layers: Sequence[int]) -> Point:
+    """Style mixing: `point`, with these layers of w taken from `other`."""
+
+    def load() -> list[Tensor]:
+        w, *noise = point.load()
+        w = w.clone()
+        w[:, list(layers)] = other.load()[0][:, list(layers)]
+        return [w, *noise]
+
+    return point._replace(load=load)
+
+
+def moved(point: Point, offset: Tensor, suffix: str) -> Point:
+    """`point`, with `offset` [layers, width] added to its w."""
+
+    def load() -> list[Tensor]:
+        w, *noise = point.load()
+        return [w + offset, *noise]
+
+    return Point(point.name + suffix, point.seed, load)
+
+
 def saved_points(paths: Sequence[str], g: Generator, flag: str = "--latents") -> list[Point]:
-    """Every file is checked now and read again when it is drawn, so any number fit in memory."""
-    read, own, points = functools.lru_cache(1)(_read), tokenizer_id(g.synthesis), list[Point]()
+    """The latents in these files or folders. Each file is checked now, and read again on demand."""
+    read, points = functools.lru_cache(1)(_read), list[Point]()
     config, stored = g.config, g.synthesis.stored_noise()
+    w_shapes = [(config.w_dim,), (config.n_style, config.w_dim)]
+    noise_shapes = [[], [x.shape for x in stored]]
 
     def load(file: Path, name: str) -> list[Tensor]:
         entry = read(file)[name]
         parts = [entry["latent"].expand(1, config.n_style, -1), *(entry.get("noise") or stored)]
         return [part.detach().to(g.w_avg) for part in parts]
 
-    foreign = None
-    for path in map(Path, paths):
-        files = (
-            sorted(x for x in path.iterdir() if x.suffix in (".pt", ".npz"))
-            if path.is_dir()
-            else [path]
-        )
-        if not files:
-            raise UserError(
-                f"{flag} {path} holds no .pt or .npz file. Give the --out of projector.py."
-            )
-        for file in files:
-            for name, entry in read(file).items():
-                fits = entry["latent"].shape in ((config.w_dim,), (config.n_style, config.w_dim))
-                if not fits or [x.shape for x in entry.get("noise", ())] not in (
-                    [],
-                    [x.shape for x in stored],
-                ):
-                    raise UserError(
-                        f"{file} belongs to a generator of another shape. Give the --ckpt that made it."
-                    )
-                foreign = foreign if entry.get("generator", own) == own else file
-                points.append(
-                    Point(Path(name).stem, len(points), functools.partial(load, file, name))
-                )
-    if foreign:
-        notice(f"{foreign} was projected into other weights, so its image will differ")
+    generators = set()
+    for file in (file for path in paths for file in _latent_files(Path(path), flag)):
+        for name, entry in read(file).items():
+            noise = [x.shape for x in entry.get("noise", ())]
+            if entry["latent"].shape not in w_shapes or noise not in noise_shapes:
+                raise _other_shape(file)
+            generators.add(entry.get("generator"))
+            points.append(Point(Path(name).stem, len(points), functools.partial(load, file, name)))
+    if generators - {None, tokenizer_id(g.synthesis)}:
+        notice(f"Some of {flag} were projected into other weights, so their images will differ")
     return points
 
 
+def _latent_files(path: Path, flag: str) -> list[Path]:
+    files = sorted([*path.glob("*.pt"), *path.glob("*.npz")]) if path.is_dir() else [path]
+    if not files:
+        raise UserError(f"{flag} {path} holds no .pt or .npz file. Give the --out of projector.py.")
+    return files
+
+
+def _other_shape(path: object) -> UserError:
+    return UserError(f"{path} is for a generator of another shape. Give the --ckpt that made it.")
+
+
 def _read(file: Path) -> dict[str, dict[str, Any]]:
-    """For each image's name its `latent`, and its `noise` if it has any: ours, rosinality's or NVlabs' file."""
-    wrong = UserError(
-        f"{file} holds no latents. Give a file that projector.py wrote, or an .npz with the array `w`."
-    )
-    if file.suffix == ".npz":
-        try:
-            with np.load(file, allow_pickle=False) as arrays:
-                if (
-                    arrays.zip.getinfo("w.npy").file_size > _NPZ_BYTES
-                    or len(ws := arrays["w"]) > _NPZ_LATENTS
-                ):
-                    raise UserError(
-                        f"{file} holds more than {_NPZ_LATENTS:,} latents or 1 GiB. Split it."
-                    )
-                entries = {
-                    f"{file.stem}-{n}": {"latent": torch.from_numpy(w)} for n, w in enumerate(ws)
-                }
-        except OSError as error:
-            raise UserError(f"cannot read {file}: {error.strerror}") from error
-        except (
-            EOFError,
-            KeyError,
-            MemoryError,
-            TypeError,
-            ValueError,
-            zipfile.BadZipFile,
-        ) as error:
-            raise wrong from error
-    else:
-        entries = dist.load_checkpoint(file)
+    """Image name -> its `latent` and perhaps `noise`, from our, rosinality's or NVlabs' file."""
+    entries = _read_npz(file) if file.suffix == ".npz" else dist.load_checkpoint(file)
     values = entries.values() if isinstance(entries, dict) else ()
-    if not (
-        values and all(isinstance(x, dict) and isinstance(x.get("latent"), Tensor) for x in values)
-    ):
-        raise wrong
-    return entries
+    if values and all(isinstance(x, dict) and isinstance(x.get("latent"), Tensor) for x in values):
+        return entries
+    raise UserError(
+        f"{file} holds no latents. Give a file from projector.py, or an .npz with the array `w`."
+    )
+
+
+def _read_npz(file: Path) -> dict[str, dict[str, Any]]:
+    try:
+        with np.load(file, allow_pickle=False) as arrays:
+            too_large = arrays.zip.getinfo("w.npy").file_size > _NPZ_BYTES
+            if too_large or len(ws := arrays["w"]) > _NPZ_LATENTS:
+                raise UserError(
+                    f"{file} holds more than {_NPZ_LATENTS:,} latents or 1 GiB. Split it."
+                )
+            return {f"{file.stem}-{n}": {"latent": torch.from_numpy(w)} for n, w in enumerate(ws)}
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}") from error
+    except _DAMAGED:
+        return {}
 
 
 def directions(generator: Generator, styles: Sequence[int]) -> Tensor:
-    """Unit vectors in W [w_dim, w_dim], from the one that moves these styles most (SeFa: Shen and Zhou 2021, eq. 6).
+    """Unit vectors in W, one in each row, strongest first (SeFa: Shen and Zhou 2021, eq. 6).
 
-    They come from the convolutions' style layers; those of the colour outputs are left out.
+    They come from the style layers of these convolutions. The toRGB layers are left out.
     """
-    layers = [layer for layer in generator.synthesis.modules() if isinstance(layer, StyledConv)]
-    matrix = (
-        torch.cat([layers[style].style.weight for style in styles if style < len(layers)])
-        .cpu()
-        .double()
-    )
+    layers = [x for x in generator.synthesis.modules() if isinstance(x, StyledConv)]
+    matrix = torch.cat([layers[n].style.weight for n in styles if n < len(layers)]).cpu().double()
     vectors = torch.linalg.eigh(matrix.T @ matrix).eigenvectors.T.flip(0)
-    signs = vectors.gather(
-        1, vectors.abs().argmax(1, keepdim=True)
-    ).sign()  # each solver picks its own
+    # Solvers differ in the sign, so make each vector's largest entry positive.
+    signs = vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign()
     return (vectors * signs).to(generator.w_avg)
 
 
-def _saved_directions(path: str, g: Generator) -> Tensor:
-    """Those that rosinality's closed_form_factorization.py writes, one in each column."""
-    vectors = file.get("eigvec") if isinstance(file := dist.load_checkpoint(path), dict) else None
+def saved_directions(path: str, g: Generator) -> Tensor:
+    """The directions that rosinality's closed_form_factorization.py wrote."""
+    file = dist.load_checkpoint(path)
+    vectors = file.get("eigvec") if isinstance(file, dict) else None
     if not isinstance(vectors, Tensor) or vectors.dim() != 2:
-        raise UserError(
-            f"{path} holds no `eigvec`. Give a file that closed_form_factorization.py wrote."
-        )
+        raise UserError(f"{path} holds no `eigvec`. Give a file from closed_form_factorization.py.")
     if len(vectors) != g.config.w_dim:
-        raise UserError(
-            f"{path} belongs to a generator of another shape. Give the --ckpt that made it."
-        )
+        raise _other_shape(path)
     return vectors.detach().T.to(g.w_avg)
-
-
-def moved(
-    points: list[Point],
-    g: Generator,
-    numbers: list[int],
-    layers: list[int] | None,
-    far: float,
-    stops: Sequence[float],
-    factors: str | None = None,
-) -> list[Point]:
-    """Each point along each of the directions `numbers`, at each of `stops` times `far`."""
-    n_style = g.config.n_style
-    layers = layers or list(range(n_style))
-    if max(layers) >= n_style or min(layers) == n_style - 1:
-        raise UserError(
-            f"--direction_layers: give some of 0 to {n_style - 1}, and not the last alone."
-        )
-    vectors = (_saved_directions(factors, g) if factors else directions(g, layers)) * far
-    if max(numbers) >= len(vectors):
-        raise UserError(
-            f"--direction {max(numbers)}: this generator has directions 0 to {len(vectors) - 1}."
-        )
-
-    def load(start: Point, number: int, stop: float) -> list[Tensor]:
-        w, *noise = start.load()
-        w = w.clone()
-        w[:, layers] += stop * vectors[number]
-        return [w, *noise]
-
-    return [
-        Point(
-            f"{x.name}_direction{number}_{stop:+g}",
-            x.seed,
-            functools.partial(load, x, number, stop),
-        )
-        for x in points
-        for number in numbers
-        for stop in stops
-    ]

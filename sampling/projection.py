@@ -1,4 +1,4 @@
-"""The search for the latents from which a StyleGAN2 draws the image nearest to a given one."""
+"""GAN inversion: optimises w and noise until a StyleGAN2 generates a given image."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -35,31 +35,17 @@ class Search:
     w_plus: bool
 
 
-def _randn(shape: Sequence[int], streams: Sequence[torch.Generator]) -> Tensor:
-    return torch.stack(
-        [torch.randn(shape, generator=stream, device=stream.device) for stream in streams]
-    )
-
-
 @torch.no_grad()
-def centre_and_spread(
-    generator: Generator, label: int | Sequence[float] | None
-) -> tuple[Tensor, Tensor]:
-    """The mean w of a class or a label vector, and the root of the mean squared distance from it."""
-    z = torch.randn(10_000, generator.config.latent, generator=torch.Generator().manual_seed(0)).to(
-        generator.w_avg
-    )
-    w = generator.mapping(
-        z,
-        None
-        if label is None
-        else torch.tensor([label], device=z.device).repeat_interleave(len(z), 0),
-    )
+def mean_and_std(g: Generator, label: int | Sequence[float] | None) -> tuple[Tensor, Tensor]:
+    """The mean w of a class or a label vector, and the RMS distance from it."""
+    z = torch.randn(10_000, g.config.latent, generator=torch.Generator().manual_seed(0))
+    labels = None if label is None else torch.tensor([label] * len(z), device=g.w_avg.device)
+    w = g.mapping(z.to(g.w_avg), labels)
     return w.mean(0), w.var(0, correction=0).sum().sqrt()
 
 
 def _pyramid(maps: Tensor) -> list[Tensor]:
-    """Halved again and again, down to 8 pixels."""
+    """`maps` at full size, half size and so on, down to 8 pixels."""
     levels = [maps]
     while min(levels[-1].shape[2:]) > 8:
         levels.append(F.avg_pool2d(levels[-1], 2))
@@ -67,13 +53,10 @@ def _pyramid(maps: Tensor) -> list[Tensor]:
 
 
 def noise_penalty(noise: Sequence[Tensor]) -> Tensor:
-    """For each sample, the squared correlation of neighbours at every scale. It keeps the image out of the noise."""
+    """Each sample's squared autocorrelation at every scale. It keeps the image out of the noise."""
     levels = (level for layer in noise for level in _pyramid(layer))
-    return (
-        torch.stack([(x * x.roll(1, axis)).mean((1, 2, 3)) for x in levels for axis in (2, 3)])
-        .square()
-        .sum(0)
-    )
+    correlations = [(x * x.roll(1, axis)).mean((1, 2, 3)) for x in levels for axis in (2, 3)]
+    return torch.stack(correlations).square().sum(0)
 
 
 def project(
@@ -84,10 +67,10 @@ def project(
     distance: Distance | None,
     search: Search,
 ) -> Iterator[Latents]:
-    """Look for the latents of `targets` (Karras et al. 2020, appendix D), and yield them after each step.
+    """Yields the latents of `targets` after each step (Karras et al. 2020, appendix D).
 
-    Each target has a `centre_and_spread` to start from and a random stream. Nothing is averaged over the batch, so a
-    result does not depend on its company. With no `distance`, pixels are compared at every scale.
+    Each target has its own `mean_and_std` and random stream, and nothing is averaged over the
+    batch, so a result does not depend on the batch. With no `distance`, pixels are compared.
     """
 
     def embed(images: Tensor) -> list[Tensor]:
@@ -95,8 +78,8 @@ def project(
 
     with torch.no_grad():
         wanted = embed(targets)
-    centres, spreads = (torch.stack(column) for column in zip(*starts))
-    w = centres[:, None].repeat(1, generator.config.n_style, 1) if search.w_plus else centres
+    means, stds = (torch.stack(column) for column in zip(*starts))
+    w = means[:, None].repeat(1, generator.config.n_style, 1) if search.w_plus else means
     found = Latents(w.requires_grad_(), [x.requires_grad_() for x in generator.draw_noise(streams)])
     optimizer = torch.optim.Adam([w, *found.noise], fused=True)
 
@@ -104,11 +87,11 @@ def project(
         t = step / search.step
         rise, fall = _ramp(t, search.lr_rampup), _ramp(1 - t, search.lr_rampdown)
         optimizer.param_groups[0]["lr"] = search.lr * rise * (1 - math.cos(math.pi * fall)) / 2
-        shake = _randn(w.shape[1:], streams)
-        strength = spreads * search.noise * (1 - _ramp(t, search.noise_ramp)) ** 2
+        jitter = torch.stack([torch.randn(w.shape[1:], generator=x, device=x.device) for x in streams])
+        strength = stds * search.noise * (1 - _ramp(t, search.noise_ramp)) ** 2
 
         images = generator.synthesis(
-            w + shake.to(w) * strength.view(-1, *[1] * (w.dim() - 1)), found.noise
+            w + jitter.to(w) * strength.view(-1, *[1] * (w.dim() - 1)), found.noise
         )
         loss = between(embed(images), wanted) + search.noise_regularize * noise_penalty(found.noise)
         if search.mse:

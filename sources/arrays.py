@@ -1,4 +1,4 @@
-"""Codes as plain .npy arrays beside a meta.json, for tools that read no LMDB (docs/formats.md)."""
+"""Reads and writes codes as plain .npy arrays beside a meta.json (docs/formats.md)."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from errors import UserError
+from runtime.console import counted
 
 from .base import numbered
 
@@ -23,45 +24,39 @@ def rate_of(fps: float) -> np.ndarray:
     return np.array(Fraction(fps).limit_denominator(1001).as_integer_ratio())
 
 
-def save_arrays(codes: Any, folder: Path, whole_videos: bool) -> None:
-    """One array for each level, written a row at a time. Whole videos differ in length, so each gets its own."""
-    kinds = dict.fromkeys(
-        codes.grids, np.int16 if codes.n_embed <= 2**15 and not whole_videos else np.int32
-    )
-    listed: list[Any] = []
+def save_arrays(codes: Any, folder: Path) -> None:
+    """One array for each level and one of labels, written a row at a time."""
+    dtype = np.int16 if codes.n_embed <= 2**15 else np.int32
+    names = []
     with ExitStack() as stack:
         files = {
-            x: stack.enter_context(open(folder / f"{x}.npy", "wb"))
-            for x in [*kinds, "label"]
-            if not whole_videos
+            key: stack.enter_context(open(folder / f"{key}.npy", "wb"))
+            for key in (*codes.grids, "label")
         }
-        for index in range(len(codes)):
+        for index in counted(range(len(codes))):
             row = codes.row(index)
+            names.append(str(row["name"]))
             for key, file in files.items():
-                array = row[key].astype(kinds.get(key, row[key].dtype))
+                array = row[key] if key == "label" else row[key].astype(dtype)
                 if index == 0:
-                    header = {
-                        "descr": array.dtype.str,
-                        "fortran_order": False,
-                        "shape": (len(codes), *array.shape),
-                    }
+                    shape = (len(codes), *array.shape)
+                    header = {"descr": array.dtype.str, "fortran_order": False, "shape": shape}
                     np.lib.format.write_array_header_1_0(file, header)
                 file.write(array.tobytes())
-            if not whole_videos:
-                listed.append(str(row["name"]))
-                continue
-            name = f"{numbered(index, len(codes), str(row['name']))}.npy"
-            for level, file_name in _files(name, list(kinds)).items():
-                np.save(folder / file_name, row[level].astype(kinds[level]))
-            facts = {
-                "frames": int(row["frames"]),
-                "fps": float(np.divide(*row["rate"])),
-                "label": row["label"].tolist(),
-            }
-            listed.append({"file": name, "name": str(row["name"]), **facts})
-    (folder / "meta.json").write_text(
-        json.dumps(codes.meta | {"clips" if whole_videos else "names": listed})
-    )
+    (folder / "meta.json").write_text(json.dumps(codes.meta | {"names": names}))
+
+
+def save_clip_arrays(codes: Any, folder: Path) -> None:
+    """Whole videos differ in length, so each gets its own arrays."""
+    clips = []
+    for index in counted(range(len(codes))):
+        row = codes.row(index)
+        file = f"{numbered(index, len(codes), str(row['name']))}.npy"
+        for level, name in _files(file, list(codes.grids)).items():
+            np.save(folder / name, row[level].astype(np.int32))
+        facts = {key: row[key].tolist() for key in ("name", "frames", "label")}
+        clips.append({"file": file, **facts, "fps": float(np.divide(*row["rate"]))})
+    (folder / "meta.json").write_text(json.dumps(codes.meta | {"clips": clips}))
 
 
 def _files(name: str, levels: list[str]) -> dict[str, str]:
@@ -72,7 +67,7 @@ def _files(name: str, levels: list[str]) -> dict[str, str]:
 
 
 class Arrays:
-    """Reads such a folder as rows. The arrays may be a user's own, with more or fewer rows than meta.json names."""
+    """Such a folder, read by row. A user may have replaced the arrays with longer or shorter ones."""
 
     def __init__(self, path: str) -> None:
         self._folder = Path(path)

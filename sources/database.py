@@ -1,4 +1,4 @@
-"""Reading and writing an LMDB whose key `length` counts its rows."""
+"""Reads and writes the LMDBs of images and of codes. The key `length` counts their rows."""
 
 import json
 import os
@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import lmdb
+
 from distributed.checkpoint import staged
 from errors import UserError, as_write_error
 
 FORMAT = 1
 _LSUN_KEY = re.compile(rb"[0-9a-f]{32,}(\.\w+)?")  # a hash of the image
 
-# lmdb refuses a second open of one path in a process, also after a fork, so readers share one handle for each file.
+# lmdb refuses to open a path twice in one process, even after a fork. So readers share handles.
 _handles: dict[tuple[int, int], Any] = {}
 
 
@@ -31,11 +33,9 @@ def is_lmdb(path: str) -> bool:
 
 
 class Reader:
-    """It holds no handle of its own, so it can be sent to workers."""
+    """An open LMDB. It holds no handle of its own, so it can be pickled for loader workers."""
 
     def __init__(self, path: str, writer: str) -> None:
-        import lmdb
-
         self.path = path
         rebuild = f"Build it again with {writer}."
         try:
@@ -43,19 +43,18 @@ class Reader:
             self._file = (stat.st_dev, stat.st_ino)
             handle = self._handle()
             if stat.st_size < (handle.info()["last_pgno"] + 1) * handle.stat()["psize"]:
-                raise UserError(
-                    f"{path} is cut short. Copy it again. Or: {rebuild}"
-                )  # reading on would be a SIGBUS
+                # Reading past the end would be a SIGBUS.
+                raise UserError(f"{path} is cut short. Copy it again. Or: {rebuild}")
             length = self.get("length")
             self.meta: dict[str, Any] = json.loads(self.get("meta") or b"{}")
             if length is None and _LSUN_KEY.fullmatch(self.key_from(b"") or b""):
                 raise UserError(
-                    f"{path} is one of LSUN's LMDBs, which are not read. Export its images to a folder with "
-                    "LSUN's data.py, and give that folder."
+                    f"{path} is one of LSUN's LMDBs, which are not read. Export its images to a "
+                    "folder with LSUN's data.py, and give that folder."
                 )
             if length is None:
                 raise UserError(
-                    f"{path} is incomplete: it has no `length` key, which is written last. {rebuild}"
+                    f"{path} is incomplete: it has no `length` key. {rebuild}"
                 )
             self.length = int(length)
         except (lmdb.Error, OSError, ValueError) as error:
@@ -64,19 +63,16 @@ class Reader:
             raise UserError(f"{path} has no rows. {rebuild}")
         if self.meta.get("format", FORMAT) > FORMAT:
             raise UserError(
-                f"{path} was written by a newer Lockstep, in format {self.meta['format']}. Update this one."
+                f"{path} was written by a newer Lockstep, in format {self.meta['format']}. "
+                "Update this one."
             )
 
     def _handle(self) -> Any:
-        import lmdb
-
         if self._file not in _handles:
             _handles[self._file] = lmdb.open(self.path, readonly=True, lock=False, readahead=False)
         return _handles[self._file]
 
     def get(self, key: str) -> bytes | None:
-        import lmdb
-
         try:
             with self._handle().begin() as transaction:
                 return transaction.get(key.encode())
@@ -105,16 +101,13 @@ class Writer:
             self._commit()
 
     def _commit(self) -> None:
-        import lmdb
-
         while self._pending:
             try:
                 with self._handle.begin(write=True) as transaction:
                     transaction.cursor().putmulti(self._pending)
                 self._pending, self._bytes = [], 0
-            except (
-                lmdb.MapFullError
-            ):  # a huge map from the start fails under limits on file size or address space
+            except lmdb.MapFullError:
+                # Starting with a huge map fails under limits on file size or address space.
                 self._handle.set_mapsize(2 * self._handle.info()["map_size"])
 
     def finish(self, meta: dict[str, Any]) -> None:
@@ -128,7 +121,7 @@ class Writer:
 
 @contextmanager
 def new_output(path: str, flag: str) -> Iterator[Path]:
-    """A hidden name for a dataset that is being written. It takes the place of nothing but an empty folder."""
+    """A temporary path for a new dataset. It replaces nothing but an empty folder."""
     target = Path(os.path.realpath(path))
     with as_write_error(f"{flag} {path}"):
         if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
@@ -139,9 +132,7 @@ def new_output(path: str, flag: str) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: str, flag: str, meta: dict[str, Any]) -> Iterator[Writer]:
-    """Build an LMDB under a hidden name, and give it the name `path` once it is whole."""
-    import lmdb
-
+    """Build an LMDB, which appears at `path` once it is complete."""
     try:
         with (
             new_output(path, flag) as partial,

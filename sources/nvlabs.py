@@ -1,4 +1,4 @@
-"""Writes images as NVlabs' training reads them: numbered PNGs and a dataset.json, in a zip or a folder."""
+"""Writes NVlabs' dataset format: numbered PNGs and a dataset.json, in a zip or a folder."""
 
 import json
 import zipfile
@@ -21,9 +21,7 @@ def writing_pngs(
 
         def write(name: str, data: bytes) -> None:
             if archive:
-                member = zipfile.ZipInfo(
-                    name
-                )  # with a fixed date, so that the same data gives the same zip
+                member = zipfile.ZipInfo(name)  # a fixed date: the same data gives the same zip
                 member.external_attr = 0o100644 << 16
                 archive.writestr(member, data)
             else:

@@ -1,0 +1,125 @@
+"""Any tokenizer's reconstructions of images and videos, and its stored codes decoded."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import distributed as dist
+import media
+from checkpoints import LoadedModel, check_shape
+from errors import UserError
+from model.tokenizer import Levels, Tokenizer, psnr, unstacked
+from runtime.console import counted, leaving_out, notice
+from runtime.evaluation import spread
+from sources.base import numbered
+from sources.codes import Codes
+
+from .inputs import Inputs, Item
+from .output import NONE_READABLE, Sample, Samples, is_animation, unbatch, write_animation
+
+_GRID_FRAMES, _GRID_COLUMNS = 9, 8
+
+# For each frame, a batch of outputs and then the inputs, if there are any.
+_Frames = Iterator[tuple[Tensor, ...]]
+
+
+class StoredCodes(Inputs):
+    """The output of extract_code.py. Its streams are of codes."""
+
+    def __init__(self, path: str, model: LoadedModel) -> None:
+        try:
+            self._codes = codes = Codes(path, n_embed=model.network.n_embed)
+        except UserError as error:
+            raise UserError(f"--codes {error}" if str(error).startswith(path) else error) from error
+        self.count, self.model = len(codes), model.matching(codes.tokenizer, f"--codes {path} holds")
+        check_shape(f"--codes {path} has", codes.grids, codes.n_embed, self.model)
+        height = model.network.config.size[0]
+        sizes = {
+            tuple(side * (height // grid[0]) for side in codes.grids[level][-2:])
+            for level, grid in model.network.grids.items()
+        }
+        if len(sizes) > 1 or max(sizes.pop()) > media.LONGEST_SIDE:
+            raise UserError(
+                f"row 0 of {codes} has grids that are not those of one image of at most "
+                f"{media.LONGEST_SIDE} px a side. Extract the codes again."
+            )
+
+    def item(self, index: int) -> Item:
+        row, meta = self._codes.row(index), self._codes.tokenizer or {}
+        codes = row[next(iter(self._codes.grids))]
+        most = 1 + (len(codes) - 1) * self.model.network.time_compression if codes.ndim == 3 else 1
+        length = int(row.get("frames", meta.get("frames", most)))
+        fps = float(np.divide(*row["rate"])) if "rate" in row else meta.get("fps", 25)
+        return Item(str(row["name"]), 0, max(1, min(most, length)), fps)
+
+    def stream(self, index: int) -> Iterator[Levels]:
+        row = self._codes.row(index)
+        codes = {x: torch.from_numpy(row[x].astype(np.int64))[None] for x in self._codes.grids}
+        return counted(unstacked({level: x.to(self.model.device) for level, x in codes.items()}))
+
+
+def reconstruct(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samples:
+    """Up to `count` evenly spaced inputs, encoded and decoded. Stored codes are only decoded."""
+    chosen = spread(inputs.count, count or inputs.count)
+    items = [inputs.item(index) for index in chosen]
+    moving = tokenizer.video or any(item.length > 1 for item in items)
+    totals = torch.zeros(2, dtype=torch.float64)  # frames, and the sum of their PSNR
+
+    def run(stream: Iterator, length: int) -> _Frames:
+        if isinstance(inputs, StoredCodes):
+            yield from zip(itertools.islice(tokenizer.frame_stream(stream), length))
+            return
+        frames, ahead = itertools.tee(stream)
+        # zip ends with the input, which drops the frames that only padded the last group.
+        for frame, out in zip(frames, tokenizer.frame_stream(tokenizer.code_stream(ahead))):
+            totals.add_(totals.new_tensor([len(out), psnr(out, frame).double().sum().item()]))
+            yield out, frame
+
+    def clip(number: int, stream: Iterator) -> Sample:
+        _, _, length, fps = items[number]
+        return Sample(number, (x[0][0] for x in run(stream, length)), length, fps)
+
+    def compute(numbers: Sequence[int]) -> Iterator[Sample]:
+        for places, stream in inputs.batches([chosen[n] for n in numbers]):
+            if inputs.batched:
+                yield from unbatch([numbers[n] for n in places], next(run(stream, 1))[0])
+            else:
+                yield clip(numbers[places[0]], stream)
+
+    def save(out: str) -> None:
+        streams = map(inputs.stream, chosen)
+        if is_animation(out, moving):
+            write_animation([clip(n, stream) for n, stream in enumerate(streams)], out)
+        else:
+            _write_comparison([run(x, item.length) for x, item in zip(streams, items)], out)
+
+    def report() -> None:
+        frames, decibels = dist.all_reduce(totals).tolist()
+        if frames:
+            unit = "frames" if moving else "images"
+            notice(f"Mean PSNR over {frames:.0f} {unit}: {decibels / frames:.2f} dB")
+
+    names = [numbered(n, inputs.count, item.name) for n, item in zip(chosen, items)]
+    return Samples(names, compute, save=save, report=report)
+
+
+def _write_comparison(samples: Sequence[_Frames], out: str) -> None:
+    """Rows of inputs above rows of outputs. A row is one clip's first frames, or several images."""
+    rows = []
+    for sample in counted(samples):
+        with leaving_out():
+            rows.append(list(itertools.islice(sample, _GRID_FRAMES)))
+    if not rows:
+        raise UserError(NONE_READABLE)
+    if all(len(row) == 1 for row in rows):
+        images = [row[0] for row in rows]
+        rows = [images[n : n + _GRID_COLUMNS] for n in range(0, len(images), _GRID_COLUMNS)]
+    columns, black = max(map(len, rows)), -torch.ones_like(rows[0][0][0])
+    lines = [line for row in rows for line in reversed([*zip(*row)])]
+    cells = [x for line in lines for x in (*line, *[black] * columns)[:columns]]
+    media.save_image(torch.cat(cells), out, columns)
+    legend = ": each row of inputs, then their reconstructions" if len(lines) > len(rows) else ""
+    notice(f"Wrote {out}{legend}")
