@@ -36,7 +36,7 @@ def _read(path: str | os.PathLike[str], kind: str | None) -> dict[str, Any]:
 
 
 def open_checkpoint(path: str | os.PathLike[str], kind: str | None = None) -> dict[str, Any]:
-    """Any model file as a dict in our format (docs/formats.md). `step` is None if it cannot resume."""
+    """Any model file as a dict in our format (docs/formats.md)."""
     file = _read(path, kind)
     state = file["state"]
     if file["kind"] == "gan" and (generator := state.get("g", state.get("g_ema"))):

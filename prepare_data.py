@@ -38,7 +38,7 @@ _Encoded = dict[_Size, bytes]
 
 
 def _fit(image: Image.Image, size: _Size, crop: str, resample: str) -> Image.Image | None:
-    """`stretch`, `square` and `wide` match NVlabs' tool. `wide` gives None for too small an image."""
+    """`stretch`, `square` and `wide` match NVlabs' tool. `wide` gives None for a small image."""
     if crop in media.CROPS:
         return media.fit(image, size, crop, resample)
     (height, width), (columns, rows) = size, image.size
@@ -126,8 +126,17 @@ def parse_flags() -> Namespace:
     add = parser.add_argument_group("what to store").add_argument
     add("--out", required=True, metavar="OUT", help="the LMDB's folder, or a name ending in .zip")
     add("--folder", action="store_true", help="write what the zip would hold into a plain folder")
-    add("--size", type=flags.list_of(flags.size), help="pixels, each 64 or 64x96 (default: 128,256,512,1024 in an LMDB, else unchanged)")
-    add("--channels", type=int, choices=(1, 3, 4), help="grey, RGB or RGBA (default: 3 in an LMDB, else 1 if the images are grey)")
+    add(
+        "--size",
+        type=flags.list_of(flags.size),
+        help="pixels, each 64 or 64x96 (default: 128,256,512,1024 in an LMDB, else unchanged)",
+    )
+    add(
+        "--channels",
+        type=int,
+        choices=(1, 3, 4),
+        help="grey, RGB or RGBA (default: 3 in an LMDB, else 1 if the images are grey)",
+    )
     add(
         "--crop",
         choices=("center", "pad", "stretch", "square", "wide"),

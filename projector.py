@@ -93,7 +93,7 @@ def finished_psnr(task: _Task, animation: str | None) -> float | None:
         same = False
     if not same:
         raise UserError(
-            f"{task.file} is from another image or another --ckpt. Remove it, or give another --out."
+            f"{task.file} is from another image or --ckpt. Remove it, or give another --out."
         )
     files = [task.file.with_suffix(f".{suffix}") for suffix in ("png", animation or "png")]
     done = task.record.items() <= saved.items() and all(file.exists() for file in files)

@@ -1,4 +1,4 @@
-"""Reads a tokenizer's inputs as streams of frames: images in batches, whole videos one at a time."""
+"""Reads a tokenizer's inputs as streams of frames: images in batches, whole videos one by one."""
 
 import os
 from collections.abc import Iterator, Sequence

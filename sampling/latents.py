@@ -1,4 +1,4 @@
-"""Points in a GAN's latent space W: from seeds, from a projector's files, mixed, edited, blended."""
+"""Points in a GAN's latent space W: from seeds or from a projector's files, mixed or edited."""
 
 import functools
 import zipfile

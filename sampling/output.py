@@ -118,7 +118,9 @@ def write_grid(samples: Samples, out: str) -> None:
         write_animation(cells, out, samples.columns)
     elif dist.is_primary():
         frames = torch.stack([frame for cell in cells for frame in cell.frames])
-        media.save_image(frames, out, length * (samples.columns or 1) if length > 1 else samples.columns)
+        media.save_image(
+            frames, out, length * (samples.columns or 1) if length > 1 else samples.columns
+        )
         notice(f"Wrote {out}")
 
 

@@ -87,7 +87,9 @@ def project(
         t = step / search.step
         rise, fall = _ramp(t, search.lr_rampup), _ramp(1 - t, search.lr_rampdown)
         optimizer.param_groups[0]["lr"] = search.lr * rise * (1 - math.cos(math.pi * fall)) / 2
-        jitter = torch.stack([torch.randn(w.shape[1:], generator=x, device=x.device) for x in streams])
+        jitter = torch.stack(
+            [torch.randn(w.shape[1:], generator=x, device=x.device) for x in streams]
+        )
         strength = stds * search.noise * (1 - _ramp(t, search.noise_ramp)) ** 2
 
         images = generator.synthesis(

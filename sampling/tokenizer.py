@@ -34,7 +34,10 @@ class StoredCodes(Inputs):
             self._codes = codes = Codes(path, n_embed=model.network.n_embed)
         except UserError as error:
             raise UserError(f"--codes {error}" if str(error).startswith(path) else error) from error
-        self.count, self.model = len(codes), model.matching(codes.tokenizer, f"--codes {path} holds")
+        self.count, self.model = (
+            len(codes),
+            model.matching(codes.tokenizer, f"--codes {path} holds"),
+        )
         check_shape(f"--codes {path} has", codes.grids, codes.n_embed, self.model)
         height = model.network.config.size[0]
         sizes = {

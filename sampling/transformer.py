@@ -150,9 +150,9 @@ def complete(
     """Run `task` on up to `count` evenly spaced inputs, once for each seed."""
     assert model.tokenizer
     fit = fit_for(model.tokenizer)
+    stride = (model.codes_from or {}).get("frame_stride", 1)
     if window_length(model) > 1:
-        stride = (model.codes_from or {}).get("frame_stride", 1)
-        inputs: Inputs = WholeVideos(path, fit | {"stride": stride}, False, True, context)
+        inputs: Inputs = WholeVideos(path, fit, False, True, context)
     else:
         inputs = Batched(Pictures(path, **fit, labels=None), context)
     pairs = list(itertools.product(spread(inputs.count, count or inputs.count), seeds or [0]))
@@ -166,9 +166,11 @@ def complete(
             starts = {}
             for n in part:
                 with leaving_out():
-                    starts[n] = _first_frames(inputs, pairs[n][0], task.given_frames)
+                    starts[n] = _first_frames(inputs, pairs[n][0], task.given_frames, stride)
             if own := list(starts):
-                out = task.run([pairs[n][1] for n in own], labels[own], torch.cat([*starts.values()]))
+                out = task.run(
+                    [pairs[n][1] for n in own], labels[own], torch.cat([*starts.values()])
+                )
                 yield from unbatch(own, out, fps)
 
     suffixes = itertools.cycle([f"_{name}" for name in seed_names(seeds)] if seeds else [""])
@@ -176,9 +178,9 @@ def complete(
     return Samples(names, compute, len(seeds) if seeds else None)
 
 
-def _first_frames(inputs: Inputs, index: int, count: int) -> Tensor:
+def _first_frames(inputs: Inputs, index: int, count: int, stride: int) -> Tensor:
     """[1, C, T, H, W]."""
-    frames = list(itertools.islice(inputs.stream(index), count))
+    frames = list(itertools.islice(inputs.stream(index), 0, (count - 1) * stride + 1, stride))
     if len(frames) < count:
         name = inputs.item(index).name
         raise UnreadableError(f"{name} has {len(frames)} of the {count} frames that are needed")

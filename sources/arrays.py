@@ -67,7 +67,7 @@ def _files(name: str, levels: list[str]) -> dict[str, str]:
 
 
 class Arrays:
-    """Such a folder, read by row. A user may have replaced the arrays with longer or shorter ones."""
+    """Such a folder, read by row. A user may have replaced the arrays with other lengths."""
 
     def __init__(self, path: str) -> None:
         self._folder = Path(path)

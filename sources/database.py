@@ -53,9 +53,7 @@ class Reader:
                     "folder with LSUN's data.py, and give that folder."
                 )
             if length is None:
-                raise UserError(
-                    f"{path} is incomplete: it has no `length` key. {rebuild}"
-                )
+                raise UserError(f"{path} is incomplete: it has no `length` key. {rebuild}")
             self.length = int(length)
         except (lmdb.Error, OSError, ValueError) as error:
             raise UserError(f"{path} cannot be read as an LMDB ({error}). {rebuild}") from error

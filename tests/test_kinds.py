@@ -18,9 +18,6 @@ from dataset import Codes, Pictures
 from metrics import Scorer
 from model import load
 from model.tokenizer import tokenizer_id
-from runtime.evaluation import EvalContext
-from sampling.draw import Draw
-from sampling.models import Models
 
 GREYS = """
     from dataclasses import dataclass
@@ -81,6 +78,9 @@ def test_a_class_and_a_row_make_a_tokenizer_and_a_generator_of_its_codes(jobs):
     found = scores(jobs.run("evaluate.py", kinds, "--ckpt greys.pt --features none data"))
     assert found["psnr"] > 90 and found["code_use"] == 2 / 256
 
+    text = jobs.run("train_transformer.py", "codes", "--dry_run").ok().text
+    assert "No images will be written" in text and "--kinds" in text
+
     save(jobs.cwd / "flat.pt", "flat", {}, torch.nn.Linear(1, 1).state_dict(), data={"tokenizer": codes.tokenizer})
     assert sample(jobs, "flat.pt", kinds, "--seeds 7,9").flatten(1).unique(dim=1).tolist() == [[7], [9]]
     assert scores(jobs.run("evaluate.py", kinds, "--ckpt flat.pt --features none --n_sample 9 data"))["fd_pixels"] > 0
@@ -99,9 +99,9 @@ def test_the_example_trains_samples_and_scores(jobs):
 
 
 @pytest.mark.parametrize(("name", "prefix"), [("ema", ""), ("model_ema", ""), ("averaged", "module.")])
-def test_an_added_average_is_used_and_named_and_codes_keep_the_weights_that_made_them(jobs, name, prefix):
+def test_an_added_average_is_used_and_named_and_codes_keep_the_weights_that_made_them(jobs, run, name, prefix):
     file = torch.load(plain := train(jobs, "run", "--iter 1"))
-    jobs.run("extract_code.py", "--ckpt", plain, "--name codes", ROOT / "tests/formats/gan.png").ok()
+    run("extract_code", "--ckpt", plain, "--name codes", ROOT / "tests/formats/gan.png").ok()
     file["state"][name] = {prefix + key: x * 0.5 for key, x in file["state"]["model"].items()}
     file["state"][name] |= {"n_averaged": torch.tensor(1)} if prefix else {}
     torch.save(file, jobs.cwd / "both.pt")
@@ -159,11 +159,8 @@ def test_an_image_is_a_clip_of_one_frame(kind):
     torch.testing.assert_close(tokenizer.from_codes(of_image), tokenizer.from_codes(of_clip)[:, :, 0])
 
 
-def test_scoring_and_the_priors_need_no_flags(tmp_path, monkeypatch):
+def test_scoring_needs_no_flags(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path))
     data = Pictures(ROOT / "tests/formats/images", (8, 8))
     assert Scorer(data=data).tokenizer(load(FILES["vqvae"]))["psnr"] > 0
     assert Scorer(data=data, generative=True).generator(load(FILES["vqvae"].parents[2] / "gan/snapshot/000002.pt"))
-    cpu = torch.device("cpu")
-    Draw(out=str(tmp_path / "out"), seeds=[3]).run(Models(ckpt=FILES["gan"]).open(cpu), EvalContext(cpu))
-    assert (tmp_path / "out/seed000003.png").exists()

@@ -34,13 +34,13 @@ def test_each_name_has_a_panel_and_each_run_a_line_whatever_else_the_log_holds(t
     assert (val.get_title(), len(val.lines)) == ("val_loss", 2)
 
 
-def test_names_stay_plain_text(jobs):
+def test_names_stay_plain_text(jobs, run):
     names = ["_first", r"$\bad{$ and $x^2$"]
     for name in names:
         write_run(jobs.cwd / name, [{"step": 1, "$a_$": 1}], best=1)
-    jobs.run("plot.py", names, "out.svg").ok()
+    run("plot", names, "out.svg").ok()
     assert all(f"<!-- {text} -->" in (jobs.cwd / "out.svg").read_text() for text in [*names, "$a_$", "best.pt"])
-    jobs.run("plot.py", "_first/log.jsonl", "out.png").ok()
+    run("plot", "_first/log.jsonl", "out.png").ok()
     assert Image.open(jobs.cwd / "out.png").format == "PNG"
 
 
@@ -48,6 +48,6 @@ def test_names_stay_plain_text(jobs):
     ("words", "message"),
     [(["run", "run"], "OUT"), (["gone", "out.png"], "gone/log.jsonl"), (["run", "out.png", "--only fid"], "have mse")],
 )
-def test_mistakes_get_one_message(jobs, words, message):
+def test_mistakes_get_one_message(jobs, run, words, message):
     write_run(jobs.cwd / "run", [{"step": 1, "mse": 1}])
-    assert jobs.run("plot.py", words).refused(message)
+    assert run("plot", words).refused(message)

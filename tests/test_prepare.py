@@ -64,9 +64,9 @@ def stored(path):
 
 
 @pytest.mark.parametrize("part", ["train", "t10k"])
-def test_mnist_is_one_command_from_a_zip(jobs, part):
+def test_mnist_is_one_command_from_a_zip(jobs, run, part):
     path = write_mnist(jobs.cwd, part)
-    jobs.run("prepare_data.py", path, "--out out.zip --n_worker 0").ok()
+    run("prepare_data", path, "--out out.zip --n_worker 0").ok()
     images, table = stored(jobs.cwd / "out.zip")
     assert table == {"labels": [[f"00000/img0000000{n}.png", label] for n, label in enumerate((3, 0, 1))]}
     assert np.array_equal(images["00000/img00000001.png"], np.pad(PIXELS[1, :784].reshape(28, 28), 2))
@@ -118,17 +118,17 @@ def test_bad_archives_are_named_and_run_nothing(tmp_path):
     refused(tmp_path / "cat_lmdb", "LSUN")
 
 
-def test_a_zip_and_a_folder_keep_the_class_names(jobs, write_images):
+def test_a_zip_and_a_folder_keep_the_class_names(jobs, run, write_images):
     folder = write_images(names=["cat/1.png", "dog/2.png", "owl/3.png"])
     for flags in ("--out out.zip", "--out out --folder"):
-        jobs.run("prepare_data.py", folder, flags, "--limit 2 --n_worker 0").ok()
+        run("prepare_data", folder, flags, "--limit 2 --n_worker 0").ok()
         data = Pictures(jobs.cwd / flags.split()[1], (16, 16), labels=True)
         torch.testing.assert_close(list(data), list(Pictures(folder, (16, 16), labels=True))[:2])
         assert data.classes == ["cat", "dog", "owl"] and data.name(1) == "00000/img00000001.png"
-    jobs.run("prepare_data.py", folder, "--out out.zip").refused("out.zip exists")
+    run("prepare_data", folder, "--out out.zip").refused("out.zip exists")
 
 
-def test_nvlabs_ways_to_reach_a_size(jobs, write_images):
+def test_nvlabs_ways_to_reach_a_size(jobs, run, write_images):
     write_images(names=["0.png"], size=(6, 6))
     image = Image.open(write_images(names=["1.png"], size=(15, 20)) / "1.png")
     box = Image.Resampling.BOX
@@ -139,7 +139,7 @@ def test_nvlabs_ways_to_reach_a_size(jobs, write_images):
         "wide --size 4x8": wide,
     }.items():
         out = f"{flags.split()[0]}.zip"
-        jobs.run("prepare_data.py", "data", f"--out {out} --crop {flags} --resample box --n_worker 0").ok()
+        run("prepare_data", "data", f"--out {out} --crop {flags} --resample box --n_worker 0").ok()
         found, table = stored(jobs.cwd / out)
         assert np.array_equal(found["00000/img00000001.png"], wanted) and table == {"labels": None}
         assert len(found) == (1 if wanted is wide else 2)
@@ -149,8 +149,8 @@ def test_nvlabs_ways_to_reach_a_size(jobs, write_images):
     ("flags", "words"),
     [("", ["1.png", "Give --size"]), ("--size 8,16", ["one size"]), ("--size 64 --crop wide", ["large enough"])],
 )
-def test_what_a_zip_cannot_hold_is_refused_and_leaves_nothing(jobs, write_images, flags, words):
+def test_what_a_zip_cannot_hold_is_refused_and_leaves_nothing(jobs, run, write_images, flags, words):
     write_images(names=["0.png"], size=(8, 8))
     write_images(names=["1.png"])
-    jobs.run("prepare_data.py", "data", f"--out out.zip --n_worker 0 {flags}").refused(*words)
+    run("prepare_data", "data", f"--out out.zip --n_worker 0 {flags}").refused(*words)
     assert os.listdir(jobs.cwd) == ["data"]

@@ -1,4 +1,4 @@
-"""What sample.py, evaluate.py, extract_code.py and projector.py have in common."""
+"""What sample.py and extract_code.py do with flags and model files, and the recipe in docs/sampling.md."""
 
 import re
 
@@ -8,6 +8,8 @@ from jobs import ROOT
 
 import checkpoints
 from errors import UserError
+from model import load
+from model.tokenizer import tokenizer_id
 
 FILES = {kind: ROOT / f"tests/formats/{kind}/checkpoint/000002.pt" for kind in ("vqvae", "pixelsnail", "gan")}
 FILES["magvit"] = ROOT / "tests/formats/magvit.pt"
@@ -16,49 +18,67 @@ FILES["magvit"] = ROOT / "tests/formats/magvit.pt"
 @pytest.mark.parametrize(
     ("script", "kind", "flags", "words"),
     [
-        ("extract_code.py", "vqvae", "--stills --name out demo", ["--stills does not apply"]),
-        ("extract_code.py", "magvit", "--old_relu --name out demo", ["--old_relu does not apply"]),
-        ("extract_code.py", "vqvae", "--name out/lmdb --npy out demo", ["--npy out", "--name"]),
-        ("extract_code.py", "magvit", "--name out --npy file/arrays demo", ["cannot write file/arrays"]),
-        ("sample.py", "gan", "--latents file --fps=5 out.png", ["--fps", "--interpolate"]),
-        ("sample.py", "gan", "--columns 2 out", ["--columns", "folder"]),
+        ("extract_code", "vqvae", "--stills --name out demo", ["--stills does not apply"]),
+        ("extract_code", "magvit", "--old_relu --name out demo", ["--old_relu does not apply"]),
+        ("extract_code", "vqvae", "--name out/lmdb --npy out demo", ["--npy out", "--name"]),
+        ("extract_code", "magvit", "--name out --npy file/arrays demo", ["cannot write", "file/arrays"]),
+        ("sample", "gan", "--fps=5 out.gif", ["--fps", "--interpolate"]),
+        ("sample", "gan", "--columns 2 out", ["--columns", "folder"]),
+        ("sample", "gan", "--format gif out.png", ["--format", "folder"]),
+        ("sample", "gan", "--seeds 1 --n_sample 2 out", ["--n_sample", "--seeds"]),
+        ("sample", "gan", "--seeds 1 --pics 2 out", ["--pics"]),
+        ("sample", "gan", "--mix 1 --interpolate 2 out", ["--interpolate"]),
+        ("sample", "gan", "--layout rosinality --mix 1 out", ["--mix"]),
+        ("sample", "gan", "--layout nvlabs --direction 1 out", ["--direction"]),
+        ("sample", "gan", "--noise const --mix_layers 1 out", ["--mix_layers"]),
+        ("sample", "vqvae", "--input demo --noise const out", ["--noise"]),
+        ("sample", "vqvae", "--input demo --stills out", ["--stills"]),
+        ("sample", "vqvae", "--input demo --temp 1 out", ["--temp"]),
+        ("sample", "vqvae", "--input demo --columns 2 out.png", ["--columns"]),
     ],
 )
-def test_flags_that_cannot_work_are_refused_before_any_work(jobs, script, kind, flags, words):
-    (jobs.cwd / "file").touch()
-    jobs.run(script, "--ckpt", FILES[kind], flags).refused(*words)
-    assert [path.name for path in jobs.cwd.iterdir()] == ["file"]
+def test_flags_without_effect_are_refused_before_any_work(run, tmp_path, script, kind, flags, words):
+    (tmp_path / "file").touch()
+    run(script, "--ckpt", FILES[kind], flags).refused(*words)
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
 @pytest.mark.parametrize(
-    ("script", "kind", "flags", "idle"),
+    ("script", "kind", "flags", "unused"),
     [
-        ("extract_code.py", "magvit", "--batch 2 --workers 1 --name out data", ["--batch", "--workers"]),
-        ("sample.py", "magvit", "--batch 2 --input data out", ["--batch"]),
-        ("sample.py", "gan", "--truncation_mean 8 --batch 2 out.png", ["--truncation_mean"]),
+        ("extract_code", "magvit", "--batch 2 --workers 1 --name out data", ["--batch", "--workers"]),
+        ("sample", "magvit", "--batch 2 --input data out", ["--batch"]),
+        ("sample", "gan", "--truncation_mean 8 --batch 2 out.png", ["--truncation_mean"]),
     ],
 )
-def test_flags_that_are_harmless_to_ignore_get_a_warning(jobs, write_images, script, kind, flags, idle):
+def test_flags_that_are_harmless_to_ignore_get_a_warning(run, write_images, script, kind, flags, unused):
     write_images(names=2)
-    assert re.findall(r"warning: (\S+) does nothing", jobs.run(script, "--ckpt", FILES[kind], flags).ok().text) == idle
+    assert re.findall(r"warning: (\S+) does nothing", run(script, "--ckpt", FILES[kind], flags).ok().text) == unused
 
 
-@pytest.mark.parametrize("script", ["sample.py", "evaluate.py"])
-def test_an_unknown_kind_of_model_is_named(jobs, script):
-    torch.save(torch.load(FILES["vqvae"]) | {"kind": "mine"}, jobs.cwd / "mine.pt")
-    assert jobs.run(script, "--ckpt mine.pt demo").refused("mine.pt holds a mine model")
+def test_the_recipe_adds_a_way_of_sampling(jobs, run):
+    diff = re.search(r"```diff\n--- sample.py\n(.*?)```", (ROOT / "docs/sampling.md").read_text(), re.S)[1]
+    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
+    edits = [["".join(x[1:] for x in hunk if x[0] in signs) for signs in (" -", " +")] for hunk in hunks]
+    script = jobs.edited("sample.py", *edits)
+    jobs.run(script, "--ckpt", FILES["gan"], "--mean --n_sample 1 mean.png", ranks=2).ok()
+    run("sample", "--ckpt", FILES["gan"], "--n_sample 1 one.png").ok()
+    assert (jobs.cwd / "mean.png").read_bytes() == (jobs.cwd / "one.png").read_bytes()
+    jobs.run(script, "--ckpt", FILES["gan"], "--mean --mix 1 no.png").refused("--mix does not apply")
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), [("vqvae", "vqvae"), ("magvit", "magvit"), ("pixelsnail", "prior"), ("gan", "generator")]
-)
-def test_a_field_that_the_architecture_lacks_is_named(kind, name):
-    checkpoint = checkpoints.open_checkpoint(FILES[kind])
-    checkpoint["architecture"]["n_head"] = 4
-    with pytest.raises(UserError, match=r"Use the code that trained it.*n_head"):
-        getattr(checkpoints, f"build_{name}")(checkpoint)
+@pytest.mark.parametrize("kind", FILES)
+def test_an_unknown_kind_or_architecture_field_is_named(tmp_path, kind):
+    file = torch.load(FILES[kind])
+    for change, words in [
+        ({"kind": "mine"}, "holds a mine model.*--kinds"),
+        ({"architecture": file["architecture"] | {"n_head": 4}}, "n_head"),
+    ]:
+        torch.save(file | change, tmp_path / "mine.pt")
+        with pytest.raises(UserError, match=words):
+            checkpoints.open_model(str(tmp_path / "mine.pt"), torch.device("cpu"))
 
 
 def test_a_tokenizers_id_is_the_one_that_its_prior_stored():
-    vqvae, prior = (checkpoints.open_checkpoint(FILES[kind]) for kind in ("vqvae", "pixelsnail"))
-    assert checkpoints.tokenizer_id(checkpoints.build_vqvae(vqvae)) == prior["data"]["tokenizer"]["id"]
+    prior = checkpoints.open_checkpoint(FILES["pixelsnail"])
+    assert tokenizer_id(load(FILES["vqvae"], "model")) == prior["data"]["tokenizer"]["id"]
