@@ -7,6 +7,7 @@ import pytest
 import torch
 from jobs import ROOT, Jobs, Zygote
 from PIL import Image
+from scripts import run  # noqa: F401  (a fixture)
 
 torch.set_num_threads(1)
 RELEASE = "15fae97"

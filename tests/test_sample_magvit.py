@@ -10,8 +10,8 @@ from PIL import Image
 from test_clips import counting, write_frames, write_movie
 from test_video import read_back
 
-from model import load
 from clips import read_video
+from model import load
 from sampling.output import write_frames as write_clip
 from video import save_video
 
