@@ -10,9 +10,8 @@ import itertools
 import os
 import statistics
 from argparse import Namespace
-from collections import deque
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -129,24 +128,24 @@ def main() -> None:
         "classes": list(inputs.classes),
         "tokenizer": model.identity() | window,
     }
-    with eval_context(device):
-        rows = in_order(encode(tokenizer, inputs, args.mirror))
-        if not dist.is_primary():
-            deque(rows, maxlen=0)  # rank 0 writes them
-            return
-        with new_output(args.npy, "--npy") if args.npy else nullcontext() as arrays:
-            with writing(args.name, "--name", meta) as writer:
-                used = set()
-                for index, row in rows:
+    with eval_context(device), ExitStack() as outer:
+        if args.npy and dist.is_primary():
+            arrays = outer.enter_context(new_output(args.npy, "--npy"))
+        with writing(args.name, "--name", meta) if dist.is_primary() else nullcontext() as writer:
+            used = set()
+            for index, row in in_order(encode(tokenizer, inputs, args.mirror)):
+                if writer:
                     name, label, *_ = inputs.item(index)
                     writer.add_row(code_row(writer.length, name, label, **row))
                     used |= {label} if inputs.classes and isinstance(label, int) else set()
-                meta["used"] = sorted(used)
-                if not writer.length:
-                    raise UserError(f"nothing in {args.path} can be read. Repair the files above.")
-            if arrays:
-                arrays.mkdir()
-                (save_arrays if inputs.batched else save_clip_arrays)(Codes(args.name), arrays)
+            meta["used"] = sorted(used)
+            if not writer:
+                return
+            if not writer.length:
+                raise UserError(f"nothing in {args.path} can be read. Repair the files above.")
+        if args.npy:
+            arrays.mkdir()
+            (save_arrays if inputs.batched else save_clip_arrays)(Codes(args.name), arrays)
     shapes = " and ".join(f"{k} {'x'.join(map(str, x))}" for k, x in meta["grids"].items())
     print(
         f"Wrote {writer.length} of {inputs.count * (1 + args.mirror)} samples to {args.name}: "

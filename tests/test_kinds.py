@@ -161,6 +161,6 @@ def test_an_image_is_a_clip_of_one_frame(kind):
 
 def test_scoring_needs_no_flags(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path))
-    data = Pictures(ROOT / "tests/formats/images", (8, 8))
+    data = Pictures(ROOT / "tests/formats/pictures", (8, 8))
     assert Scorer(data=data).tokenizer(load(FILES["vqvae"]))["psnr"] > 0
     assert Scorer(data=data, generative=True).generator(load(FILES["vqvae"].parents[2] / "gan/snapshot/000002.pt"))

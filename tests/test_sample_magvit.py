@@ -128,7 +128,7 @@ def test_a_mistake_gets_one_message(jobs, run, data, flags, words):
 
 
 def test_an_image_lmdb_is_taken_as_stills(jobs, run):
-    run("sample", "--ckpt", CKPT, "--input", ROOT / "tests/formats/images", "out").ok()
+    run("sample", "--ckpt", CKPT, "--input", ROOT / "tests/formats/pictures", "out").ok()
     assert {path.suffix for path in (jobs.cwd / "out").iterdir()} == {".png"}
 
 
