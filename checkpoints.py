@@ -247,3 +247,16 @@ def check_shape(
             f"{subject} {n_embed} codes on the levels {', '.join(levels)}, but {tokenizer} has "
             f"{own.n_embed} on {', '.join(own.grids)}. Give the tokenizer that made them."
         )
+
+
+def build_vqvae(file: dict[str, Any], state: str = "model", **changes: Any) -> Any:
+    return _build(file, state, **changes)[0]
+
+
+def build_generator(file: dict[str, Any]) -> Any:
+    generator = _build(file, "g_ema")[0]
+    generator.class_means = None
+    return generator
+
+
+build_prior = build_vqvae
