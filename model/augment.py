@@ -1,7 +1,7 @@
-"""Adaptive discriminator augmentation: Karras et al. 2020, "Training GANs with Limited Data", appendix B."""
+"""Adaptive discriminator augmentation (ADA): Karras et al., arXiv:2006.06676, appendix B."""
 
 import math
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,47 +10,34 @@ from torch import Tensor, nn
 from .ops.resample import reflect_pad, upfirdn2d
 from .ops.warp import warp
 
-__all__ = ["AdaptiveP", "Augment"]
-
 _GROUPS = ("blit", "geom", "color", "filter", "noise", "cutout")
 _PIPES = {name: (name,) for name in _GROUPS} | {"bgcfnc"[:n]: _GROUPS[:n] for n in range(2, 7)}
 
 # The low-pass filter of Daubechies' symlet 6.
 _SYM6 = (
-    *(
-        0.015404109327,
-        0.003490712084,
-        -0.117990111148,
-        -0.048311742586,
-        0.491055941927,
-        0.787641141030,
-    ),
-    *(
-        0.337929421728,
-        -0.072637522786,
-        -0.021060292512,
-        0.044724901771,
-        0.001767711864,
-        -0.007800708325,
-    ),
+    0.015404109327,
+    0.003490712084,
+    -0.117990111148,
+    -0.048311742586,
+    0.491055941927,
+    0.787641141030,
+    0.337929421728,
+    -0.072637522786,
+    -0.021060292512,
+    0.044724901771,
+    0.001767711864,
+    -0.007800708325,
 )
 
-# Each transform's parameters, a row per image. All are scaled so that zero does nothing.
+# The parameters of each transform, one row per image. Zero always means "no change".
 _Params = dict[str, Tensor]
 
 
-class _Draws(Protocol):
-    def rand(self, *shape: int) -> Tensor: ...
-
-    def randn(self, *shape: int) -> Tensor: ...
-
-
 class Augment(nn.Module):
-    """Applies each transform of a pipe to each image with probability `p`; twice differentiable.
+    """Applies each transform of a pipeline to each image with probability `p`.
 
-    `pipe` is one group (blit, geom, color, filter, noise, cutout) or the initials of the first few (bg to bgcfnc).
-    It has nothing to save. It draws equally often for any `p`: from the global generator of the images' device, or
-    through `draws`, such as a `training.Run`.
+    `pipe` is one group (blit, geom, color, filter, noise, cutout), or the initials of the first
+    few groups (bg to bgcfnc). The result is twice differentiable, as R1 needs.
     """
 
     lowpass: Tensor
@@ -64,19 +51,23 @@ class Augment(nn.Module):
         self.register_buffer("lowpass", torch.tensor(_SYM6) / math.sqrt(2), persistent=False)
         self.register_buffer("bands", _octave_bands(), persistent=False)
 
-    def forward(self, images: Tensor, p: Tensor | float, draws: _Draws | None = None) -> Tensor:
-        """Augment grey, RGB or RGBA `images` in [-1, 1]. The result is float32, or float64 if they are."""
+    def forward(self, images: Tensor, p: Tensor | float, rng: Any) -> Tensor:
+        """Augment grey, RGB or RGBA `images` in [-1, 1]. The result is at least float32.
+
+        `rng` provides `rand(*shape)` and `randn(*shape)`: pass the `Run`, or the `torch` module.
+        How many numbers are taken from it does not depend on `p`.
+        """
         if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or min(images.shape[2:]) < 2:
             raise ValueError(
                 f"expected [batch, 1 or 3 or 4, height > 1, width > 1], got {list(images.shape)}"
             )
         images = images.to(torch.promote_types(images.dtype, torch.float32))
-        return self._transform(images, _draw(_PIPES[self.pipe], images, p, draws))
+        return self._transform(images, _sample_params(_PIPES[self.pipe], images, p, rng))
 
     def _transform(self, images: Tensor, params: _Params) -> Tensor:
         groups = _PIPES[self.pipe]
         if "blit" in groups or "geom" in groups:
-            source_x, source_y = _source(params, *images.shape[2:]).unbind(1)
+            source_x, source_y = _inverse_affine(params, *images.shape[2:]).unbind(1)
             images = warp(images, source_x, source_y, self.lowpass)
         if "color" in groups:
             images = _recolor(images, params)
@@ -88,15 +79,12 @@ class Augment(nn.Module):
             images = _cut_out(images, params["cutout_centre"], params["cutout_size"])
         return images
 
-    def extra_repr(self) -> str:
-        return repr(self.pipe)
-
 
 class AdaptiveP(nn.Module):
-    """The probability `p`, steered so that r_t = E[sign(D(real))] stays at `target` (section 3).
+    """The augmentation probability `p`, adjusted to keep E[sign(D(real))] at `target` (section 3).
 
-    It is adjusted every `every` steps, at a speed that would take it from 0 to 1 in `length` images.
-    The state dict holds `p` and the unfinished tally, not the settings.
+    It changes every `every` steps, at a speed that would take it from 0 to 1 in `length` images.
+    The state dict holds `p` and the running sums, but not the settings.
     """
 
     p: Tensor
@@ -126,44 +114,36 @@ class AdaptiveP(nn.Module):
 
     @torch.no_grad()
     def update(self, sign_sum: Tensor | float, count: Tensor | int) -> None:
-        """Call once per step, with the sum of sign(D(real)) over the whole batch and the number of its terms."""
+        """Call once per step, with sign(D(real)) summed over the global batch of `count` images."""
         self.sign_sum += sign_sum
         self.count += count
         self.steps += 1
 
-        due = self.steps >= self.every  # a mask, since an `if` would wait for the device
+        due = self.steps >= self.every  # a mask, because an `if` would synchronise with the device
         direction = torch.sign(self.sign_sum / self.count.clamp(min=1) - self.target)
         self.p.add_(due * direction * self.count / self.length).clamp_(0, self.cap)
-        for tally in self.sign_sum, self.count, self.steps:
-            tally.masked_fill_(due, 0)
+        for total in self.sign_sum, self.count, self.steps:
+            total.masked_fill_(due, 0)
 
     @property
     def at_cap(self) -> bool:
-        """Whether `p` can rise no further. This waits for the device, so ask when logging."""
+        """Whether `p` has reached its cap. This synchronises with the device."""
         return bool(self.p >= self.cap)
 
 
-def _draw(
-    groups: tuple[str, ...], images: Tensor, p: Tensor | float, draws: _Draws | None = None
-) -> _Params:
-    """The distributions of appendix B. Gains are in octaves, angles in radians and lengths in image sizes."""
-
-    def rand(*shape: int) -> Tensor:
-        return draws.rand(*shape).to(images) if draws else images.new_empty(shape).uniform_()
-
-    def randn(*shape: int) -> Tensor:
-        return draws.randn(*shape).to(images) if draws else images.new_empty(shape).normal_()
-
-    # Each image's numbers are one row of each kind, and the transforms take their columns in turn.
-    chances, evens = rand(len(images), 30).split([19, 11], 1)
-    columns_left = {"chosen": chances[:, 2:] < p, "even": evens, "normal": randn(len(images), 12)}
+def _sample_params(groups: tuple[str, ...], images: Tensor, p: Tensor | float, rng: Any) -> _Params:
+    """The distributions of appendix B. Gains are log2, angles radians, and lengths image sizes."""
+    # One row of random numbers per image. The transforms use up its columns in turn.
+    chances, uniforms = rng.rand(len(images), 30).to(images).split([19, 11], 1)
+    normals = rng.randn(len(images), 12).to(images)
+    unused = {"chosen": chances[:, 2:] < p, "uniform": uniforms, "normal": normals}
 
     def take(kind: str, columns: int) -> Tensor:
-        taken, columns_left[kind] = columns_left[kind][:, :columns], columns_left[kind][:, columns:]
+        taken, unused[kind] = unused[kind][:, :columns], unused[kind][:, columns:]
         return taken
 
     def uniform(low: float, high: float, columns: int = 1) -> Tensor:
-        scaled = take("even", columns) * (high - low)
+        scaled = take("uniform", columns) * (high - low)
         return scaled.add_(low) if low else scaled
 
     def normal(std: float, columns: int = 1) -> Tensor:
@@ -178,9 +158,8 @@ def _draw(
         params["rotate90"] = chosen() * uniform(0, 4).floor()
         params["xint"] = chosen() * uniform(-0.125, 0.125, 2)
     if "geom" in groups:
-        p_rotate = (
-            1 - ((p < 1) * (1 - p)) ** 0.5
-        )  # so that at least one of the two rotations has probability p
+        # At least one of the two rotations is applied with probability p.
+        p_rotate = 1 - ((p < 1) * (1 - p)) ** 0.5
         params["scale"] = chosen() * normal(0.2)
         params["rotate_before"] = (chances[:, :1] < p_rotate) * uniform(-math.pi, math.pi)
         params["aniso"] = chosen() * normal(0.2)
@@ -196,15 +175,15 @@ def _draw(
         params["bands"] = chosen(4) * normal(1, 4)
     if "noise" in groups:
         std = chosen() * normal(0.1).abs()
-        params["noise"] = std[:, :, None, None] * randn(*images.shape)
+        params["noise"] = std[:, :, None, None] * rng.randn(*images.shape).to(images)
     if "cutout" in groups:
         params["cutout_size"] = chosen() * 0.5
         params["cutout_centre"] = uniform(0, 1, 2)
     return params
 
 
-def _source(params: _Params, height: int, width: int) -> Tensor:
-    """Undo the geometric transforms, last first. The two rows hold the coefficients of an output pixel's (x, y, 1)."""
+def _inverse_affine(params: _Params, height: int, width: int) -> Tensor:
+    """The matrices [batch, 2, 3] that map an output pixel's (x, y, 1) to its source."""
     like = next(iter(params.values()))
     matrix, one = torch.eye(3, dtype=like.dtype, device=like.device).split([2, 1])
     signs = matrix[:, 1:2] - matrix[:, :1]  # -1 for x, and 1 for y
@@ -229,7 +208,7 @@ def _source(params: _Params, height: int, width: int) -> Tensor:
 
 
 def _recolor(images: Tensor, params: _Params) -> Tensor:
-    """The paper's colour matrix, taken apart: each transform acts along the luma axis (1, 1, 1) or across it."""
+    """The paper's colour matrix, split into its effects along and across the luma axis."""
     brightness, contrast, lumaflip, hue, saturation = (
         params[name][:, :, None, None]
         for name in ("brightness", "contrast", "lumaflip", "hue", "saturation")
@@ -237,9 +216,8 @@ def _recolor(images: Tensor, params: _Params) -> Tensor:
     color, alpha = images[:, :3], images[:, 3:]
     luma = color.mean(1, keepdim=True)
     chroma = color - luma
-    turned = color.roll(1, dims=1) - color.roll(
-        -1, dims=1
-    )  # (1, 1, 1) x color, for Rodrigues' rotation
+    # The cross product (1, 1, 1) x color, for Rodrigues' rotation formula.
+    turned = color.roll(1, dims=1) - color.roll(-1, dims=1)
 
     luma = (luma + brightness) * (contrast.exp2() * (1 - 2 * lumaflip))
     gain = torch.exp2(contrast + saturation)
@@ -248,10 +226,9 @@ def _recolor(images: Tensor, params: _Params) -> Tensor:
 
 
 def _octave_bands() -> Tensor:
-    """Filters [4, 43] for the bands that end at pi/8, pi/4, pi/2 and pi. They add up to the identity."""
-    halfband = (
-        np.array([-1, 0, 9, 16, 9, 0, -1]) / 32
-    )  # symlet 2's low-pass, convolved with its mirror image
+    """Filters [4, 43] for the bands that end at pi/8, pi/4, pi/2 and pi. Their sum is identity."""
+    # Symlet 2's low-pass filter, convolved with its mirror image.
+    halfband = np.array([-1, 0, 9, 16, 9, 0, -1]) / 32
     lowpass = [np.ones(1)]
     for stride in 1, 2, 4:
         stretched = np.zeros(6 * stride + 1)
@@ -262,7 +239,7 @@ def _octave_bands() -> Tensor:
 
 
 def _amplify_bands(images: Tensor, octaves: Tensor, bands: Tensor) -> Tensor:
-    # Each amplification is normalised to keep the power of a 1/f spectrum, which the bands share as 10 : 1 : 1 : 1.
+    # The gains are normalised to keep the power of a 1/f spectrum, which is split 10 : 1 : 1 : 1.
     gain = octaves.exp2()
     excess = (gain.square() - 1) / 13
     power = (1 + 10 * excess[:, :1]) * (1 + excess[:, 1:]).prod(1, keepdim=True)

@@ -1,7 +1,8 @@
-"""PixelSNAIL (Chen et al. 2018), the prior over VQ-VAE-2's top or bottom codes (Razavi et al. 2019, section 3.2).
+"""PixelSNAIL (Chen et al. 2018), the autoregressive prior over VQ-VAE-2's top or bottom codes.
 
-Features are [N, H, W, C] throughout. Codes reach other positions only through `CausalEmbedding`, `CausalConv` and
-`CausalAttention`. The sampler swaps those three for cached versions and runs the rest as it is written here.
+Features are [N, H, W, C] throughout. Information passes between positions only through
+`CausalEmbedding`, `CausalConv` and `CausalAttention`. The sampler replaces those three with cached
+versions, and runs the rest of this file unchanged.
 """
 
 import math
@@ -11,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-__all__ = ["PixelSNAIL", "PriorConfig", "code_loss"]
-
 N_HEAD = 8
 _MAX_EMBED = 2**14
 REACH = 2  # columns that a causal layer sees to either side
@@ -20,7 +19,7 @@ REACH = 2  # columns that a causal layer sees to either side
 
 @dataclass(frozen=True, kw_only=True)
 class PriorConfig:
-    """A prior's architecture. The top one has attention; the bottom one is conditioned on the top codes."""
+    """The top prior has attention. The bottom prior is conditioned on the top codes instead."""
 
     hier: str = "top"
     grid: tuple[int, int] = (32, 32)  # height, width
@@ -51,18 +50,19 @@ class PriorConfig:
 
         if self.hier == "top" and self.channel % (step := 2 * N_HEAD):
             raise ValueError(
-                f"channel is {self.channel}, but the top prior splits half of it over {N_HEAD} attention heads: "
-                f"use a multiple of {step}, such as {math.ceil(self.channel / step) * step}"
+                f"channel is {self.channel}, but the top prior splits half of it over {N_HEAD} "
+                f"attention heads: use a multiple of {step}, "
+                f"such as {math.ceil(self.channel / step) * step}"
             )
         if self.n_embed > _MAX_EMBED:
             raise ValueError(
-                f"n_embed: a vocabulary of {self.n_embed:,} codes is too large for the prior, which scores each at "
-                f"every position: use a tokenizer with at most {_MAX_EMBED:,} codes"
+                f"n_embed: a vocabulary of {self.n_embed:,} codes is too large for PixelSNAIL. "
+                f"Use a tokenizer with at most {_MAX_EMBED:,} codes"
             )
 
     @property
     def condition_grid(self) -> tuple[int, int]:
-        """The grid of the top codes above a bottom prior: half of its own, rounded up."""
+        """The grid of the top codes that condition a bottom prior: half its own, rounded up."""
         return (self.grid[0] + 1) // 2, (self.grid[1] + 1) // 2
 
 
@@ -74,7 +74,7 @@ def conv2d(
 
 
 class Normed(nn.Module):
-    """A weight-normalised kernel [out, taps * in] (Salimans and Kingma 2016, eq. 2), its taps in raster order."""
+    """A weight-normalised kernel [out, taps * in] (Salimans and Kingma 2016, eq. 2)."""
 
     taps = 1
 
@@ -84,9 +84,8 @@ class Normed(nn.Module):
         self.direction = nn.Parameter(
             torch.empty(out_channel, self.taps * in_channel).uniform_(-bound, bound)
         )
-        self.gain = nn.Parameter(
-            torch.full((out_channel, 1), 3**-0.5)
-        )  # the direction's expected length
+        # It starts at the expected length of a row of `direction`.
+        self.gain = nn.Parameter(torch.full((out_channel, 1), 3**-0.5))
         self.bias = nn.Parameter(torch.empty(out_channel).uniform_(-bound, bound)) if bias else None
 
     def kernel(self) -> Tensor:
@@ -108,7 +107,7 @@ class Conv(Normed):
 
 
 class CausalConv(Normed):
-    """Sees the rows above and the positions to the left. Taps that a mask would zero are neither stored nor run."""
+    """Sees the rows above and the positions to the left. Masked taps are not stored or computed."""
 
     rows = 4
     taps = rows * (2 * REACH + 1) + REACH
@@ -126,7 +125,7 @@ class CausalConv(Normed):
 
 
 class _Embedding(nn.Module):
-    """A 3x3 convolution of one-hot codes, as a sum of look-ups. The table's entry 0 stands for "off the grid"."""
+    """A 3x3 convolution of one-hot codes, as a sum of look-ups. Entry 0 is the padding."""
 
     window, padding, taps = (3, 3), (1, 1, 1, 1), 9
 
@@ -135,19 +134,15 @@ class _Embedding(nn.Module):
         self.table = nn.Parameter(torch.randn(1 + n_embed, self.taps, channel) * 0.05)
 
     def forward(self, codes: Tensor) -> Tensor:
-        entries = (
-            F.pad(codes.long() + 1, self.padding)
-            .unfold(1, self.window[0], 1)
-            .unfold(2, self.window[1], 1)
-        )
-        index = entries.flatten(3)[..., : self.taps] * self.taps + torch.arange(
-            self.taps, device=codes.device
-        )
+        padded = F.pad(codes.long() + 1, self.padding)
+        windows = padded.unfold(1, self.window[0], 1).unfold(2, self.window[1], 1).flatten(3)
+        tap = torch.arange(self.taps, device=codes.device)
+        index = windows[..., : self.taps] * self.taps + tap
         return F.embedding(index, self.table.flatten(0, 1)).sum(3)
 
 
 class CausalEmbedding(_Embedding):
-    """The same over two rows above and the positions to the left: its taps stop short of the code itself."""
+    """The same over two rows above and the positions to the left, without the code itself."""
 
     rows = 2
     window, padding = (rows + 1, 2 * REACH + 1), (REACH, REACH, rows, 0)
@@ -163,7 +158,7 @@ class CausalAttention(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         size = query.shape[3] // N_HEAD
-        # `is_causal` lets a query see its own slot, so each asks from one slot earlier, and the answers move back.
+        # `is_causal` includes the diagonal, so shift the queries back by one and the outputs on.
         inputs = query.flatten(1, 2).roll(-1, 1), key.flatten(1, 2), value.flatten(1, 2)
         q, k, v = (x.unflatten(2, (N_HEAD, size)).transpose(1, 2) for x in inputs)
         if size % 8:  # the fused CUDA kernels need aligned heads
@@ -176,7 +171,10 @@ class CausalAttention(nn.Module):
 
 
 class _Gated(nn.Module):
-    """A gated residual unit. `side` joins its hidden layer; `context` its gate (van den Oord et al. 2016, eq. 4)."""
+    """A gated residual unit (van den Oord et al. 2016, eq. 4).
+
+    `side` is added to its hidden layer, and `context` to its gate.
+    """
 
     def __init__(
         self,
@@ -207,18 +205,16 @@ class _Gated(nn.Module):
 
 
 class _AttentionMix(nn.Module):
-    """Ends a top block: its output asks, and keys and values are made from its input and output together."""
+    """Ends a top block. Queries come from its output; keys and values from its input and output."""
 
     def __init__(self, channel: int, dropout: float) -> None:
         super().__init__()
-        asking, asked, width = channel + 2, 2 * channel + 2, channel // 2
-        self.asking = _Gated(Dense, asking, channel, dropout)
-        self.asked = _Gated(Dense, asked, channel, dropout)
-        self.query, self.key, self.value = (
-            Dense(asking, width),
-            Dense(asked, width),
-            Dense(asked, width),
-        )
+        # `asking` prepares the queries, and `asked` the keys and values.
+        n_query, n_key, width = channel + 2, 2 * channel + 2, channel // 2
+        self.asking = _Gated(Dense, n_query, channel, dropout)
+        self.asked = _Gated(Dense, n_key, channel, dropout)
+        self.query = Dense(n_query, width)
+        self.key, self.value = Dense(n_key, width), Dense(n_key, width)
         self.attend = CausalAttention(dropout)
         self.merge = _Gated(Dense, channel, channel, dropout, side=width)
 
@@ -279,7 +275,7 @@ class PixelSNAIL(nn.Module):
     def forward(
         self, codes: Tensor, condition: Tensor | None = None, label: Tensor | None = None
     ) -> Tensor:
-        """Logits [N, n_embed, H, W] for codes [N, H, W]. `condition` holds the top codes, `label` the N classes."""
+        """Logits [N, n_embed, H, W] for codes [N, H, W]. `condition` holds the top codes."""
         self.check_shapes(codes, condition, label)
         return self.logits_at(codes, self.place(codes), self.context(condition, label)).movedim(
             3, 1
@@ -287,12 +283,10 @@ class PixelSNAIL(nn.Module):
 
     def nats(self, codes: dict[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
         """The cross-entropy of each code on this prior's level."""
-        own, above = codes[self.config.hier], codes["top"] if self.config.hier == "bottom" else None
-        return {
-            self.config.hier: code_loss(
-                self(own, above, labels if self.config.n_class else None), own
-            )
-        }
+        hier = self.config.hier
+        condition = codes["top"] if hier == "bottom" else None
+        logits = self(codes[hier], condition, labels if self.config.n_class else None)
+        return {hier: code_loss(logits, codes[hier])}
 
     def logits_at(self, codes: Tensor, place: Tensor, context: Tensor | None) -> Tensor:
         x = self.embed(codes)
@@ -312,7 +306,7 @@ class PixelSNAIL(nn.Module):
         )
 
     def context(self, condition: Tensor | None, label: Tensor | None) -> Tensor | None:
-        """What every causal unit's gate is told beforehand; it broadcasts to [N, H, W, n_res_channel]."""
+        """The conditioning of every causal unit. It broadcasts to [N, H, W, n_res_channel]."""
         context = None if label is None else self.embed_label(label.long())[:, None, None]
         if condition is None:
             return context
@@ -327,7 +321,7 @@ class PixelSNAIL(nn.Module):
         return doubled if context is None else doubled + context
 
     def check_shapes(self, codes: Tensor, condition: Tensor | None, label: Tensor | None) -> None:
-        """Checks shapes only, since reading a value would make the host wait."""
+        """Values are not checked, because reading them would synchronise with the device."""
         config, batch = self.config, codes.shape[0]
         for name, given, shape in (
             ("codes", codes, (batch, *config.grid)),
@@ -342,12 +336,13 @@ class PixelSNAIL(nn.Module):
             if found != shape:
                 wanted = f"takes no {name}" if shape is None else f"needs {name} of shape {shape}"
                 raise ValueError(
-                    f"this {config.hier} prior with {config.n_class} classes {wanted}, but got {found}"
+                    f"this {config.hier} prior with {config.n_class} classes {wanted}, "
+                    f"but got {found}"
                 )
 
 
 def code_loss(logits: Tensor, codes: Tensor) -> Tensor:
-    """Each code's cross-entropy in nats, [N, H, W]. Unlike `F.cross_entropy`, it runs in CUDA's deterministic mode."""
+    """Cross-entropy per code, [N, H, W]. `F.cross_entropy` has no deterministic CUDA kernel."""
     log_p = F.log_softmax(
         logits.movedim(1, 3), 3, dtype=torch.promote_types(logits.dtype, torch.float32)
     )

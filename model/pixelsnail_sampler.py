@@ -1,12 +1,12 @@
-"""Draws codes from a PixelSNAIL, computing each position once.
+"""Autoregressive sampling from a PixelSNAIL, with a cache so that each position is computed once.
 
-The sampler runs the prior's own forward code on one position at a time, in a copy whose causal layers remember what
-they have seen. A new layer that looks across positions needs such a version too, in `_stepwise`; until it has one,
-`sample_codes` raises.
+The sampler runs the prior's own forward code on one position at a time, in a copy whose causal
+layers cache their earlier inputs. If you add a layer that mixes positions, add a cached version
+to `_cached_copy`. Until then `sample_codes` raises an error.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, product
 from typing import Any
@@ -27,12 +27,10 @@ from .pixelsnail import (
     conv2d,
 )
 
-__all__ = ["sample_codes"]
-
 
 @dataclass
 class _Cursor:
-    """The position that is being drawn, shared by all cached layers."""
+    """The position that is being sampled, shared by all cached layers."""
 
     batch: int
     height: int
@@ -53,23 +51,21 @@ class _CachedDense(nn.Module):
 
 
 class _CachedEmbedding(nn.Module):
-    """Runs the layer on just the codes that the cursor's position sees."""
+    """Runs the layer only on the codes in the current position's receptive field."""
 
     def __init__(self, layer: CausalEmbedding, at: _Cursor) -> None:
         super().__init__()
-        self.layer, self.at = layer.forward, at
-        self.rows = layer.rows
+        self.layer, self.rows, self.at = layer.forward, layer.rows, at
 
     def forward(self, codes: Tensor) -> Tensor:
         row, column = self.at.row, self.at.column
         top, left = max(row - self.rows, 0), max(column - REACH, 0)
-        return self.layer(codes[:, top : row + 1, left : column + REACH + 1])[
-            :, -1:, column - left, None
-        ]
+        window = codes[:, top : row + 1, left : column + REACH + 1]
+        return self.layer(window)[:, -1:, column - left, None]
 
 
 class _CachedConv(nn.Module):
-    """Convolves the rows above once per row, so that a position reads only the few weights to its left."""
+    """Convolves the rows above once per row. Each position then adds only the taps to its left."""
 
     def __init__(self, layer: CausalConv, at: _Cursor) -> None:
         super().__init__()
@@ -114,13 +110,13 @@ class _CachedAttention(nn.Module):
 
 
 def _eval_copy(prior: PixelSNAIL, swaps: dict[int, nn.Module]) -> PixelSNAIL:
-    """A copy in eval mode that shares the prior's tensors, with modules replaced by their `id`."""
+    """A copy in eval mode that shares the prior's tensors. `swaps` replaces modules by `id`."""
     shared = {id(tensor): tensor for tensor in chain(prior.parameters(), prior.buffers())}
     return copy.deepcopy(prior, {**shared, **swaps}).eval()
 
 
-def _stepwise(prior: PixelSNAIL, at: _Cursor) -> PixelSNAIL:
-    """The prior, made to compute the cursor's position alone."""
+def _cached_copy(prior: PixelSNAIL, at: _Cursor) -> PixelSNAIL:
+    """A copy of the prior that computes only the cursor's position."""
     swaps: dict[int, nn.Module] = {}
     for layer in prior.modules():
         if isinstance(layer, Dense):
@@ -137,24 +133,19 @@ def _stepwise(prior: PixelSNAIL, at: _Cursor) -> PixelSNAIL:
 def _scan(
     prior: PixelSNAIL, codes: Tensor, condition: Tensor | None, label: Tensor | None
 ) -> Iterator[tuple[int, int, Tensor]]:
-    """Yields (row, column, logits [N, n_embed]) in raster order. The caller fills in that code before going on."""
+    """Yields (row, column, logits) in raster order. The caller writes that code into `codes`."""
     plain = _eval_copy(prior, {})
     place, context = plain.place(codes), plain.context(condition, label)
     if context is not None:
         context = context.expand(*codes.shape, -1)
 
     at = _Cursor(len(codes), *prior.config.grid)
-    network = _stepwise(prior, at)
+    network = _cached_copy(prior, at)
     for row, column in product(range(at.height), range(at.width)):
         at.row, at.column = row, column
         here = slice(None), slice(row, row + 1), slice(column, column + 1)
-        yield (
-            row,
-            column,
-            network.logits_at(
-                codes, place[here], None if context is None else context[here]
-            ).flatten(1),
-        )
+        logits = network.logits_at(codes, place[here], None if context is None else context[here])
+        yield row, column, logits.flatten(1)
 
 
 def _check_range(name: str, values: Tensor | None, count: int) -> None:
@@ -163,23 +154,19 @@ def _check_range(name: str, values: Tensor | None, count: int) -> None:
 
 
 def _check_against_forward(prior: PixelSNAIL, cached: Tensor, *inputs: Tensor | None) -> None:
-    """Compares the first sample's logits [H, W, n_embed] with the full forward's, which an edit may have changed."""
-    full = (
-        _eval_copy(prior, {})(*(None if x is None else x[:1] for x in inputs))[0]
-        .movedim(0, 2)
-        .float()
-    )
+    """Compares the first sample's logits [H, W, n_embed] with those of a full forward pass."""
+    first = (None if x is None else x[:1] for x in inputs)
+    full = _eval_copy(prior, {})(*first)[0].movedim(0, 2).float()
     if not full.isfinite().all():
         raise ValueError(
             "the prior's logits are not finite, so its training diverged: use an earlier checkpoint"
         )
-    error, size = float((cached - full).norm()), float(full.norm())
-    if not error <= size * max(
-        0.01, 8 * torch.finfo(cached.dtype).eps
-    ):  # leaves room for TF32 and half precision
+    error = float((cached - full).norm() / full.norm().clamp(min=1e-30))
+    if not error <= max(0.01, 8 * torch.finfo(cached.dtype).eps):  # allows TF32 and half precision
         raise RuntimeError(
-            f"the sampler's logits are {error / size:.0%} off the prior's own. If the network was edited, give each "
-            "new or changed layer that looks across positions a cached version in pixelsnail_sampler.py"
+            f"the sampler's logits differ from the prior's by {error:.0%}. If you edited the "
+            "network, give each layer that mixes positions a cached version in "
+            "pixelsnail_sampler.py"
         )
 
 
@@ -192,13 +179,12 @@ def sample_codes(
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
-    progress: Callable[[], object] | None = None,
 ) -> Tensor:
-    """Draws a grid of codes for each seed, as [N, H, W] on the prior's device.
+    """Samples a grid of codes for each seed, as [N, H, W] on the prior's device.
 
-    `condition` and `label` are as in the prior's forward. Temperature 0 is greedy; `top_k` 0 and `top_p` 1 cut nothing.
-    `progress` is called after each row. Dropout and autocast are off; the prior and torch's generators are untouched.
-    Each seed has its own noise, so the rest of the batch matters only where rounding decides a near tie.
+    `condition` and `label` are as in the prior's forward. Temperature 0 is greedy; `top_k` 0 and
+    `top_p` 1 are off. Dropout and autocast are off, and torch's random state is not used. Each
+    seed has its own noise, so a sample depends on its batch only through rounding.
     """
     check_options(seeds, temperature, top_k, top_p)
     config, weight = prior.config, next(prior.parameters())
@@ -208,11 +194,8 @@ def sample_codes(
     _check_range("top code", condition, config.n_embed)
     _check_range("label", label, config.n_class)
     condition, label = (None if x is None else x.to(device) for x in (condition, label))
-
-    level = int(
-        config.hier == "bottom"
-    )  # an image's two priors share its seed, but not their noise
-    noises = streams(seeds, level)
+    # An image's top and bottom codes share its seed, but must not share their noise.
+    noises = streams(seeds, int(config.hier == "bottom"))
 
     with torch.inference_mode(), torch.autocast(device.type, enabled=False):
         first = weight.new_empty(*config.grid, config.n_embed)
@@ -223,14 +206,12 @@ def sample_codes(
                     noise = temperature * gumbel(noises, (width, config.n_embed), device)
                 logits = truncate(logits.float(), temperature, top_k, top_p) + noise[:, column]
             codes[:, row, column] = logits.argmax(1)
-            if progress is not None and column == width - 1:
-                progress()
         _check_against_forward(prior, first, codes, condition, label)
     return codes
 
 
 class PriorPair(nn.Module):
-    """A top and a bottom prior, which together draw all of a VQ-VAE's codes."""
+    """A top and a bottom prior, which together generate all of a VQ-VAE's codes."""
 
     def __init__(self, top: PixelSNAIL, bottom: PixelSNAIL) -> None:
         super().__init__()
@@ -247,16 +228,12 @@ class PriorPair(nn.Module):
         top_k: int = 0,
         top_p: float = 1.0,
     ) -> dict[str, Tensor]:
-        def draw(prior: PixelSNAIL, above: Tensor | None) -> Tensor:
-            usual = getattr(prior, "usual_labels", None)
-            own = (
-                labels_for(seeds, labels, prior.config.n_class, usual)
-                if prior.config.n_class
-                else None
-            )
+        def sample(prior: PixelSNAIL, condition: Tensor | None) -> Tensor:
+            n_class, usual = prior.config.n_class, getattr(prior, "usual_labels", None)
+            label = labels_for(seeds, labels, n_class, usual) if n_class else None
             return sample_codes(
-                prior, seeds, above, own, temperature=temperature, top_k=top_k, top_p=top_p
+                prior, seeds, condition, label, temperature=temperature, top_k=top_k, top_p=top_p
             )
 
-        top = draw(self.top, None)
-        return {"top": top, "bottom": draw(self.bottom, top)}
+        top = sample(self.top, None)
+        return {"top": top, "bottom": sample(self.bottom, top)}

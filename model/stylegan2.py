@@ -1,8 +1,9 @@
-"""StyleGAN2 (Karras et al., arXiv:1912.04958), with the conditioning and mixed precision of ADA (arXiv:2006.06676).
+"""The StyleGAN2 generator and discriminator (Karras et al., arXiv:1912.04958).
 
-A forward changes no state and never waits for the device. Under `torch.autocast` the four finest levels run in half
-precision, while the rest, the mapping and every result stay in float32. Blocks are numbered by level, from the
-coarsest, so a tensor has the same name at every image size.
+Class conditioning and mixed precision follow ADA (arXiv:2006.06676): under `torch.autocast` the
+four highest resolutions run in half precision, and everything else stays in float32. A forward
+pass changes no state and never synchronises with the device. Blocks are numbered from the lowest
+resolution, so a tensor has the same name at every image size.
 """
 
 import math
@@ -19,23 +20,21 @@ from .ops import styled as ops
 from .ops.convolution import manual_precision
 from .stylegan2_config import GANConfig, level_size, level_widths
 
-__all__ = ["Discriminator", "GANConfig", "Generator", "mean_w"]
-
 
 class Generator(nn.Module):
-    """Turns z [batch, latent] into images [batch, channels, height, width], nominally in [-1, 1].
+    """Maps z [batch, latent] to images [batch, channels, height, width], nominally in [-1, 1].
 
-    The two halves can be called alone: `mapping(z, labels)` gives w [batch, w_dim], and `synthesis(w, noise)` takes
-    that, or a w for each layer [batch, config.n_style, w_dim].
+    The two halves can be called separately. `mapping(z, labels)` returns w [batch, w_dim].
+    `synthesis(w, noise)` takes that, or one w per layer [batch, config.n_style, w_dim].
 
-    Labels are class numbers [batch] or float vectors [batch, n_class]; an unconditional network ignores them. Noise is
-    "random", "stored", "none", or a list shaped like `synthesis.stored_noise()`, with a batch of one or of all.
-    `w_avg` is the centre for truncation. Whoever trains the network keeps it up to date.
+    Labels are class indices [batch] or float vectors [batch, n_class]. An unconditional network
+    ignores them. Noise is "random", "stored", "none", or a list of tensors shaped like
+    `synthesis.stored_noise()`, with a batch dimension of 1 or of the batch size.
     """
 
-    w_avg: Tensor
-    usual_labels: Tensor | None = None  # those that its data held
-    class_means: "_ClassMeans | None" = None  # if set, these are the centres for truncation
+    w_avg: Tensor  # the centre for truncation, which the training script keeps up to date
+    usual_labels: Tensor | None = None  # the labels that occurred in the training data
+    class_means: "_ClassMeans | None" = None  # if set, each class has its own centre
 
     def __init__(self, config: GANConfig) -> None:
         super().__init__()
@@ -59,63 +58,61 @@ class Generator(nn.Module):
         w = self.mapping(z, labels)
         if truncation == 1:
             return w
-        if self.class_means is None or labels is None or labels.dim() == 2:  # a vector has no class
+        if self.class_means is None or labels is None or labels.dim() == 2:  # 2: label vectors
             return self.w_avg.lerp(w, truncation)
         return self.class_means.of(self, labels).lerp(w, truncation)
 
     def recentre(self, count: int = 4096) -> None:
-        """From now on, truncate towards the mean of `count` latents in each sample's class, at the present weights."""
+        """Recompute the truncation centres from `count` latents, one centre per class."""
         self.w_avg.copy_(mean_w(self, count=count))
         self.class_means = _ClassMeans(count) if self.config.n_class else None
 
     def seeded_w(
         self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, nth: int = 0
     ) -> Tensor:
-        """A seed's first latent is the one that NVlabs' script draws."""
-        z = np.stack(
-            [np.random.RandomState(seed).randn(nth + 1, self.config.latent)[nth] for seed in seeds]
-        )
-        classes = labels_for(seeds, labels, self.config.n_class, self.usual_labels).to(
-            self.w_avg.device
-        )
-        return self.truncated_w(torch.from_numpy(z).to(self.w_avg), classes, truncation)
+        """The w of each seed's `nth` latent. The first is the z that NVlabs' generate.py uses."""
+        shape = (nth + 1, self.config.latent)
+        z = np.stack([np.random.RandomState(seed).randn(*shape)[nth] for seed in seeds])
+        labels = labels_for(seeds, labels, self.config.n_class, self.usual_labels)
+        like = self.w_avg
+        return self.truncated_w(torch.from_numpy(z).to(like), labels.to(like.device), truncation)
 
     def draw_noise(self, streams: Sequence[torch.Generator | int]) -> list[Tensor]:
-        """Fresh noise for each layer. Each sample has its own stream or seed, so the batch does not matter."""
-        device = self.w_avg.device
-        own = [
-            x if isinstance(x, torch.Generator) else torch.Generator(device).manual_seed(int(x))
+        """Random noise for every layer, from one generator or seed per sample."""
+        rngs = [
+            torch.Generator(self.w_avg.device).manual_seed(int(x))
+            if not isinstance(x, torch.Generator)
+            else x
             for x in streams
         ]
         return [
             torch.stack(
-                [torch.randn(layer.shape[1:], generator=x, device=x.device) for x in own]
-            ).to(layer)
-            for layer in self.synthesis.stored_noise()
+                [torch.randn(stored.shape[1:], generator=rng, device=rng.device) for rng in rngs]
+            ).to(stored)
+            for stored in self.synthesis.stored_noise()
         ]
 
     def generate(
         self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, noise: str = "stored"
     ) -> Tensor:
-        """The images that `sample.py` gives for these seeds. Random noise follows from the seed too."""
+        """The images that `sample.py` generates for these seeds, which also seed random noise."""
         w = self.seeded_w(seeds, labels, truncation)
         return self.synthesis(w, self.draw_noise(seeds) if noise == "random" else noise)
 
 
 class Discriminator(nn.Module):
-    """Turns images, and labels as the generator takes them, into logits [batch, 1].
+    """Maps images, and labels as the generator takes them, to logits [batch, 1].
 
-    `mbstd` is the size of a minibatch-stddev group, and may be changed at any time. A smaller batch is one group.
-    With `adjacent` a group's samples lie side by side, so the groups are the same however a batch is cut or joined.
+    `mbstd` is the size of a minibatch-stddev group. A group is a run of consecutive samples, so
+    the groups stay the same when a batch is split into micro-batches.
     """
 
-    def __init__(self, config: GANConfig, mbstd: int = 4, adjacent: bool = False) -> None:
+    def __init__(self, config: GANConfig, mbstd: int = 4, adjacent: bool = True) -> None:
         super().__init__()
-        self.config = config
-        self.mbstd, self.adjacent = mbstd, adjacent
+        self.config, self.mbstd = config, mbstd
         widths = level_widths(config, config.d_widths)
         finest = config.n_level - 1
-        # Keyed by level too: at another size it would feed other features.
+        # Keyed by level, so that fine-tuning at another size does not load it into the wrong one.
         self.from_image = nn.ModuleDict(
             {str(finest): ops.Conv(config.channels, widths[-1], 1, config.conv_clamp)}
         )
@@ -137,11 +134,8 @@ class Discriminator(nn.Module):
         )
 
     def forward(self, image: Tensor, labels: Tensor | None = None) -> Tensor:
-        shape, n_level, full = (
-            (self.config.channels, *self.config.size),
-            self.config.n_level,
-            self.out.weight.dtype,
-        )
+        shape = (self.config.channels, *self.config.size)
+        n_level, full = self.config.n_level, self.out.weight.dtype
         if image.shape[1:] != shape:
             raise ValueError(
                 f"the discriminator takes a batch of {list(shape)} images, not {list(image.shape)}"
@@ -152,7 +146,7 @@ class Discriminator(nn.Module):
             x = self.from_image[str(n_level - 1)](x)
             for level, block in self.blocks.items():
                 x = block(ops.cast(x, ops.level_dtype(int(level), n_level, half, full)))
-            x = self.conv(ops.append_stddev(x.to(full), self.mbstd, self.adjacent))
+            x = self.conv(ops.append_stddev(x.to(full), self.mbstd))
             x = self.out(self.dense(x.flatten(1)))
             if self.mapping is None:
                 return x
@@ -160,7 +154,7 @@ class Discriminator(nn.Module):
             return (x * self.mapping(None, labels)).sum(1, keepdim=True) / math.sqrt(x.shape[1])
 
     def first_parameters(self, n_layer: int) -> list[nn.Parameter]:
-        """Those of the first layers, for Freeze-D. NVlabs' count: the input layer, then each block's convolutions."""
+        """The parameters that Freeze-D freezes: the input layer, then each convolution in turn."""
         layers = [
             *self.from_image.values(),
             *(layer for block in self.blocks.values() for layer in block.children()),
@@ -174,7 +168,7 @@ class Discriminator(nn.Module):
 
 @torch.no_grad()
 def mean_w(generator: Generator, label: int | None = None, count: int = 4096) -> Tensor:
-    """The mean w of `count` fixed latents, in one class or evenly over those that its data held."""
+    """The mean w of `count` fixed latents, for one class or over all the training classes."""
     config, device = generator.config, generator.w_avg.device
     z = torch.randn(count, config.latent, generator=torch.Generator().manual_seed(0))
     labels = labels_for(range(count), label, config.n_class, generator.usual_labels)
@@ -182,16 +176,15 @@ def mean_w(generator: Generator, label: int | None = None, count: int = 4096) ->
 
 
 class _ClassMeans:
-    """Each is worked out when it is first needed."""
+    """The mean w of each class, computed when it is first needed."""
 
     def __init__(self, count: int) -> None:
         self.count, self.known = count, dict[int, Tensor]()
 
     def of(self, generator: Generator, labels: Tensor) -> Tensor:
         classes = labels.tolist()
-        self.known |= {
-            label: mean_w(generator, label, self.count) for label in set(classes) - set(self.known)
-        }
+        for label in set(classes) - set(self.known):
+            self.known[label] = mean_w(generator, label, self.count)
         return torch.stack([self.known[label].to(generator.w_avg) for label in classes])
 
 
@@ -221,23 +214,21 @@ class _Mapping(nn.Module):
             return self.layers(torch.cat([ops.normalize(part) for part in parts], 1))
 
     def _embedded(self, layer: ops.Dense, labels: Tensor | None) -> Tensor:
-        if (
-            labels is not None and labels.ndim == 1 and not labels.is_floating_point()
-        ):  # the layer, on a one-hot vector
-            return layer.bias.add(
-                F.embedding(labels.long(), layer.weight.T), alpha=self.n_class**-0.5
-            )
+        if labels is not None and labels.ndim == 1 and not labels.is_floating_point():
+            # The same as applying the layer to one-hot vectors.
+            rows = F.embedding(labels.long(), layer.weight.T)
+            return layer.bias.add(rows, alpha=self.n_class**-0.5)
         if labels is not None and labels.shape[1:] == (self.n_class,):
             return layer(labels.to(layer.weight.dtype))
         given = "none" if labels is None else f"{labels.dtype} {list(labels.shape)}"
         raise ValueError(
-            f"this network is conditional: it needs labels, as class numbers [batch] below {self.n_class} or as "
-            f"vectors [batch, {self.n_class}], and got {given}"
+            f"this network is conditional: it needs labels, as class indices [batch] below "
+            f"{self.n_class} or as vectors [batch, {self.n_class}], but got {given}"
         )
 
 
 class _Synthesis(nn.Module):
-    """The skip generator of figure 7b: each level adds its own image to the enlarged sum so far."""
+    """The skip generator of figure 7b: each level adds its image to the upsampled sum so far."""
 
     def __init__(self, config: GANConfig) -> None:
         super().__init__()
@@ -248,7 +239,7 @@ class _Synthesis(nn.Module):
             _UpBlock(level, widths, config) for level in range(config.n_level)
         )
         self.enlarge = ops.Blur(config.channels, stride=2, up=True)
-        # A block's first layer reads the w that made the image of the level before.
+        # A block's first layer shares its w with the previous block's output layer.
         slots = [
             slot
             for level in range(config.n_level)
@@ -284,7 +275,7 @@ class _Synthesis(nn.Module):
         return image.contiguous()
 
     def stored_noise(self) -> list[Tensor]:
-        """The fixed noise of each layer in order, each [1, 1, height, width]."""
+        """The fixed noise of every layer, in order. Each is [1, 1, height, width]."""
         return [layer.noise for layer in self.modules() if isinstance(layer, ops.StyledConv)]
 
     def _noises(self, noise: str | Sequence[Tensor], batch: int) -> Sequence[Tensor | None]:
@@ -312,12 +303,8 @@ class _Synthesis(nn.Module):
 class _UpBlock(nn.Module):
     def __init__(self, level: int, widths: Sequence[int], config: GANConfig) -> None:
         super().__init__()
-        width, size, w_dim, clamp = (
-            widths[level],
-            level_size(config, level),
-            config.w_dim,
-            config.conv_clamp,
-        )
+        width, size = widths[level], level_size(config, level)
+        w_dim, clamp = config.w_dim, config.conv_clamp
         self.up = (
             ops.StyledConv(widths[level - 1], width, w_dim, size, clamp, up=True) if level else None
         )

@@ -1,4 +1,4 @@
-"""What decides the shapes and the function of a StyleGAN2."""
+"""`GANConfig`: the architecture of a StyleGAN2, and the image sizes that it supports."""
 
 import math
 from dataclasses import dataclass
@@ -9,32 +9,28 @@ _MAX_SIDE = 8192
 
 @dataclass(frozen=True)
 class GANConfig:
-    """The architecture of a generator and its discriminator, in plain values.
+    """The architecture of a generator and its discriminator.
 
-    Resolutions are counted in *levels* from the coarsest: level 0 is 4x4 for a square power of two (4x8 for 32x64, 6x10
-    for 48x80), and each further level doubles both sides.
+    Resolutions are numbered as levels. Level 0 is the lowest: 4x4 for a square power of two, 4x8
+    for 32x64, 6x10 for 48x80. Each further level doubles both sides.
     """
 
     size: tuple[int, int] = (256, 256)  # height, width
     channels: int = 3
-    latent: int = 512  # width of z
+    latent: int = 512  # dimension of z
     w_dim: int = 512
     n_mlp: int = 8
-    n_class: int = 0  # or the width of a label vector; 0 is unconditional
+    n_class: int = 0  # or the length of a label vector; 0 is unconditional
     channel_multiplier: float = 2  # a level has 4096 * this / 2^level feature maps...
-    channel_max: int = 512  # ...or this many at most
-    d_arch: str = "resnet"  # or "plain", with no skip connections
-    conv_clamp: float | None = (
-        None  # bounds the output of convolutions, which keeps float16 in range
-    )
+    channel_max: int = 512  # ...but at most this many
+    d_arch: str = "resnet"  # or "plain", without skip connections
+    conv_clamp: float | None = None  # clamps the outputs of convolutions, against float16 overflow
 
-    # Published files need the rest.
-    lr_mlp: float = 0.01  # learning-rate multiplier of the mapping layers
+    # The rest is needed to import published checkpoints.
+    lr_mlp: float = 0.01  # learning-rate multiplier of the mapping network
     d_n_mlp: int = 8  # depth of a conditional discriminator's label mapping
     d_lr_mlp: float = 0.01
-    g_widths: tuple[
-        int, ...
-    ] = ()  # feature maps from level 0 on; levels past the end follow the formula
+    g_widths: tuple[int, ...] = ()  # feature maps from level 0 on; later levels use the formula
     d_widths: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
@@ -51,10 +47,8 @@ class GANConfig:
                 )
         for name in ("channel_multiplier", "lr_mlp", "d_lr_mlp", "conv_clamp"):
             value = getattr(self, name)
-            if not (type(value) in (int, float) and 0 < value < math.inf) and (name, value) != (
-                "conv_clamp",
-                None,
-            ):
+            positive = type(value) in (int, float) and 0 < value < math.inf
+            if not positive and (name, value) != ("conv_clamp", None):
                 raise ValueError(f"{name} is {value!r}; give a number above 0")
         if self.d_arch not in ("resnet", "plain"):
             raise ValueError(f"d_arch is {self.d_arch!r}; give 'resnet' or 'plain'")
@@ -76,7 +70,7 @@ def level_size(config: GANConfig, level: int) -> tuple[int, int]:
 
 
 def level_widths(config: GANConfig, given: tuple[int, ...] = ()) -> tuple[int, ...]:
-    """The feature maps of each level: those given, then the formula's."""
+    """The number of feature maps at each level: the `given` ones, then the formula's."""
     formula = (
         int(4096 * config.channel_multiplier) >> level
         for level in range(len(given), config.n_level)
@@ -92,7 +86,7 @@ def _is_int(value: Any, least: int) -> bool:
 
 
 def _doublings(short_side: int) -> int:
-    """How often a side of 4 to 7 pixels doubles on the way to this one."""
+    """How many doublings lead from a side of 4 to 7 pixels to this one."""
     return short_side.bit_length() - 3
 
 
@@ -107,6 +101,7 @@ def _check_size(size: tuple[int, ...]) -> None:
             (-(-height // step) * step, -(-width // step) * step),
         ]
         raise ValueError(
-            f"size {height}x{width} cannot be reached by doubling a grid whose short side is 4 to 7: both sides must "
-            f"be multiples of {step}. Try {' or '.join(f'{h}x{w}' for h, w in near)}"
+            f"size {height}x{width} cannot be reached by doubling a grid whose short side is 4 to "
+            f"7, so both sides must be multiples of {step}. "
+            f"Try {' or '.join(f'{h}x{w}' for h, w in near)}"
         )

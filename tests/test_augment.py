@@ -7,10 +7,14 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from model.augment import _GROUPS, _PIPES, AdaptiveP, Augment, _draw
+from model.augment import _GROUPS, _PIPES, AdaptiveP, Augment, _sample_params
 
 GEOMETRY = ["xflip", "rotate90", "xint", "scale", "rotate", "aniso", "xfrac"]
 COLOR = ["brightness", "contrast", "lumaflip", "hue", "saturation"]
+
+
+def sample_params(groups, images, p):
+    return _sample_params(groups, images, p, torch)
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +39,7 @@ def deterministic(on=True):
 
 def transform(pipe, images, **values):
     """Apply the named parameters to every image, and leave the pipe's others at rest."""
-    params = _draw(_PIPES[pipe], images, 0.0)
+    params = sample_params(_PIPES[pipe], images, 0.0)
     for name, value in values.items():
         params[name][:] = torch.as_tensor(value, dtype=images.dtype)
     return Augment(pipe)._transform(images, params)
@@ -45,7 +49,7 @@ def r1_gradients(augment, images, p):
     """The gradient of a toy discriminator at the images, and that of its R1 penalty at its weight."""
     images = images.detach().requires_grad_()
     weight = images.new_ones(images.shape[1:]).requires_grad_()
-    (grad,) = torch.autograd.grad((augment(images, p) * weight).tanh().sum(), images, create_graph=True)
+    (grad,) = torch.autograd.grad((augment(images, p, torch) * weight).tanh().sum(), images, create_graph=True)
     return grad, torch.autograd.grad(grad.square().sum(), weight)[0]
 
 
@@ -98,8 +102,8 @@ def test_golden_filters(golden):
 @pytest.mark.parametrize("shape", [(1, 4, 4), (3, 8, 16), (4, 9, 2)])
 def test_nothing_changes_at_p_0_and_something_at_1(pipe, shape):
     images = torch.randn(8, *shape)
-    assert_close(Augment(pipe)(images, 0.0), images, atol=3e-5, rtol=0)
-    changed = Augment(pipe)(images, 1.0)
+    assert_close(Augment(pipe)(images, 0.0, torch), images, atol=3e-5, rtol=0)
+    changed = Augment(pipe)(images, 1.0, torch)
     assert changed.shape == images.shape and changed.isfinite().all()
     assert (changed - images).abs().max() > 0.01
 
@@ -131,14 +135,14 @@ def test_order_of_geometry_on_a_wide_image():
 @pytest.mark.parametrize("pipe", _PIPES)
 def test_each_image_gets_its_own_parameters(pipe):
     images = torch.randn(3, 3, 8, 8)
-    params = _draw(_PIPES[pipe], images, 1.0)
+    params = sample_params(_PIPES[pipe], images, 1.0)
     alone = [Augment(pipe)._transform(images[[i]], {k: v[[i]] for k, v in params.items()}) for i in range(3)]
     assert_close(Augment(pipe)._transform(images, params), torch.cat(alone), atol=1e-4, rtol=0)
 
 
 def test_alpha_moves_with_the_image_and_keeps_its_values():
     images = torch.randn(4, 4, 8, 8)
-    params = _draw(_PIPES["bgc"], images, 1.0)
+    params = sample_params(_PIPES["bgc"], images, 1.0)
     result = Augment("bgc")._transform(images, params)
     assert_close(result[:, :3], Augment("bgc")._transform(images[:, :3], params))
     assert_close(result[:, 3:], Augment("bg")._transform(images[:, 3:], params))
@@ -164,7 +168,7 @@ def distance(sample, cdf):
 @pytest.fixture(scope="module")
 def drawn():
     torch.manual_seed(0)
-    return _draw(_GROUPS, torch.empty(100_000, 1, 1, 1), 0.6)
+    return sample_params(_GROUPS, torch.empty(100_000, 1, 1, 1), 0.6)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +209,7 @@ def test_discrete_distributions(drawn, name, shares):
 
 
 def test_noise_has_a_half_normal_strength():
-    std = Augment("noise")(torch.zeros(2000, 3, 24, 24), 0.6).std((1, 2, 3))
+    std = Augment("noise")(torch.zeros(2000, 3, 24, 24), 0.6, torch).std((1, 2, 3))
     assert (std > 0).float().mean() == pytest.approx(0.6, abs=0.04)
     assert distance(std[std > 0], lambda x: 2 * normal(0.1)(x) - 1) < 2
 
@@ -223,13 +227,13 @@ def test_the_global_seed_alone_decides():
 
     def run(images, p):
         torch.manual_seed(1)
-        return augment(images, p), torch.get_rng_state()
+        return augment(images, p, torch), torch.get_rng_state()
 
     first, state = run(images, 0.75)
     assert torch.equal(first, run(images, torch.tensor(0.75))[0])
     assert_close(first, run(images.contiguous(memory_format=torch.channels_last), 0.75)[0])
     assert torch.equal(state, run(images, 0.0)[1])
-    assert not torch.equal(first, augment(images, 0.75))
+    assert not torch.equal(first, augment(images, 0.75, torch))
     assert not augment.state_dict()
 
 
@@ -240,7 +244,7 @@ def test_the_global_seed_alone_decides():
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_first_and_second_derivatives(channels, in_order):
     images = torch.randn(2, channels, 4, 6, dtype=torch.float64, requires_grad=True)
-    augment, params = Augment("bgcfnc"), _draw(_GROUPS, images, 1.0)
+    augment, params = Augment("bgcfnc"), sample_params(_GROUPS, images, 1.0)
 
     def curved(images):
         return augment._transform(images, params).tanh()
@@ -280,7 +284,7 @@ def test_autocast_changes_nothing(dtype):
     for on in False, True:
         torch.manual_seed(1)
         with torch.autocast("cpu", dtype, enabled=on):
-            results.append([augment(images, 1.0), *r1_gradients(augment, images.float(), 1.0)])
+            results.append([augment(images, 1.0, torch), *r1_gradients(augment, images.float(), 1.0)])
     assert results[1][0].dtype == torch.float32
     assert_close(*results, atol=0, rtol=0)
 
@@ -300,7 +304,7 @@ def test_compiles_without_a_graph_break():
     results = []
     for function in augment, torch.compile(augment, fullgraph=True, backend="eager"):
         torch.manual_seed(1)
-        result = function(images, torch.tensor(0.8))
+        result = function(images, torch.tensor(0.8), torch)
         results.append([result, *torch.autograd.grad(result.square().sum(), images)])
     assert_close(*results)
 
@@ -310,7 +314,7 @@ def test_mistakes_are_explained():
         Augment("bcg")
     for shape in (2, 2, 8, 8), (3, 8, 8), (2, 3, 1, 8):
         with pytest.raises(ValueError, match="1 or 3 or 4"):
-            Augment()(torch.zeros(shape), 0.5)
+            Augment()(torch.zeros(shape), 0.5, torch)
     for settings in {"p": -0.1}, {"p": 0.9, "cap": 0.8}, {"cap": 2}, {"length": 0}, {"every": 0}:
         with pytest.raises(ValueError, match="got"):
             AdaptiveP(**settings)

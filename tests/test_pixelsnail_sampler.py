@@ -85,11 +85,11 @@ def test_the_label_decides_the_content(hier):
 
 
 def test_sampling_in_the_middle_of_training_disturbs_nothing():
-    prior, rows = tiny("top", dropout=0.5), []
+    prior = tiny("top", dropout=0.5)
     generator = torch.get_rng_state()
     with torch.autocast("cpu", torch.bfloat16):
-        codes = sample_codes(prior, [0, 1], progress=lambda: rows.append(prior.training))
-    assert rows == [True] * 3 and torch.equal(torch.get_rng_state(), generator)
+        codes = sample_codes(prior, [0, 1])
+    assert prior.training and torch.equal(torch.get_rng_state(), generator)
     code_loss(prior(codes), codes).mean().backward()
     assert torch.equal(codes, sample_codes(prior.eval(), [0, 1]))
 

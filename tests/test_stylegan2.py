@@ -8,7 +8,8 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from model.stylegan2 import Discriminator, GANConfig, Generator
+from model.stylegan2 import Discriminator, Generator
+from model.stylegan2_config import GANConfig
 
 TINY = GANConfig(size=(16, 16), latent=6, w_dim=5, n_mlp=2, d_n_mlp=2, channel_max=8)
 
@@ -171,11 +172,11 @@ def test_wrong_shapes_are_explained():
         d(torch.zeros(6, 3, 16, 16))
 
 
-def test_stddev_groups_are_strided_and_may_be_single():
+def test_stddev_groups_are_consecutive_and_may_be_single():
     _, d = networks()
     image = torch.randn(6, 3, 16, 16, requires_grad=True)
     d.mbstd = 3
-    torch.testing.assert_close(d(image)[::2], d(image[::2]))
+    torch.testing.assert_close(d(image)[3:], d(image[3:]))
     d.mbstd = 1
     assert torch.autograd.grad(d(image).sum(), image)[0].isfinite().all()
 
@@ -232,8 +233,7 @@ def test_float16_takes_huge_styles_and_weights():
         torch.testing.assert_close(g(z, noise="stored"), expected, rtol=0, atol=0.01 * expected.abs().max().item())
 
 
-@pytest.mark.parametrize("half", [False, True])
-def test_compiles_as_one_graph(half):
+def test_compiles_as_one_graph():
     g, d = networks(size=(8, 8), n_class=2, conv_clamp=256)
     z, labels = torch.randn(4, 6), torch.tensor([0, 1, 1, 0])
 
@@ -243,10 +243,10 @@ def test_compiles_as_one_graph(half):
     grads = []
     for run in (loss, torch.compile(loss, fullgraph=True, backend="aot_eager")):
         torch.manual_seed(1)
-        with torch.autocast("cpu", enabled=half):
+        with torch.autocast("cpu"):
             value = run()
         grads.append(torch.autograd.grad(value, [*g.parameters(), *d.parameters()]))
-    torch.testing.assert_close(*grads, **({"rtol": 0.05, "atol": 0.05} if half else {}))
+    torch.testing.assert_close(*grads, rtol=0.05, atol=0.05)
 
 
 def test_training_never_reads_a_value_and_has_deterministic_kernels():

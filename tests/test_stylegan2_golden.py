@@ -14,6 +14,12 @@ def close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5 * max(1e-3, expected.abs().max().item()))
 
 
+def upstream_logits(d, images, labels=None):
+    """Upstream's minibatch-stddev groups take every nth sample, and ours are consecutive."""
+    order = torch.arange(len(images)).view(min(d.mbstd, len(images)), -1).T.flatten()
+    return d(images[order], None if labels is None else labels[order])[order.argsort()]
+
+
 def build(gan, part):
     network = Discriminator(gan.config, gan.mbstd) if part == "d" else Generator(gan.config)
     network.load_state_dict(getattr(gan, part))
@@ -50,7 +56,7 @@ def test_rosinality_images(checkpoint, expected):
 def test_rosinality_regularisers(checkpoint, expected):
     gan = from_rosinality(checkpoint)
     real = expected["d_input"].requires_grad_()
-    logits = build(gan, "d")(real)
+    logits = upstream_logits(build(gan, "d"), real)
     (grad,) = torch.autograd.grad(logits.sum(), real)
     close(logits, expected["d_logits"])
     close(grad, expected["r1_grad"])
@@ -108,4 +114,4 @@ def test_nvlabs(shared, name, ada_p, mbstd, base):
     close(g(z, c, noise="none"), expected["image_no_noise"])
     close(g(z, c, truncation=0.7, noise="stored"), expected["image_trunc"])
     close(build(gan, "g")(z, c, noise="stored"), expected["image_g"])
-    close(build(gan, "d")(expected["d_input"], expected["d_c"]), expected["d_logits"])
+    close(upstream_logits(build(gan, "d"), expected["d_input"], expected["d_c"]), expected["d_logits"])

@@ -1,7 +1,7 @@
-"""Layers on clips [N, C, T, H, W] in which no frame sees a later one.
+"""Causal 3D layers for the video tokenizer: on clips [N, C, T, H, W], no frame sees a later one.
 
-Each takes a `Memory`. With None the clip is whole. With a dict, empty at first, it comes piece by piece, and a layer
-keeps there the few frames that it will need again.
+Each layer takes a `Memory`. Pass None for a whole clip. To process a clip in chunks, pass the same
+dict, empty at first, with each chunk: the layers cache in it the frames that they will need again.
 """
 
 import math
@@ -18,10 +18,10 @@ _HEAD_WIDTH = 64
 
 
 class CausalConv(nn.Module):
-    """3x3x3 over a frame and the two before it, with zeros before the first.
+    """A 3x3x3 convolution over a frame and the two before it, zero-padded at the start.
 
-    The taps on earlier frames start at zero, and images give them no gradient. So a network trained on images is
-    already the paper's inflated one: on a clip it begins by treating frames as images.
+    The weights for earlier frames start at zero, and get no gradient from images. So a network
+    that was trained on images is already inflated as in MagViT2: it treats each frame as an image.
     """
 
     def __init__(
@@ -48,14 +48,14 @@ class CausalConv(nn.Module):
 
 
 class FrameNorm(nn.GroupNorm):
-    """A group norm of each frame alone. Statistics over the clip would carry later frames into earlier tokens."""
+    """Group norm per frame. Statistics over the whole clip would not be causal."""
 
     def __init__(self, channel: int, affine: bool = True) -> None:
         groups = max(n for n in range(1, 33) if channel % n == 0 and (n == 1 or channel // n >= 4))
         super().__init__(groups, channel, affine=affine)
 
     def forward(self, x: Tensor) -> Tensor:
-        # CUDA's autocast would keep a float32 copy for the backward. Its half kernel sums in float32 anyway.
+        # CUDA's autocast would save a float32 copy. The half kernel accumulates in float32 anyway.
         weight, bias = (
             y if y is None or x.is_cpu else y.to(x.dtype) for y in (self.weight, self.bias)
         )
@@ -71,7 +71,7 @@ class FrameNorm(nn.GroupNorm):
 
 
 class AdaptiveNorm(nn.Module):
-    """A norm whose scale and shift come from the token that covers each place."""
+    """Group norm whose scale and shift come from the token that covers each position."""
 
     def __init__(self, channel: int, embed_dim: int, time_factor: int) -> None:
         super().__init__()
@@ -81,13 +81,10 @@ class AdaptiveNorm(nn.Module):
         nn.init.zeros_(self.style.bias)
 
     def forward(self, x: Tensor, values: Tensor) -> Tensor:
-        style = self.style(values.movedim(1, -1))[:, :, None].expand(
-            -1, -1, self.time_factor, -1, -1, -1
-        )
-        style = style.flatten(1, 2)[
-            :, -x.shape[2] :
-        ]  # the first token of a clip covers one frame only
-        scale, shift = style[:, :, :, None, :, None].chunk(2, -1)
+        style = self.style(values.movedim(1, -1))[:, :, None]
+        style = style.expand(-1, -1, self.time_factor, -1, -1, -1).flatten(1, 2)
+        # The first token of a clip covers only one frame.
+        scale, shift = style[:, -x.shape[2] :, :, None, :, None].chunk(2, -1)
         cells = (
             self.norm(x)
             .movedim(1, -1)
@@ -110,13 +107,12 @@ class ResBlock(nn.Module):
 
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
         inner = self.conv1(F.silu(self.norm1(x)), memory)
-        return self.conv2(F.silu(self.norm2(inner)), memory) + self.skip(x.movedim(1, -1)).movedim(
-            -1, 1
-        )
+        out = self.conv2(F.silu(self.norm2(inner)), memory)
+        return out + self.skip(x.movedim(1, -1)).movedim(-1, 1)
 
 
 class Upsample(nn.Module):
-    """Depth to space. The first frame stays one frame: the mean of those that it would become."""
+    """Depth-to-space upsampling. A clip's first frame stays one frame: the mean of its outputs."""
 
     def __init__(
         self, in_channel: int, out_channel: int, time_factor: int, space_factor: int
@@ -124,10 +120,9 @@ class Upsample(nn.Module):
         super().__init__()
         self.factors = (time_factor, space_factor, space_factor)
         self.conv = CausalConv(in_channel, math.prod(self.factors) * out_channel)
+        # Start as a nearest-neighbour resize, which has no checkerboard artefacts.
         weights = self.conv.weight.detach().unflatten(0, (-1, out_channel))
-        weights[1:] = weights[
-            0
-        ]  # it starts as a nearest-neighbour resize, with no chequered pattern to unlearn
+        weights[1:] = weights[0]
 
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
         begins, (n, _, t, h, w) = not memory or self.conv not in memory, x.shape
@@ -143,11 +138,8 @@ class _Attention(nn.Module):
     def __init__(self, channel: int) -> None:
         super().__init__()
         self.heads = channel // _HEAD_WIDTH if channel % _HEAD_WIDTH == 0 else 1
-        self.norm, self.qkv, self.out = (
-            FrameNorm(channel),
-            nn.Linear(channel, 3 * channel),
-            nn.Linear(channel, channel),
-        )
+        self.norm = FrameNorm(channel)
+        self.qkv, self.out = nn.Linear(channel, 3 * channel), nn.Linear(channel, channel)
         nn.init.zeros_(self.out.weight)  # adding one to a trained network changes nothing at first
         nn.init.zeros_(self.out.bias)
 
@@ -157,7 +149,7 @@ class _Attention(nn.Module):
 
 
 class SpaceAttention(_Attention):
-    """Among the places of one frame."""
+    """Attention among the positions of one frame."""
 
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
         query, key, value = self._project(x).flatten(2, 3).flatten(0, 1).permute(2, 0, 3, 1, 4)
@@ -166,7 +158,7 @@ class SpaceAttention(_Attention):
 
 
 class TimeAttention(_Attention):
-    """From each place to the same place in the last `window` frames, its own among them."""
+    """Attention to the same position in the last `window` frames, including the current one."""
 
     def __init__(self, channel: int, window: int) -> None:
         super().__init__(channel)

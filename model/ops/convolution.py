@@ -1,4 +1,4 @@
-"""Convolutions in two or three dimensions whose second derivative is made of ordinary convolutions too."""
+"""2D and 3D convolutions with a fast double backward, for gradient penalties such as R1."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,17 +28,17 @@ def convolve(
     padding: Sequence[int],
     transposed: bool = False,
 ) -> Tensor:
-    """All three tensors have one dtype, which autocast does not change."""
+    """The three tensors must have the same dtype. Autocast does not change it."""
     return _Convolution.apply(
         x, weight, bias, stride, padding, [0] * len(stride) if transposed else None
     )
 
 
 class _Convolution(torch.autograd.Function):
-    """A convolution, or with an `extra` output padding its transpose. Each is the other's backward.
+    """A convolution, or its transpose if `extra` gives an output padding.
 
-    R1 and path length differentiate that backward. For autograd's own, the weight gradient would be a convolution with
-    a kernel as large as the image, which no library is tuned for.
+    Each is the other's backward, which R1 and the path length penalty differentiate again.
+    Autograd's own double backward would use a kernel as large as the image, which is slow.
     """
 
     @staticmethod
@@ -53,9 +53,8 @@ class _Convolution(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, weight)
         ctx.geometry, flat = (stride, padding, extra, x.shape[2:]), x.dim() == 4
-        with manual_precision(
-            x.device
-        ):  # this also runs in a backward, which autocast may surround
+        # This also runs in a backward pass, which may be under autocast.
+        with manual_precision(x.device):
             if extra is None:
                 return (F.conv2d if flat else F.conv3d)(x, weight, bias, stride, padding)
             return (F.conv_transpose2d if flat else F.conv_transpose3d)(
@@ -91,14 +90,14 @@ class _Convolution(torch.autograd.Function):
 
 
 def _is_wanted(ctx: Any, index: int) -> bool:
-    """Whether this backward leads to an input. A regulariser's first one does not reach the weights."""
+    """Whether this backward pass needs that gradient. A penalty's first pass skips the weights."""
     if ctx.needs_input_grad[index] and torch.is_grad_enabled():
         return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
     return ctx.needs_input_grad[index]
 
 
 def apply_layer(layer: nn.Conv2d | nn.Conv3d, x: Tensor, padding: Sequence[int]) -> Tensor:
-    """One of torch's layers through `convolve`, in the precision that autocast would choose."""
+    """Runs a torch layer through `convolve`, in the precision that autocast would choose."""
     assert layer.bias is not None
     with manual_precision(x.device) as half:
         x, weight, bias = (y.to(half or layer.bias.dtype) for y in (x, layer.weight, layer.bias))

@@ -1,10 +1,12 @@
-"""Upsampling, filtering and downsampling in plain PyTorch, differentiable to any order."""
+"""`upfirdn2d` and reflection padding in plain PyTorch, differentiable to any order."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .convolution import manual_precision
 
 _Pair = tuple[int, int]
 _Sides = tuple[int, int, int, int]
@@ -13,11 +15,11 @@ _Sides = tuple[int, int, int, int]
 def upfirdn2d(
     x: Tensor, kernel: Tensor, up: _Pair = (1, 1), down: _Pair = (1, 1), pad: _Sides = (0, 0, 0, 0)
 ) -> Tensor:
-    """Put `up - 1` zeros after each pixel, pad with zeros, convolve, and keep every `down`-th pixel from the first.
+    """Upsample by inserting zeros, pad with zeros, convolve, and keep every `down`-th pixel.
 
-    `up` and `down` are (x, y). `pad` is (left, right, top, bottom), and crops where it is negative. `kernel` is
-    [taps] to run along both axes, [height, width], or [channels, height, width]; it gets no gradient.
-    The result has the dtype of `x`, also under autocast.
+    `up` and `down` are (x, y). `pad` is (left, right, top, bottom), and crops where negative.
+    `kernel` is [taps] for a separable filter, [height, width], or [channels, height, width]. It
+    gets no gradient. The result has the dtype of `x`, also under autocast.
     """
     if kernel.ndim == 1:
         x = upfirdn2d(x, kernel[None, :], (up[0], 1), (down[0], 1), (pad[0], pad[1], 0, 0))
@@ -26,7 +28,7 @@ def upfirdn2d(
 
 
 def reflect_pad(x: Tensor, pad: _Sides) -> Tensor:
-    """`F.pad(x, pad, "reflect")`, but it may reach past the image, and deterministic mode allows it on CUDA."""
+    """Like `F.pad(x, pad, "reflect")`, but for any width of padding, and deterministic on CUDA."""
     for dim, before, after in (3, pad[0], pad[1]), (2, pad[2], pad[3]):
         last = x.shape[dim] - 1
         index = torch.arange(-before, last + 1 + after, device=x.device)
@@ -35,14 +37,14 @@ def reflect_pad(x: Tensor, pad: _Sides) -> Tensor:
 
 
 class _UpFirDn(torch.autograd.Function):
-    """Its backward is another such filter. Autograd's own would keep the input, and be slow the second time."""
+    """Its backward is another upfirdn2d, so it saves no input and has a fast double backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel: Tensor, up: _Pair, down: _Pair, pad: _Sides) -> Tensor:
         ctx.save_for_backward(kernel)
         ctx.settings = x.shape, up, down, pad
-        # Here, not in the caller, since R1 may run the backward under autocast too. Meta tensors have no autocast.
-        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        # R1 may run the backward pass under autocast too, so it is turned off here.
+        with manual_precision(x.device):
             return _convolve(x, kernel, up, down, pad)
 
     @staticmethod
@@ -54,13 +56,8 @@ class _UpFirDn(torch.autograd.Function):
             before = pad[2 * axis]
             sides += [kernel.shape[dim] - 1 - before]
             sides += [(shape[dim] - 1) * up[axis] + 1 - grad.shape[dim] * down[axis] + before]
-        return (
-            _UpFirDn.apply(grad, kernel.flip(-2, -1), down, up, tuple(sides)),
-            None,
-            None,
-            None,
-            None,
-        )
+        grad = _UpFirDn.apply(grad, kernel.flip(-2, -1), down, up, tuple(sides))
+        return grad, None, None, None, None
 
 
 def _convolve(x: Tensor, kernel: Tensor, up: _Pair, down: _Pair, pad: _Sides) -> Tensor:
@@ -76,7 +73,7 @@ def _convolve(x: Tensor, kernel: Tensor, up: _Pair, down: _Pair, pad: _Sides) ->
         x = F.pad(x, rest) if any(rest) else x
         return F.conv2d(x, weight.flip(2, 3), stride=down[::-1], padding=even, groups=channels)
 
-    # A transposed convolution never stores the zeros. It gives the full convolution, which is then cropped.
+    # A transposed convolution never stores the zeros. Its full output is then cropped.
     even, rest = _split(
         (width - 1 - pad[0], width - up[0] - pad[1], height - 1 - pad[2], height - up[1] - pad[3])
     )
@@ -86,7 +83,7 @@ def _convolve(x: Tensor, kernel: Tensor, up: _Pair, down: _Pair, pad: _Sides) ->
 
 
 def _split(sides: _Sides) -> tuple[_Pair, _Sides]:
-    """The (y, x) margins that a convolution handles without a copy, and what is left on each side."""
+    """Splits padding into a symmetric (y, x) part, which a convolution applies, and the rest."""
     left, right, top, bottom = sides
     x, y = max(0, min(left, right)), max(0, min(top, bottom))
     return (y, x), (left - x, right - x, top - y, bottom - y)

@@ -1,8 +1,8 @@
 """The layers of StyleGAN2, in plain PyTorch and twice differentiable.
 
-Weights are stored at unit scale and multiplied by 1 / sqrt(fan-in) when used (the equalised learning rate). Leaky ReLU
-commutes with a positive factor, so its gain goes into the weights and it runs in place. A layer computes in the dtype
-of its input, with autocast off.
+Weights are stored at unit scale and multiplied by 1 / sqrt(fan-in) when used (the equalised
+learning rate). Leaky ReLU commutes with a positive factor, so its gain is folded into the weights
+and it runs in place. Each layer computes in the dtype of its input, with autocast off.
 """
 
 import math
@@ -24,7 +24,7 @@ _HALF_LEVELS = 4
 def level_dtype(
     level: int, n_level: int, half: torch.dtype | None, full: torch.dtype
 ) -> torch.dtype:
-    """Half precision for the finest levels, where the time goes, and never for level 0 (ADA paper, appendix D.1)."""
+    """Half precision at the highest resolutions, but never at level 0 (ADA, appendix D.1)."""
     return half if half is not None and level >= max(1, n_level - _HALF_LEVELS) else full
 
 
@@ -34,7 +34,7 @@ def _prefers_channels_last(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Feature maps or a weight in this dtype, laid out as its convolutions prefer."""
+    """Converts features or a weight to `dtype`, in the memory format that is fastest for it."""
     layout = (
         torch.channels_last if _prefers_channels_last(x.device, dtype) else torch.contiguous_format
     )
@@ -68,9 +68,9 @@ def _convolve(
 
 
 class _Filter(torch.autograd.Function):
-    """A depthwise convolution with a fixed symmetric kernel, or its transpose: each is the other's backward.
+    """A depthwise convolution with a fixed symmetric kernel, or its transpose.
 
-    Autograd's own double backward would convolve the channels one at a time.
+    Each is the other's backward. Autograd's own double backward would loop over the channels.
     """
 
     @staticmethod
@@ -82,7 +82,7 @@ class _Filter(torch.autograd.Function):
         if transposed and stride == 1:  # the same as a wider padding, which has faster kernels
             transposed, padding = False, 3 - padding
         convolve = F.conv_transpose2d if transposed else F.conv2d
-        # oneDNN has no quick half-precision kernel for the transpose: it would take 20 times as long.
+        # oneDNN's half-precision kernel for the transpose is 20 times slower.
         dtype = torch.promote_types(x.dtype, torch.float32) if transposed and x.is_cpu else x.dtype
         with manual_precision(x.device):
             out = convolve(
@@ -96,7 +96,7 @@ class _Filter(torch.autograd.Function):
 
 
 class Blur(nn.Module):
-    """The [1, 3, 3, 1] low-pass filter on both axes. With `stride=2` it halves the size, or doubles it if `up`."""
+    """The [1, 3, 3, 1] low-pass filter. With `stride=2` it downsamples, or upsamples if `up`."""
 
     kernel: Tensor
 
@@ -130,7 +130,7 @@ class Dense(nn.Module):
 
 
 class Conv(nn.Module):
-    """Convolution, bias, leaky ReLU and clamp, all times `gain`. `down` blurs first, and has a stride of 2."""
+    """Convolution, bias, leaky ReLU and clamp, times `gain`. `down` adds a blur and stride 2."""
 
     def __init__(
         self,
@@ -171,9 +171,10 @@ class Shortcut(nn.Module):
 
 
 class StyledConv(nn.Module):
-    """A modulated 3x3 convolution, then noise, bias, leaky ReLU and clamp. `size` is that of the output.
+    """A modulated 3x3 convolution, then noise, bias, leaky ReLU and clamp.
 
-    It takes the output of its `style` layer, which `Styles` works out for all layers at once.
+    `size` is the output's. `forward` takes the output of the `style` layer, because `Styles`
+    computes those for all layers at once.
     """
 
     noise: Tensor
@@ -197,24 +198,22 @@ class StyledConv(nn.Module):
         self.clamp = clamp
 
     def forward(self, x: Tensor, style: Tensor, noise: Tensor | None) -> Tensor:
-        """Equations 1 to 3, applied to the feature maps: one weight then serves the whole batch.
+        """Equations 1 to 3, applied to the features so that one weight serves the whole batch.
 
-        Demodulation cancels any factor on the weight or on a sample's style, so neither needs its scale.
+        Demodulation cancels any factor on the weight or the style, so neither is scaled.
         """
         weight, floor = self.weight, EPSILON * self.weight[0].numel()
-        if x.dtype == torch.float16:  # but here they need one that keeps the convolution in range
+        if x.dtype == torch.float16:  # except here, to prevent overflow
             style = style / torch.linalg.vector_norm(style.detach(), math.inf, 1, keepdim=True)
             weight = weight / (
                 torch.linalg.vector_norm(weight.detach(), dim=(1, 2, 3), keepdim=True) + EPSILON
             )
             floor = EPSILON
-        gain = (
-            _GAIN if self.blur is None else 4 * _GAIN
-        )  # 4 makes up for the zeros between the pixels
+        # The 4 makes up for the zeros that upsampling inserts.
+        gain = _GAIN if self.blur is None else 4 * _GAIN
         energy = style.square() @ weight.square().sum((2, 3)).T
-        demodulation = torch.rsub(
-            energy, floor / gain**2, alpha=-1 / gain**2
-        ).rsqrt()  # gain / sqrt(energy + floor)
+        # This is gain / sqrt(energy + floor), in two kernels.
+        demodulation = torch.rsub(energy, floor / gain**2, alpha=-1 / gain**2).rsqrt()
 
         x = x * style.to(x.dtype)[:, :, None, None]
         if self.blur is None:
@@ -230,7 +229,7 @@ class StyledConv(nn.Module):
 
 
 class ToImage(nn.Module):
-    """A modulated 1x1 convolution with no demodulation. The result is in the dtype of the parameters."""
+    """A modulated 1x1 convolution without demodulation. The result has the parameters' dtype."""
 
     def __init__(self, n_in: int, channels: int, w_dim: int, clamp: float | None) -> None:
         super().__init__()
@@ -241,7 +240,7 @@ class ToImage(nn.Module):
         self.clamp = clamp
 
     def forward(self, x: Tensor, style: Tensor) -> Tensor:
-        # With so few outputs, a weight for each sample is cheaper than a pass over the feature maps.
+        # With so few outputs, modulating the weight is cheaper than modulating the features.
         weight = (self.weight.flatten(1) * self.scale * style[:, None]).to(x.dtype)
         # The order of the factors decides the layout of the gradient.
         pixels = x.flatten(2)
@@ -254,7 +253,7 @@ class ToImage(nn.Module):
 
 
 class Styles(nn.Module):
-    """Runs many style layers as one product. `slots` says which of a sample's w's each one reads."""
+    """Runs all style layers as one matrix product. `slots` says which w each layer reads."""
 
     slots: Tensor
 
@@ -265,37 +264,29 @@ class Styles(nn.Module):
         self.register_buffer("slots", torch.tensor(columns), persistent=False)
 
     def forward(self, layers: Sequence[Dense], w: Tensor) -> Sequence[Tensor]:
-        weight, bias = (
-            torch.cat([layer.weight for layer in layers]),
-            torch.cat([layer.bias for layer in layers]),
-        )
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = torch.cat([layer.bias for layer in layers])
         styles = F.linear(w / math.sqrt(w.shape[-1]), weight, bias)
-        if (
-            w.ndim == 3
-        ):  # every w has gone through every layer, which costs less than a launch for each
+        if w.ndim == 3:
+            # Every w went through every layer, which is cheaper than one kernel launch per layer.
             styles = styles.gather(1, self.slots.expand(len(w), 1, -1)).squeeze(1)
         return styles.split(self.widths, 1)
 
 
-def append_stddev(x: Tensor, group: int, adjacent: bool) -> Tensor:
-    """Adds a channel with the spread of each sample's group (ProGAN, section 3).
+def append_stddev(x: Tensor, group: int) -> Tensor:
+    """Adds a channel with the standard deviation of each sample's group (ProGAN, section 3).
 
-    A group is every (batch / group)-th sample, as upstream has it, or else `adjacent` ones.
+    A group is `group` consecutive samples, where NVlabs takes every (batch / group)-th.
     """
     batch, _, height, width = x.shape
     group = min(group, batch)
     if group < 1 or batch % group:
         raise ValueError(
-            f"a batch of {batch} cannot be cut into stddev groups of {group}; set mbstd to a divisor"
+            f"a batch of {batch} cannot be split into stddev groups of {group}; "
+            "set mbstd to a divisor"
         )
-    groups, axis = (
-        (x.unflatten(0, (-1, group)), 1) if adjacent else (x.unflatten(0, (group, -1)), 0)
-    )
-    variance = (groups - groups.mean(axis, keepdim=True)).square().mean(axis, keepdim=True)
-    spread = (
-        (variance + EPSILON)
-        .sqrt()
-        .mean((2, 3, 4), keepdim=True)
-        .expand(*groups.shape[:2], 1, height, width)
-    )
-    return cast(torch.cat([groups, spread], 2).flatten(0, 1), x.dtype)
+    groups = x.unflatten(0, (-1, group))
+    variance = (groups - groups.mean(1, keepdim=True)).square().mean(1, keepdim=True)
+    stddev = (variance + EPSILON).sqrt().mean((2, 3, 4), keepdim=True)
+    channel = stddev.expand(-1, group, 1, height, width)
+    return cast(torch.cat([groups, channel], 2).flatten(0, 1), x.dtype)

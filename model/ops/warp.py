@@ -10,17 +10,18 @@ from .resample import reflect_pad, upfirdn2d
 
 
 def warp(images: Tensor, source_x: Tensor, source_y: Tensor, lowpass: Tensor) -> Tensor:
-    """Enlarge 2x, sample bilinearly and shrink again; outside its frame the image is mirrored without end.
+    """Upsample 2x, sample bilinearly and downsample. Outside its border the image is reflected.
 
-    The output at (x, y), in pixels from the centre, comes from (source_x . (x, y, 1), source_y . (x, y, 1)); both are
-    [batch, 3]. `lowpass` has 4 n taps of sum 1, from an orthogonal wavelet so that shrinking undoes enlarging.
+    The output at (x, y), in pixels from the centre, comes from the dot products of (x, y, 1) with
+    `source_x` and `source_y`, both [batch, 3]. `lowpass` has 4n taps that sum to 1. It comes from
+    an orthogonal wavelet, so that downsampling undoes upsampling.
     """
     height, width = images.shape[2:]
     reach = len(lowpass) // 2 - 1  # of the filter, in half pixels
 
-    # The paper pads by as much as the transforms need, which the host would have to read from the device. But the
-    # mirrored plane repeats every 2 (size - 1) pixels: enlarge one period, and wrap the coordinates around it.
-    # The mirror images cannot be made after enlarging, because the filter is not symmetric.
+    # The paper pads by as much as the transforms need, which takes a device synchronisation. But
+    # the reflected image repeats every 2 (size - 1) pixels, so we upsample one period and wrap the
+    # coordinates. Reflection must come first, because the filter is not symmetric.
     margin = (reach + 1) // 2
     period = reflect_pad(images, (margin, width - 2 + margin, margin, height - 2 + margin))
     period = upfirdn2d(period, 2 * lowpass, up=(2, 2), pad=(1, 0, 1, 0))  # pixel i lands at 2 i + 1
@@ -41,8 +42,8 @@ def warp(images: Tensor, source_x: Tensor, source_y: Tensor, lowpass: Tensor) ->
     return upfirdn2d(_Sample.apply(period, grid), lowpass.flip(0), down=(2, 2))
 
 
-# Bilinear sampling and its transpose are each other's derivative. Saying so gives torch 2.9 the double backward that
-# it lacks, and spares keeping the enlarged image.
+# Bilinear sampling and its transpose are each other's derivative. Stating that gives torch 2.9
+# the double backward that it lacks, and avoids saving the upsampled image.
 
 
 class _Sample(torch.autograd.Function):
@@ -75,7 +76,7 @@ class _Spread(torch.autograd.Function):
 
 
 def _spread_in_order(values: Tensor, grid: Tensor, shape: torch.Size) -> Tensor:
-    """`grid_sample`'s backward through `scatter_add_`, which unlike it has a deterministic CUDA kernel."""
+    """`grid_sample`'s backward through `scatter_add_`, which has a deterministic CUDA kernel."""
     batch, channels, height, width = shape
     x, y = (grid.reshape(batch, 1, -1, 2) / 2 + 0.5).unbind(3)
     x, y = x * (width - 1), y * (height - 1)
