@@ -1,11 +1,11 @@
-"""The installed package. `model`, `distributed` and `errors` import from anywhere; the rest serves the scripts."""
+"""The installed `lockstep` package. Only `model`, `distributed` and `errors` import through it."""
 
 import os
 import sys
 
 
 class _Guide:
-    """The other modules import each other by their bare names, and would find a project's own `model` or `dataset`."""
+    """Refuses the other modules. Their bare imports would find a user's `model` or `dataset`."""
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
@@ -18,8 +18,9 @@ class _Guide:
             and module not in ("model", "distributed", "errors", "__main__")
         ):
             raise ImportError(
-                f"{name} cannot be imported. To open a checkpoint, use `from {package}.model import load`. To use "
-                f"`{module}`, write `import {module}` and start your script with `python -m {package} my_script.py`."
+                f"{name} cannot be imported. To open a checkpoint, use "
+                f"`from {package}.model import load`. To use `{module}`, write `import {module}` "
+                f"and start your script with `python -m {package} my_script.py`."
             )
 
 

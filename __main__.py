@@ -1,4 +1,4 @@
-"""Runs one of our scripts, or your own, against the installed package.
+"""`python -m lockstep`: runs one of our scripts, or your own, with the installed package.
 
 torchrun --nproc_per_node=2 -m lockstep train_vqvae DATA
 torchrun --nproc_per_node=2 -m lockstep my_trainer.py DATA
@@ -28,42 +28,36 @@ _SCRIPTS = (
 )
 
 
-def _importable(folder: Path) -> dict[str, Path]:
-    return {
-        path.stem: path
-        for path in [*folder.glob("*.py"), *(x.parent for x in folder.glob("*/__init__.py"))]
-    }
+def _modules_in(folder: Path) -> dict[str, Path]:
+    packages = [path.parent for path in folder.glob("*/__init__.py")]
+    return {path.stem: path for path in [*folder.glob("*.py"), *packages]}
 
 
-def _share_importable(folder: Path, script: Path) -> None:
-    """`model` and `lockstep.model` must be one module, or there would be two tables of kinds and two watchdogs."""
-    offered = ("model", "distributed", "errors")
-    if __package__:  # and not `python . my_script.py`, in a checkout
-        vars(sys.modules[__package__]).update(
-            {name: importlib.import_module(name) for name in offered}
-        )
+def _set_up_imports(folder: Path, script: Path) -> None:
+    sys.path[:0] = dict.fromkeys([str(folder), str(script.parent)])
+
+    # `model` and `lockstep.model` must be the same module, or there would be two KINDS tables.
+    public = ("model", "distributed", "errors")
+    if __package__:  # it is empty for `python . my_script.py` in a checkout
+        for name in public:
+            setattr(sys.modules[__package__], name, importlib.import_module(name))
         sys.modules |= {
-            f"{__package__}.{k}": x
-            for k, x in sys.modules.items()
-            if k.partition(".")[0] in offered
+            f"{__package__}.{name}": module
+            for name, module in sys.modules.items()
+            if name.partition(".")[0] in public
         }
 
-    def theirs_first(name: str, *_: object) -> ModuleSpec | None:
-        """Only the benchmark imports a script, so a user's own `evaluate` or `plot` need not be hidden."""
-        return (
-            PathFinder.find_spec(name, [x for x in sys.path if x != str(folder)])
-            if name in _SCRIPTS
-            else None
-        )
+    def find_users_script(name: str, *_: object) -> ModuleSpec | None:
+        """`import evaluate` finds the user's own file. Only the benchmark imports our scripts."""
+        path = [entry for entry in sys.path if entry != str(folder)]
+        return PathFinder.find_spec(name, path) if name in _SCRIPTS else None
 
     if script != folder / "benchmark.py":
-        sys.meta_path.insert(0, SimpleNamespace(find_spec=theirs_first))
-    ours = _importable(folder).keys() - {*_SCRIPTS, "__init__", "__main__"}
-    for name, path in _importable(script.parent).items():
+        sys.meta_path.insert(0, SimpleNamespace(find_spec=find_users_script))
+    ours = _modules_in(folder).keys() - {*_SCRIPTS, "__init__", "__main__"}
+    for name, path in _modules_in(script.parent).items():
         if name in ours and script.parent != folder:
-            print(
-                f"warning: `import {name}` gives Lockstep's, and not {path}. Rename yours to use it."
-            )
+            print(f"warning: `import {name}` gives Lockstep's, not {path}. Rename yours to use it.")
 
 
 if __name__ == "__main__":
@@ -71,19 +65,11 @@ if __name__ == "__main__":
     # torch.distributed.launch puts --local-rank before the script's name.
     position = next((n for n, word in enumerate(sys.argv) if n and not word.startswith("-")), 0)
     word = sys.argv.pop(position) if position else ""
-    own = (
-        word.endswith(".py") and Path(word).is_file()
-    )  # a user's copy of train_vqvae.py comes before ours
+    own = word.endswith(".py") and Path(word).is_file()  # a user's copy comes before ours
     if not own and word.removesuffix(".py") not in _SCRIPTS:
         print(f"usage: python -m lockstep {{{','.join(_SCRIPTS)},YOUR_SCRIPT.py}} [--help] ...")
-        sys.exit(
-            f"error: there is no script {word}"
-            if word
-            else 0
-            if {"-h", "--help"} & set(sys.argv)
-            else 2
-        )
+        status = 0 if {"-h", "--help"} & set(sys.argv) else 2
+        sys.exit(f"error: there is no script {word}" if word else status)
     script = Path(word).resolve() if own else folder / f"{word.removesuffix('.py')}.py"
-    sys.path[:0] = dict.fromkeys([str(folder), str(script.parent)])
-    _share_importable(folder, script)
+    _set_up_imports(folder, script)
     runpy.run_path(str(script), run_name="__main__")  # run_module would break spawned workers

@@ -1,4 +1,8 @@
-"""A small helper on `torch.distributed` that never hangs in silence. It imports nothing but torch: copy it freely."""
+"""Multi-GPU and multi-node helpers on `torch.distributed`, with a watchdog against silent hangs.
+
+This folder imports only torch, so it can be copied into another repository.
+"""
+# ruff: noqa: F401
 
 from .checkpoint import CheckpointError, load_checkpoint, save_checkpoint, unwrap
 from .collective import all_gather, all_reduce, any_rank, broadcast, reduce_dict, synchronize
@@ -14,26 +18,3 @@ from .job import (
     primary_only,
 )
 from .norm import SyncBatchNorm
-
-__all__ = [
-    "CheckpointError",
-    "SyncBatchNorm",
-    "abort",
-    "all_gather",
-    "all_reduce",
-    "any_rank",
-    "average_gradients",
-    "broadcast",
-    "extra_time",
-    "get_local_rank",
-    "get_rank",
-    "get_world_size",
-    "init",
-    "is_primary",
-    "load_checkpoint",
-    "primary_only",
-    "reduce_dict",
-    "save_checkpoint",
-    "synchronize",
-    "unwrap",
-]

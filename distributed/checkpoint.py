@@ -1,4 +1,4 @@
-"""Checkpoints that are whole or absent, live on the CPU, and run no code when opened."""
+"""Checkpoint files that are written atomically, hold CPU tensors, and run no code when loaded."""
 
 import argparse
 import errno
@@ -23,24 +23,25 @@ class CheckpointError(Exception):
 
 
 class DamagedCheckpointError(CheckpointError):
-    pass
+    """The file is truncated, corrupt, or not a checkpoint."""
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any DDP, DataParallel and `torch.compile` wrappers."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(module.module)
-    return unwrap(module._orig_mod) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
+    compiled = module._modules.get("_orig_mod")
+    return module if compiled is None else unwrap(compiled)
 
 
 def on_cpu(value: Any) -> Any:
-    """`value` with its tensors on the CPU, and modules and optimisers replaced by their state dicts."""
+    """`value` with its tensors on the CPU, and modules and optimisers as their state dicts."""
     if hasattr(value, "state_dict"):
         value = (unwrap(value) if isinstance(value, nn.Module) else value).state_dict()
     if isinstance(value, torch.Tensor):
         return value.detach().cpu()
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
-        return value.item()  # such as a schedule's rate; it would not load
+        return value.item()  # a NumPy scalar, such as a learning rate, would not load again
     if isinstance(value, dict):
         return {key: on_cpu(item) for key, item in value.items()}
     return type(value)(map(on_cpu, value)) if type(value) in (list, tuple) else value
@@ -48,9 +49,9 @@ def on_cpu(value: Any) -> Any:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A hidden name for a file or folder, which becomes `path` once it is whole. Nothing is synced."""
+    """Yields a hidden path for a file or folder, and renames it to `path` if the block succeeds."""
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
-    discard(partial)  # a killed process may have had this id
+    discard(partial)  # a killed process may have had the same pid
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -66,14 +67,14 @@ def discard(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once all of it is on the disk."""
+    """Yields a file that replaces `path` only once all of it has been synced to the disk."""
     try:
         with staged(path) as partial, open(partial, "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
     except (OSError, RuntimeError) as error:
-        # torch's writer raises an error of its own while the system's is under way.
+        # torch.save raises its own error while handling the operating system's.
         reason = error.__context__ if isinstance(error.__context__, OSError) else error
         raise CheckpointError(
             f"cannot write {path}: {getattr(reason, 'strerror', None) or reason}"
@@ -87,7 +88,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def save_checkpoint(state: Any, path: str | os.PathLike[str]) -> None:
-    """Write `state` on the primary rank and do nothing on the others. This is no collective: nobody waits."""
+    """Writes `state` on rank 0, and does nothing on the other ranks, which do not wait."""
     if is_primary():
         state = on_cpu(state)
         with replacing(Path(path)) as file:
@@ -96,34 +97,31 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str]) -> None:
             with torch.serialization.safe_globals([argparse.Namespace]):
                 if objects := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
                     raise RuntimeError(
-                        f"it could not be opened again, as it holds a {objects[0]}. Use plain values."
+                        f"it holds a {objects[0]}, so it could not be loaded. Use plain values."
                     )
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> Any:
-    """Read a file onto the CPU, whichever device it was saved from."""
+    """Loads a file onto the CPU, whichever device it was saved from."""
     try:
         with open(path, "rb") as file:
-            if file.read(2) == b"PK":
-                with zipfile.ZipFile(file) as archive:
-                    if (
-                        record := archive.testzip()
-                    ):  # torch writes checksums, but does not read them
-                        raise zipfile.BadZipFile(f"wrong checksum in {record}")
+            # torch writes checksums, but does not verify them.
+            if file.read(2) == b"PK" and (record := zipfile.ZipFile(file).testzip()):
+                raise zipfile.BadZipFile(f"wrong checksum in {record}")
             file.seek(0)
             with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return torch.load(file, map_location="cpu", weights_only=True)
-    except (
-        Exception
-    ) as error:  # damaged bytes can raise nearly anything, a seek to nowhere (EINVAL) included
+    except Exception as error:
+        # A damaged file can raise nearly anything, including EINVAL from a bad seek.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             raise CheckpointError(f"cannot read {path}: out of memory") from error
         if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise CheckpointError(
-                f"{path} holds a Python object ({found[1]}), and opening it could run code. Save plain state dicts."
+                f"{path} holds a Python object ({found[1]}), and loading it could run code. "
+                "Save plain state dicts."
             ) from error
         reason = error if isinstance(error, zipfile.BadZipFile | OSError) else type(error).__name__
         raise DamagedCheckpointError(

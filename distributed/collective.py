@@ -1,4 +1,4 @@
-"""The collectives. Each passes through `_checked`, so ranks in different ones are caught before they mix data."""
+"""Collectives that first check that all ranks are making the same call from the same line."""
 
 import sys
 import traceback
@@ -16,15 +16,14 @@ T = TypeVar("T")
 
 
 def call_site() -> str:
+    """The lines of the user's code that led to this call, innermost first."""
     return describe(traceback.walk_stack(sys._getframe()))
 
 
 def _checked(
     name: str, operation: Callable[[], object], site: str | None = None, any_line: bool = False
 ) -> None:
-    if (
-        torch.compiler.is_compiling()
-    ):  # decided here because the decorator would import the compiler at start-up
+    if torch.compiler.is_compiling():  # as a decorator, `disable` would slow down every start
         return torch.compiler.disable(_checked)(name, operation, site, any_line)
     watchdog = job.watchdog
     if get_world_size() == 1:
@@ -40,8 +39,8 @@ def _checked(
         watchdog.announce(name if any_line else f"{name} at {state.place}")
         operation()
     except (torch.OutOfMemoryError, torch.AcceleratorError, c10d.DistBackendError):
-        raise  # this rank's own fault, from CUDA or NCCL; the cause is on the error's later lines
-    except RuntimeError as error:  # most often gloo's word for another rank's death
+        raise  # an error on this rank, from CUDA or NCCL, whose whole message matters
+    except RuntimeError as error:  # gloo raises this when another rank dies
         state.detail += f", which failed ({str(error).partition(chr(10))[0][:200]}),"
         watchdog.investigate()
     finally:
@@ -49,6 +48,7 @@ def _checked(
 
 
 def sum_in_place(tensor: Tensor, name: str, site: str | None = None) -> Tensor:
+    """`all_reduce`, with the name and call site that a report should show."""
     dense = tensor.detach().contiguous()
     _checked(f"{name}({list(tensor.shape)}, {tensor.dtype})", lambda: c10d.all_reduce(dense), site)
     if not tensor.is_contiguous():
@@ -93,6 +93,6 @@ def any_rank(flag: bool | Tensor) -> bool:
 
 
 def synchronize() -> None:
-    """Wait for all ranks. Unlike the other collectives, they may call it from different lines."""
+    """A barrier. Unlike the other collectives, the ranks may call it from different lines."""
     token = torch.zeros(1, device=job.device)
     _checked("synchronize", lambda: (c10d.all_reduce(token), token.item()), any_line=True)

@@ -1,4 +1,4 @@
-"""Gradients are reduced in one flat buffer, with no wrapper around the model."""
+"""Gradient all-reduce through one flat buffer, in place of DistributedDataParallel."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from .job import get_world_size
 
 
 class FlatGradients:
-    """A copy of `gradients` in one tensor, followed by a used flag for each and by the caller's own `flags`."""
+    """One buffer with a copy of `gradients`, a "was used" flag for each, and then `flags`."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class FlatGradients:
         self.flags.copy_(torch.tensor(marks, dtype=dtype), non_blocking=True)
 
     def assign(self, used: Sequence[float]) -> None:
-        """Make the buffer the parameters' gradients. One that no rank used keeps none."""
+        """Sets each `.grad` to its part of the buffer, or to None if no rank used the parameter."""
         for parameter, view, count in zip(self.parameters, self.views, used):
             parameter.grad = view.to(parameter.dtype) if count else None
 
@@ -57,7 +57,7 @@ def _dense_strides(parameter: Tensor) -> tuple[int, ...]:
 
 
 def average_gradients(module: nn.Module) -> None:
-    """Give every rank the mean gradient. A parameter that a rank did not use counts as zero there."""
+    """Gives every rank the mean gradient. A parameter that a rank did not use counts as zero."""
     if parameters := [parameter for parameter in module.parameters() if parameter.requires_grad]:
         flat = FlatGradients(parameters, [parameter.grad for parameter in parameters])
         sum_in_place(flat.buffer, "average_gradients")

@@ -1,54 +1,36 @@
-"""An idle TCP connection from each rank to the next, which the kernel breaks the moment that rank dies.
+"""Idle TCP connections, which the kernel breaks when the process or the node at the other end dies.
 
-NCCL says nothing of a death. A missing heartbeat cannot either, since a live rank misses its beats while native code
-holds the GIL. Nothing is ever accepted, sent or read, so this needs no thread of the other rank's.
+NCCL does not report a dead peer. A missing heartbeat does not prove a death either, because a live
+rank misses its heartbeats while native code holds the GIL. Nothing is accepted, sent or read on a
+lifeline, so it does not depend on any thread of the other process.
 """
 
 import os
+import select
 import socket
-from contextlib import suppress
+import threading
 
-_KEEPALIVE = {
-    "TCP_KEEPIDLE": 5,
-    "TCP_KEEPINTVL": 3,
-    "TCP_KEEPCNT": 4,
-}  # a lost node shows after 17 s
+# A lost node is noticed after 5 + 3 * 4 seconds.
+_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 4}
 
 
-class Lifeline:
-    def __init__(self, master: str) -> None:
-        family, *_, place = socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect(
-                place
-            )  # this sends nothing, and picks the interface by which the job's first node is reached
-            self._listener = socket.create_server((route.getsockname()[0], 0), family=family)
-        self.address: tuple[str, int] = self._listener.getsockname()[:2]
-        self._line: socket.socket | None = None
-        os.register_at_fork(
-            after_in_child=self._listener.close
-        )  # a loader worker must not keep it open
+def listen(address: str) -> int:
+    """Opens a port that stays open for as long as this process lives, and returns its number."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
+    os.register_at_fork(after_in_child=listener.close)  # a loader worker must not keep it open
+    return listener.getsockname()[1]
 
-    def connect(self, address: tuple[str, int]) -> bool:
-        try:
-            line = socket.create_connection(address, timeout=5)
-        except OSError:  # behind a firewall, only the time-out can tell
-            return False
-        line.settimeout(None)
+
+def breaks(address: tuple[str, int], cancel: threading.Event) -> bool:
+    """Connects, then waits until the connection breaks (True) or `cancel` is set (False)."""
+    with socket.create_connection(address, timeout=5) as line:
         line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEPALIVE.items():
             if hasattr(socket, name):
                 line.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        self._line = line
-        return True
-
-    def wait(self) -> None:
-        """Until the other rank is gone, or this one lets go."""
-        with suppress(OSError):
-            if self._line:
-                self._line.recv(1)
-
-    def let_go(self) -> None:
-        with suppress(OSError):
-            if self._line:
-                self._line.shutdown(socket.SHUT_RD)
+        broken = False
+        # Waiting once more after a break lets a job that is ending normally cancel first.
+        while not cancel.wait(0.5) and not broken:
+            broken = bool(select.select([line], [], [], 0)[0])
+    return not cancel.is_set()

@@ -1,4 +1,4 @@
-"""Batch normalisation over all ranks, on any device, where a rank may have no rows at all."""
+"""SyncBatchNorm that runs on any device, and allows unequal or empty batches."""
 
 from typing import Any
 
@@ -12,10 +12,7 @@ from .collective import call_site, sum_in_place
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str, site: str) -> Tensor:
-        ctx.name, ctx.site = (
-            name,
-            site,
-        )  # by the time of backward, the stack no longer shows the layer
+        ctx.name, ctx.site = name, site  # the stack of the backward pass does not show the layer
         return sum_in_place(tensor.clone(), name, site)
 
     @staticmethod
@@ -26,45 +23,41 @@ class _Sum(torch.autograd.Function):
 def _sum_over_ranks(sums: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_sum_over_ranks)(sums)
-    # An empty rank's input may be a fresh tensor with no history, yet that rank must join the backward sum.
+    # An empty rank's input may not require grad, but that rank must join the backward all-reduce.
     return _Sum.apply(
         sums if sums.requires_grad else sums.requires_grad_(), "SyncBatchNorm", call_site()
     )
 
 
 class SyncBatchNorm(_BatchNorm):
-    """BatchNorm over the rows of all ranks, for input of 2 to 5 dimensions. Arguments and buffers are torch's.
+    """BatchNorm over the samples of all ranks, with torch's arguments and buffer names.
 
-    In training every rank must run the layer, forward and backward; one with no rows passes shape [0, features, ...].
+    In training, every rank must run the layer forward and backward. A rank without samples passes
+    a tensor of shape [0, features, ...].
     """
 
     def forward(self, input: Tensor) -> Tensor:
         if not 2 <= input.dim() <= 5 or input.shape[1] != self.num_features:
             raise ValueError(
-                f"expected [N, {self.num_features}, ...] in 2 to 5 dimensions, got {list(input.shape)}"
+                f"expected [N, {self.num_features}, ...] in 2 to 5 dimensions, "
+                f"got {list(input.shape)}"
             )
         if self.training or self.running_mean is None or self.running_var is None:
             mean, variance = self._statistics(input)
         else:
             mean, variance = self.running_mean, self.running_var
 
-        dtype, shape = (
-            torch.promote_types(input.dtype, torch.float32),
-            (-1, *[1] * (input.dim() - 2)),
-        )
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        shape = (-1, *[1] * (input.dim() - 2))
         scale = (variance + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
         pivot = mean.detach().to(dtype)  # subtracted first, so that a large mean costs no precision
         shift = (pivot - mean) * scale + (0 if self.bias is None else self.bias)
-        output = (input - pivot.view(shape)) * scale.to(dtype).view(shape) + shift.to(dtype).view(
-            shape
-        )
-        return output.to(input.dtype)
+        scaled = (input - pivot.view(shape)) * scale.to(dtype).view(shape)
+        return (scaled + shift.to(dtype).view(shape)).to(input.dtype)
 
     def _statistics(self, input: Tensor) -> tuple[Tensor, Tensor]:
-        exact, axes = (
-            input.double(),
-            (0, *range(2, input.dim())),
-        )  # E[x²] - E[x]² would cancel in float32
+        # In float32, E[x²] - E[x]² would lose too many digits.
+        exact, axes = input.double(), (0, *range(2, input.dim()))
         rows = exact.new_full((self.num_features,), input.numel() // self.num_features)
         sums = torch.stack([rows, exact.sum(axes), exact.square().sum(axes)])
         count, total, squares = _sum_over_ranks(sums) if self.training else sums
@@ -80,7 +73,7 @@ class SyncBatchNorm(_BatchNorm):
             and self.running_var is not None
         ):
             with torch.no_grad():
-                enough = count[0] > 1  # for a variance
+                enough = count[0] > 1  # a variance needs two values
                 tracked += enough
                 rate = enough.double() * (
                     1 / tracked.clamp(min=1) if self.momentum is None else self.momentum
@@ -93,7 +86,7 @@ class SyncBatchNorm(_BatchNorm):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module) -> nn.Module:
-        """`module` with each BatchNorm layer replaced. The tensors are shared, so an optimiser stays valid."""
+        """Replaces every BatchNorm layer. The tensors are shared, so an optimiser stays valid."""
         if isinstance(module, _BatchNorm):
             layer = cls(
                 module.num_features,

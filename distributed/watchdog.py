@@ -1,7 +1,7 @@
-"""Threads on each rank that notice a job that cannot go on, and end it with one report.
+"""The watchdog: threads on each rank that notice a hang or a death, and end the job with a report.
 
-One posts this rank's state to the store. One keeps time, and never calls the store, which may itself hang. One waits
-for the next rank to die.
+One thread posts this rank's state to the store as a heartbeat. One keeps time, and never calls the
+store, because that call could hang. Two more watch lifelines to the next rank and to the store.
 """
 
 import atexit
@@ -15,120 +15,192 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import NoReturn
 
 import torch.distributed as c10d
 
-from .lifeline import Lifeline
+from . import lifeline
 from .report import EXIT, State, compose, describe
 
 BEAT = 0.5  # seconds between heartbeats
-GRACE = 4.0  # seconds without one, after which a rank counts as dead
+GRACE = 4.0  # seconds without a heartbeat, after which a report calls a rank silent
 KEPT_KEYS = 1000  # no rank runs this many collectives ahead of another
-_GONE = ("finished", "terminated")
+_ENDED = ("exited", "terminated")
+_LAUNCHER_GONE = "error: the launcher is gone or does not answer, so the ranks end too."
 
 
 class Watchdog:
-    def __init__(
-        self, store: c10d.Store, rank: int, world_size: int, timeout: float, host: int | None
-    ) -> None:
-        self.store, self.rank, self.world_size, self.timeout = store, rank, world_size, timeout
-        self.host = host  # the rank that serves the store; None if the launcher does
+    store: c10d.Store  # set by `meet`
+
+    def __init__(self, rank: int, world_size: int, timeout: float, store_rank: int | None) -> None:
+        self.rank, self.world_size, self.timeout = rank, world_size, timeout
+        self.store_rank = store_rank  # the rank that serves the store; None if the launcher does
         self.state = State(socket.gethostname(), os.getpid())
+        self.members: list[State] = []  # every rank's state when the ranks met
         self.deadlines: list[float] = []  # of the `extra_time` blocks that this rank is in
-        self.folder: Path | None = None  # where to keep a report
-        self.strict = False  # whether only a collective is progress, and running Python code is not
+        self.folder: Path | None = None  # where to write failures.txt
+        self.strict = False  # if set, only collectives and `extra_time` count as progress
+        self.running = False
         self._extensions = 0  # grows while any rank has extra time
         self._signalled = False
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._closed, self._last_word = threading.Event(), threading.Lock()
-        self._threads = [
-            threading.Thread(target=job, daemon=True) for job in (self._beat, self._keep_time)
-        ]
-        self._lifeline: Lifeline | None = None
+        self._closed, self._leaving = threading.Event(), threading.Lock()
+        self._threads: list[threading.Thread] = []
 
-    def start(self, master: str | None) -> None:
-        if master and self.world_size > 1:
-            with suppress(OSError):
-                self._lifeline = Lifeline(master)
-                self.store.set(f"lifeline/{self.rank}", json.dumps(self._lifeline.address))
-                self._threads.append(
-                    threading.Thread(target=self._watch_next, args=[self._lifeline], daemon=True)
-                )
+    def meet(self, store: c10d.Store, seconds: float) -> c10d.Store:
+        """Waits for all ranks, and returns a part of the store that no earlier attempt has used.
+
+        torchrun's store outlives a restart, and its restart count differs between nodes. So each
+        rank takes a ticket, and uses only a prefix that rank 0 published after seeing that ticket.
+        """
+        ticket, began, warned = store.add("tickets", 1), time.monotonic(), False
+        keys = [f"state/{rank}" for rank in range(self.world_size)]
+        store.compare_set("attempt", "", "0 0")
+        while True:
+            if self.rank == 0:
+                store.set("attempt", f"{ticket} {store.add('tickets', 0)}")
+            prefix, last_ticket = store.get("attempt").decode().split()
+            attempt = c10d.PrefixStore(prefix, store)
+            if int(last_ticket) >= ticket:
+                attempt.set(keys[self.rank], json.dumps(asdict(self.state)))
+                if self.rank == 0 and attempt.check(keys):
+                    attempt.set("met", "")
+                if attempt.check(["met"]):
+                    break
+            waited = time.monotonic() - began
+            if waited > seconds + (5 if self.rank else 0):  # rank 0 knows more, so it goes first
+                missing = [n for n, key in enumerate(keys) if not attempt.check([key])]
+                culprits = ", ".join(f"rank {n}" for n in ([0] if self.rank else missing))
+                sys.exit(f"Not every rank reached init() in {seconds:g} s.\nculprit: {culprits}")
+            if self.rank == 0 and waited > 60 and not warned:
+                warned = True
+                _say(f"Still waiting for all {len(keys)} ranks to start, for up to {seconds:g} s.")
+            time.sleep(0.05)
+        self.store = attempt.clone()  # a client serves one call at a time, and torch's calls block
+        self.members = self._read_states()
+        return attempt
+
+    def start(self) -> None:
+        self.running = True
         self._signals, self._wakeup = socket.socketpair()
-        if self.world_size > 1 and threading.current_thread() is threading.main_thread():
-            # When a rank dies torchrun ends the rest, and a Python handler would wait for the collective to return.
-            self._wakeup.setblocking(False)
-            signal.set_wakeup_fd(self._wakeup.fileno())
-            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-                signal.signal(signal.SIGTERM, _outlive)
+        if self.world_size > 1:
+            self._spawn(self._watch_next_rank)
+            if threading.current_thread() is threading.main_thread():
+                # A Python signal handler would not run until the current collective returns.
+                self._wakeup.setblocking(False)
+                signal.set_wakeup_fd(self._wakeup.fileno())
+                if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                    signal.signal(signal.SIGTERM, _defer_sigterm)
         os.register_at_fork(
-            before=faulthandler.cancel_dump_traceback_later, after_in_child=_forget_signals
+            before=faulthandler.cancel_dump_traceback_later, after_in_child=_restore_signals
         )
         atexit.register(self._close)
-        for thread in self._threads:
-            thread.start()
+        self._spawn(self._send_heartbeats)
+        self._spawn(self._keep_time)
+
+    def watch_store(self, address: tuple[str, int]) -> None:
+        """From now on, ends this rank if the store dies. Calls to it could block for minutes."""
+
+        def watch() -> None:
+            try:
+                if lifeline.breaks(address, self._closed):
+                    raise ConnectionError("the connection broke")
+            except OSError as error:
+                self._store_lost(f"{address[0]}:{address[1]}: {error}")
+
+        self._spawn(watch)
 
     def hook_exceptions(self) -> None:
+        """From now on, an uncaught exception on this rank ends the job with a report."""
         show = sys.excepthook
 
-        def hook(
-            kind: type[BaseException], error: BaseException, trace: TracebackType | None
-        ) -> None:
+        def hook(kind: type, error: BaseException, trace: TracebackType | None) -> None:
             show(kind, error, trace)
-            if issubclass(kind, KeyboardInterrupt):
+            if isinstance(error, KeyboardInterrupt):
                 self._signalled = True
                 self._terminate(signal.SIGINT)
             self.confess("raised", repr(error)[:200], trace)
 
         sys.excepthook = hook
 
-    def confess(self, status: str, detail: str, trace: TracebackType | None) -> NoReturn:
-        """End the job with a report that names this rank."""
-        self.state.place = describe(reversed(list(traceback.walk_tb(trace))))
-        self.state.status, self.state.detail = status, detail
-        self.investigate()
-
-    @property
-    def running(self) -> bool:
-        return self._threads[0].is_alive()
-
     def announce(self, call: str) -> None:
-        """Check that the rank that first reached the next collective made this same call."""
+        """Checks that the first rank to reach the next collective made this same call."""
         number = self.state.calls + 1
-        first = (
-            self.store.compare_set(f"call/{number}", "", call).decode()
-            if self.world_size > 1
-            else call
-        )
+        first = self.store.compare_set(f"call/{number}", "", call).decode()
         if first != call:
             self.state.conflict = [number, call, first]
         if call != EXIT:
             self.state.calls = number  # only now, or a heartbeat could show this rank as agreeing
         if first != call:
             self.investigate()
-        if self.rank == 0 and self.world_size > 1 and number > KEPT_KEYS:
+        if self.rank == 0 and number > KEPT_KEYS:
             self.store.delete_key(f"call/{number - KEPT_KEYS}")
+
+    def confess(self, status: str, detail: str, trace: TracebackType | None) -> NoReturn:
+        """Ends the job with a report that names this rank."""
+        self.state.place = describe(reversed(list(traceback.walk_tb(trace))))
+        self.state.status, self.state.detail = status, detail
+        self.investigate()
+
+    def investigate(self) -> NoReturn:
+        """Collects every rank's state, and ends the job with a report."""
+        deadline = time.monotonic() + min(self.timeout, 20)
+        number = self.state.conflict[0] if self.state.conflict else 0
+        while True:
+            states = self._survey(GRACE)
+            if self._signalled and any(state.status == "terminated" for state in states):
+                self._terminate(signal.SIGTERM)  # a normal stop, in which another rank was quicker
+            # After a mismatch, the slower ranks must arrive too before we know the minority.
+            coming = any(x.status in ("running", "waiting") and x.calls < number for x in states)
+            if not coming or time.monotonic() > deadline:
+                frozen = [
+                    x.pid for x in states if (x.status, x.host) == ("silent", self.state.host)
+                ]
+                report = compose(dict(enumerate(states)), self.timeout)
+                self.end_job(report, keep=True, frozen=frozen)
+
+    def end_job(self, text: str, keep: bool = False, frozen: Sequence[int] = ()) -> NoReturn:
+        """Ends every rank, and prints `text` unless another rank has reported first."""
+        with suppress(RuntimeError):  # there may be no memory for a thread
+            threading.Timer(3 * GRACE, os._exit, [1]).start()  # a full pipe could block the print
+        with suppress(RuntimeError):
+            if self.store.add("reports", 1) == 1:
+                if keep:
+                    self._keep(text)
+                _say(text)
+                self.store.set("over", "")
+                for pid in frozen:  # so that it can exit too; torchrun would wait 30 s for it
+                    with suppress(OSError):
+                        os.kill(pid, signal.SIGCONT)
+            else:
+                time.sleep(GRACE)  # the heartbeat thread exits sooner, once the report is printed
+        self._exit(1)
+
+    def _spawn(self, target: Callable[..., object], *arguments: object) -> None:
+        thread = threading.Thread(target=target, args=arguments, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _current_state(self) -> State:
+        running = self.state.status == "running"
+        return replace(self.state, place=describe(_main_stack())) if running else self.state
 
     def _post(self) -> None:
         self.state.beats += 1
-        if c10d.is_initialized():
-            self.state.torch_calls = c10d.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
-        self.store.set(f"state/{self.rank}", json.dumps(asdict(self._current())))
+        if group := c10d.group.WORLD:
+            self.state.torch_calls = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        self.store.set(f"state/{self.rank}", json.dumps(asdict(self._current_state())))
 
-    def _current(self) -> State:
-        return (
-            replace(self.state, place=describe(_main_stack()))
-            if self.state.status == "running"
-            else self.state
-        )
+    def _read_states(self) -> list[State]:
+        keys = [f"state/{rank}" for rank in range(self.world_size)]
+        return [State(**json.loads(text)) for text in self.store.multi_get(keys)]
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         try:
             while not self._closed.is_set():
                 self._post()
@@ -141,81 +213,51 @@ class Watchdog:
             self._store_lost()
 
     def _keep_time(self) -> None:
-        # Rounds are counted, not clock time, so that a job that was suspended and continued is not late.
+        # This counts rounds and not clock time, so a job may be suspended and continued.
         progress, stalled, beats, unheard = None, 0.0, 0, 0.0
         while not self._closed.is_set():
-            with suppress(
-                RuntimeError
-            ):  # it starts a thread, for which there may be no memory just now
-                faulthandler.dump_traceback_later(
-                    self.timeout + GRACE, file=2
-                )  # fires if native code holds the GIL
+            with suppress(RuntimeError):  # there may be no memory for its thread
+                # This fires if native code holds the GIL, so that this loop cannot run.
+                faulthandler.dump_traceback_later(self.timeout + GRACE, file=2)
             if select.select([self._signals], [], [], BEAT)[0]:
                 if signal.SIGTERM in self._signals.recv(256) and not self._signalled:
                     self._signalled = True
-                    handled = (
-                        signal.getsignal(signal.SIGTERM) is not _outlive
-                    )  # now: a loop's handler ends with it
-                    self._threads.append(
-                        threading.Thread(target=self._roll_call, args=[handled], daemon=True)
-                    )
-                    self._threads[-1].start()
+                    # Look now: a training loop removes its handler when it ends.
+                    handled = signal.getsignal(signal.SIGTERM) is not _defer_sigterm
+                    self._spawn(self._after_sigterm, handled)
                 continue
-            if self._launcher not in (None, os.getppid()):
-                self._store_lost()
-            stack = (
-                [] if self.strict else [(frame.f_code, frame.f_lasti) for frame, _ in _main_stack()]
-            )
-            now = (self.state.calls, self.state.torch_calls, self._extensions, stack)
+            lines = [] if self.strict else [line for _, line in _main_stack()]
+            now = (self.state.calls, self.state.torch_calls, self._extensions, lines)
             progress, stalled = now, stalled + BEAT if now == progress else 0
             beats, unheard = self.state.beats, unheard + BEAT if beats == self.state.beats else 0
-            if unheard >= self.timeout + GRACE:
+            if unheard >= self.timeout + GRACE or self._launcher not in (None, os.getppid()):
                 self._store_lost()
-            if stalled - BEAT < self.timeout <= stalled and self.state.status != "finished":
-                threading.Thread(target=self.investigate, daemon=True).start()
+            if stalled - BEAT < self.timeout <= stalled and self.state.status != "exited":
+                self._spawn(self.investigate)
 
-    def _watch_next(self, lifeline: Lifeline) -> None:
-        other = (self.rank + 1) % self.world_size
-        with suppress(RuntimeError):  # the heartbeat reports a lost store
-            while not self.store.check([f"lifeline/{other}"]):
-                if self._closed.wait(BEAT):
-                    return
-            if (
-                lifeline.connect(tuple(json.loads(self.store.get(f"lifeline/{other}"))))
-                and not self._closed.is_set()
-            ):
-                lifeline.wait()
-                if not self._closed.wait(BEAT) and self.state.status != "finished":
-                    # Its last word is enough if it had one, so an ordinary end reads one state and not all.
-                    status = State(**json.loads(self.store.get(f"state/{other}"))).status
-                    if status not in _GONE:
-                        status = self._survey(GRACE)[other].status
-                    if status == "silent" or (status == "terminated" and not self._signalled):
-                        self.investigate()
+    def _watch_next_rank(self) -> None:
+        rank = (self.rank + 1) % self.world_size
+        address = self.members[rank].address, self.members[rank].port
+        # If a firewall forbids the lifeline, the time-out remains. Others report a lost store.
+        with suppress(OSError, RuntimeError):
+            if lifeline.breaks(address, self._closed) and self.state.status != "exited":
+                # At a normal end, its own state is enough, and we need not read all the others.
+                status = json.loads(self.store.get(f"state/{rank}"))["status"]
+                if status not in _ENDED:
+                    status = self._survey(GRACE)[rank].status
+                if status == "silent" or (status == "terminated" and not self._signalled):
+                    self.investigate()
 
-    def _read_states(self) -> list[State]:
-        keys = [f"state/{rank}" for rank in range(self.world_size)]
-        if self.store.check(keys):
-            return [State(**json.loads(text)) for text in self.store.multi_get(keys)]
-        return [
-            State(**json.loads(self.store.get(key))) if self.store.check([key]) else State()
-            for key in keys
-        ]
-
-    def _survey(self, grace: float) -> list[State]:
-        """Every rank's state, once each has had a new heartbeat or `grace` seconds have passed."""
+    def _survey(self, seconds: float) -> list[State]:
+        """Every rank's state, once each has sent a new heartbeat or `seconds` have passed."""
         try:
             states = before = self._read_states()
-            for _ in range(round(grace / BEAT)):
+            for _ in range(max(1, round(seconds / BEAT))):
                 if self._closed.wait(BEAT):  # this rank is done, and the store may go
                     return states
                 states = self._read_states()
-                silent = [
-                    new
-                    for old, new in zip(before, states)
-                    if new.beats == old.beats and new.status not in _GONE
-                ]
-                if not silent:
+                quiet = [new for old, new in zip(before, states) if new.beats == old.beats]
+                if not (silent := [state for state in quiet if state.status not in _ENDED]):
                     break
         except RuntimeError:
             self._store_lost()
@@ -223,81 +265,35 @@ class Watchdog:
             state.status, state.detail = "silent", ""
         return states
 
-    def investigate(self) -> NoReturn:
-        """Find the culprit and end the job."""
-        deadline = time.monotonic() + min(self.timeout, 20)
-        while True:
-            states = self._survey(GRACE)
-            if self._signalled and any(state.status == "terminated" for state in states):
-                self._terminate(
-                    signal.SIGTERM
-                )  # an ordinary stop, in which another rank was quicker
-            # To tell who is the minority, the slower ranks must arrive too.
-            number = self.state.conflict[0] if self.state.conflict else 0
-            coming = any(
-                state.status in ("running", "waiting") and state.calls < number for state in states
-            )
-            if not coming or time.monotonic() > deadline:
-                frozen = [
-                    state.pid
-                    for state in states
-                    if (state.status, state.host) == ("silent", self.state.host)
-                ]
-                self.end_job(compose(states, self.timeout), keep=True, frozen=frozen)
-
-    def _roll_call(self, handled: bool) -> None:
-        """After SIGTERM: is this an ordinary stop, or torchrun clearing up after a rank that failed?"""
-        states = self._survey(
-            3 * GRACE
-        )  # patient, because a false alarm here would cost the last checkpoint
+    def _after_sigterm(self, handled: bool) -> None:
+        """Tells a normal stop from torchrun cleaning up after a rank that failed."""
+        states = self._survey(3 * GRACE)  # patient: a false alarm would cost the last checkpoint
         if any(state.status in ("silent", "raised", "lost") or state.conflict for state in states):
             self.investigate()
-        if not handled and self.state.status != "finished":
+        if not handled and self.state.status != "exited":
             self._terminate(signal.SIGTERM)
 
-    def _store_lost(self) -> NoReturn:
-        self._last_word.acquire()  # several threads notice; the first ends the process
-        if self.host is None and os.environ.get("LOCAL_RANK") == "0":
-            self._publish(
-                "error: the launcher is gone or does not answer, so the ranks end too.", keep=False
-            )
-        elif self.host is not None and self.rank == 1:
-            self._publish(
-                compose([State(status="silent"), self._current()], self.timeout), keep=True
-            )
+    def _store_lost(self, reason: str = "") -> NoReturn:
+        self._leaving.acquire()  # several threads may notice; the first ends the process
+        if not self.members:
+            _say(f"error: rank {self.rank} cannot meet the others at {reason}")
+        elif self.store_rank is None and os.environ.get("LOCAL_RANK") == "0":
+            _say(_LAUNCHER_GONE)
+        elif self.store_rank is not None and self.rank == 1:
+            server = State(self.members[0].host, status="silent")
+            report = compose({0: server, self.rank: self._current_state()}, self.timeout)
+            self._keep(report)
+            _say(report)
         else:
-            time.sleep(2 * BEAT)  # let that rank speak before the launcher ends it
+            time.sleep(2 * BEAT)  # let that rank print before the launcher ends it
         os._exit(1)
 
-    def end_job(self, text: str, keep: bool = False, frozen: Sequence[int] = ()) -> NoReturn:
-        """Print `text` unless another rank has spoken first, and end every rank."""
-        with suppress(RuntimeError):
-            threading.Timer(
-                3 * GRACE, os._exit, [1]
-            ).start()  # a full pipe would hold the words back for ever
-        with suppress(RuntimeError):
-            if self.store.add("speakers", 1) == 1:
-                self._publish(text, keep)
-                self.store.set("over", "")
-                for (
-                    pid
-                ) in frozen:  # a stopped rank can then end too; torchrun would wait 30 s for it
-                    with suppress(OSError):
-                        os.kill(pid, signal.SIGCONT)
-            else:
-                time.sleep(GRACE)  # the heartbeat ends us sooner, once the speaker is done
-        self._exit(1)
-
-    def _publish(self, text: str, keep: bool) -> None:
-        if keep and self.folder is not None:
+    def _keep(self, report: str) -> None:
+        if self.folder is not None:
             with suppress(OSError):
                 self.folder.mkdir(parents=True, exist_ok=True)
-                with open(
-                    self.folder / "failures.txt", "a", encoding="utf-8", errors="backslashreplace"
-                ) as file:
-                    file.write(f"{time.ctime()}\n{text}\n")
-        with suppress(OSError):
-            print(f"\n{text}\n", end="", file=sys.stderr, flush=True)
+                with open(self.folder / "failures.txt", "ab") as file:
+                    file.write(f"{time.ctime()}\n{report}\n".encode(errors="backslashreplace"))
 
     def _terminate(self, number: int) -> NoReturn:
         self.state.status, self.state.detail = "terminated", ""
@@ -306,47 +302,48 @@ class Watchdog:
         self._exit(128 + number)
 
     def _exit(self, code: int) -> NoReturn:
-        if self.rank == self.host:
-            time.sleep(3 * BEAT)  # the others learn of the end from our store
+        if self.rank == self.store_rank:
+            time.sleep(3 * BEAT)  # the other ranks learn of the end from our store
         with suppress(OSError, ValueError):
             sys.stdout.flush()
-        os._exit(code)  # the main thread may be inside a collective for good
+        os._exit(code)  # the main thread may be stuck in a collective
 
     def _close(self) -> None:
-        if os.getpid() != self.state.pid:
+        if os.getpid() != self.state.pid:  # a forked child
             return
-        self.state.status, self.state.place, self.state.detail = "finished", "", ""
-        self.announce(EXIT)  # a rank that leaves early is found at once, not after the time-out
+        self.state.status, self.state.place, self.state.detail = "exited", "", ""
+        self.announce(EXIT)  # so a rank that exits early is found at once
         self._post()
-        while self.rank == self.host and any(
-            state.status not in _GONE for state in self._read_states()
-        ):
+        serving = self.rank == self.store_rank
+        while serving and any(state.status not in _ENDED for state in self._read_states()):
             if any(state.status == "silent" for state in self._survey(self.timeout)):
                 self.investigate()
         self._closed.set()
         self._wakeup.send(b"\0")
-        if self._lifeline:
-            self._lifeline.let_go()
         for thread in self._threads:
             thread.join()  # a thread inside torch's code would abort the interpreter's shutdown
-        faulthandler.dump_traceback_later(
-            self.timeout + GRACE, file=2, exit=True
-        )  # NCCL can hang in its teardown
+        # NCCL can hang in its teardown.
+        faulthandler.dump_traceback_later(self.timeout + GRACE, file=2, exit=True)
         if c10d.is_initialized():
             c10d.destroy_process_group()
         faulthandler.cancel_dump_traceback_later()
 
 
-def _main_stack() -> list:
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(f"\n{text}\n", end="", file=sys.stderr, flush=True)
+
+
+def _main_stack() -> list[tuple[FrameType, int]]:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return list(traceback.walk_stack(frame)) if frame else []
 
 
-def _outlive(*_: object) -> None:
-    """Live through SIGTERM for as long as the roll call takes."""
+def _defer_sigterm(*_: object) -> None:
+    """Keeps the process alive until `_after_sigterm` has checked whether another rank failed."""
 
 
-def _forget_signals() -> None:
+def _restore_signals() -> None:
     signal.set_wakeup_fd(-1)
-    if signal.getsignal(signal.SIGTERM) is _outlive:
+    if signal.getsignal(signal.SIGTERM) is _defer_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

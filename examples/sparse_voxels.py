@@ -1,11 +1,12 @@
-"""Sparse 3D features in coarse-to-fine stages, where a rank may be left with no occupied voxel.
+"""Example: SyncBatchNorm on sparse 3D data, where a rank may have no voxels left.
 
-Each stage normalises its voxels over all ranks, and passes on the children of those that are occupied. A rank that
-returns as soon as it has none skips the next stage's SyncBatchNorm, and the others wait there for ever.
+Each coarse-to-fine stage normalises its voxels over all ranks, and subdivides the occupied ones.
+A rank that returns as soon as it has none skips the next stage's SyncBatchNorm. In plain PyTorch
+the other ranks would wait there for ever.
 
-    torchrun --nproc_per_node=2 examples/sparse_voxels.py --early_return    ends at once, with both ranks' lines
-    torchrun --nproc_per_node=2 examples/sparse_voxels.py                   trains
-    python examples/sparse_voxels.py                                        prints the same losses
+    torchrun --nproc_per_node=2 examples/sparse_voxels.py --early_return   # reports the bug
+    torchrun --nproc_per_node=2 examples/sparse_voxels.py                  # trains
+    python examples/sparse_voxels.py                                       # prints the same losses
 """
 
 import argparse
@@ -19,14 +20,12 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import distributed as dist
 
-__all__: list[str] = []
-
 SCENES, STAGES = 6, 3
 CORNERS = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3)
 
 
 def scene(step: int, index: int) -> Tensor:
-    """Eight coarse voxels as rows of (position, ball's centre, ball's radius). The last half of the scenes is empty."""
+    """Eight voxels as rows of (position, ball centre, ball radius). Half the scenes are empty."""
     centre = torch.rand(3, generator=torch.Generator().manual_seed(step * SCENES + index)) - 0.5
     radius = torch.tensor([0.5 if index < SCENES // 2 else -1.0])
     return torch.cat([CORNERS / 2, torch.cat([centre, radius]).expand(8, 4)], 1)
@@ -36,19 +35,17 @@ def loss_sum(stages: nn.ModuleList, voxels: Tensor, early_return: bool) -> Tenso
     loss = voxels.new_zeros(())
     for level, stage in enumerate(stages):
         if early_return and len(voxels) == 0:
-            return loss  # the mistake: this rank decides alone
+            return loss  # the bug: this rank decides alone
         if not early_return and not dist.any_rank(len(voxels) > 0):
-            return loss  # the cure: all ranks leave together, and until then an empty one passes zero rows
+            return loss  # the fix: all ranks leave together; until then an empty one passes 0 rows
 
         half = 0.5 ** (level + 1)
         occupied = (voxels[:, :3] - voxels[:, 3:6]).norm(dim=1) < voxels[:, 6] + half
         logits = stage(voxels).squeeze(1)
-        loss = loss + F.binary_cross_entropy_with_logits(
-            logits, occupied.float(), reduction="sum"
-        ) / 8 ** (level + 1)
-        voxels = (voxels[occupied, None] + F.pad(CORNERS * half / 2, (0, 4)).to(voxels)).flatten(
-            0, 1
-        )
+        error = F.binary_cross_entropy_with_logits(logits, occupied.float(), reduction="sum")
+        loss = loss + error / 8 ** (level + 1)
+        offsets = F.pad(CORNERS * half / 2, (0, 4)).to(voxels)
+        voxels = (voxels[occupied, None] + offsets).flatten(0, 1)
     return loss
 
 
@@ -56,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--early_return", action="store_true", help="make the mistake")
+    parser.add_argument("--early_return", action="store_true", help="run the version with the bug")
     args = parser.parse_args()
     device, ranks = dist.init(), dist.get_world_size()
 
@@ -72,9 +69,8 @@ def main() -> None:
     for step in range(41):
         scenes = torch.stack([scene(step, index) for index in range(SCENES)])
         voxels = scenes.tensor_split(ranks)[dist.get_rank()].flatten(0, 1).to(device)
-        loss = (
-            loss_sum(stages, voxels, args.early_return) * ranks / SCENES
-        )  # the mean over ranks is then that of all
+        # Scaled so that the mean over the ranks is the mean over all scenes.
+        loss = loss_sum(stages, voxels, args.early_return) * ranks / SCENES
         optimizer.zero_grad()
         loss.backward()
         dist.average_gradients(stages)

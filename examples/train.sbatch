@@ -9,7 +9,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Five minutes before the limit, pass the warning on: the ranks save and exit, and the same command resumes them.
+# Five minutes before the time limit, signal the ranks. They save and exit, and the requeued job resumes.
 trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" .venv/bin/python "$@" &

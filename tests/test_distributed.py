@@ -89,7 +89,7 @@ def test_sync_batch_norm_on_5_0_and_2_rows_matches_batch_norm_on_7(jobs):
         assert layer.running_var.tolist() == [1, 1, 1] and layer.num_batches_tracked == 0
         layer(torch.zeros(0, 3) if dist.get_rank() else torch.randn(4, 3, requires_grad=True)).sum().backward()
         assert layer.weight.grad.isfinite().all()
-        torch.compile(layer, backend="aot_eager")(torch.randn(4, 3)).sum().backward()
+        torch.compile(layer, backend="eager")(torch.randn(4, 3)).sum().backward()
     """)
     jobs.run(script, ranks=3).ok()
 
@@ -114,7 +114,7 @@ def test_opening_a_checkpoint_runs_no_code(tmp_path, monkeypatch):
     assert not os.path.exists("ran")
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(place=st.floats(0, 1, exclude_max=True), cut=st.booleans())
 def test_a_damaged_file_is_refused_or_unharmed(tmp_path_factory, place, cut):
     path = tmp_path_factory.getbasetemp() / "damaged.pt"

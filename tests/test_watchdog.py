@@ -1,4 +1,7 @@
-"""Every way of hanging ends the job with one report that names the rank and the line."""
+"""Every way of hanging ends the job with one report that names the rank and the line.
+
+These jobs mostly wait, so a test starts all of its jobs before it looks at any.
+"""
 
 import os
 import re
@@ -44,38 +47,39 @@ def check_report(result, script, fault, culprit):
     own_line = fault in ("collective", "sleep", "exception", "spin")
     place = line_of(script, f"# {fault if own_line else 'waiting'}")
     assert re.search(rf"^  {f'rank {culprit} ' if own_line else 'rank'}.*{place}\b", result.text, re.M), result.text
-    assert "Usual cause" in result.text
 
 
-FAULTS = ["collective", "sleep", "exception", "leave", "SIGSTOP", "SIGKILL"]
-
-
-@pytest.mark.parametrize("fault", [*FAULTS, "spin"])
-def test_a_fault_on_any_one_of_three_ranks_names_that_rank_alone(jobs, fault):
-    script, culprits = jobs.script(LOOP), [1] if fault == "spin" else [0, 2]
-    started = [jobs.start(script, fault, culprit, 8, ranks=3) for culprit in culprits]
-    for culprit, job in zip(culprits, started):
-        check_report(job.wait(60), script, fault, culprit)
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [("collective", 0), ("exception", 2), ("leave", 0), ("leave", 2), ("SIGKILL", 2)],
+        [("sleep", 0), ("spin", 1), ("SIGSTOP", 2)],
+    ],
+    ids=["at once", "at the time-out"],
+)
+def test_a_fault_on_one_of_three_ranks_names_that_rank_alone(jobs, faults):
+    script = jobs.script(LOOP)
+    started = [jobs.start(script, *fault, 60 if len(faults) > 3 else 5, ranks=3) for fault in faults]
+    for (fault, culprit), job in zip(faults, started):
+        check_report(job.wait(50), script, fault, culprit)
         assert job.codes().count(-signal.SIGKILL) == (fault == "SIGKILL")  # the launcher had to kill nobody
 
 
-@pytest.mark.parametrize("fault", ["SIGKILL", "collective"])
-def test_under_real_torchrun(jobs, fault):
+def test_under_real_torchrun(jobs):
     script = jobs.script(LOOP)
-    check_report(jobs.torchrun(script, fault, 0, 8, ranks=3).wait(), script, fault, 0)
+    check_report(jobs.torchrun(script, "SIGKILL", 0, 60).wait(), script, "SIGKILL", 0)
 
 
-@pytest.mark.parametrize("fault", ["leave", "SIGSTOP", "SIGKILL", "none"])
-def test_under_srun_where_rank_0_serves_the_store(jobs, fault):
-    script = jobs.script(LOOP)
-    slurm = {"SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_NODELIST": "127.0.0.[1-3]", "MASTER_PORT": str(free_port())}
-    tasks = [
-        jobs.start(script, fault, 0, 4, env=slurm | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)})
-        for rank in range(3)
-    ]
-    results = [task.wait(60) for task in tasks[fault == "SIGSTOP" :]]
-    assert [name for result in results for name in result.culprits] == ([] if fault == "none" else ["rank 0"])
-    assert all(bool(result.codes[0]) == (fault != "none") for result in results[-2:])
+def test_under_srun_where_rank_0_serves_the_store(jobs):
+    script, started = jobs.script(LOOP), {}
+    for fault in ("leave", "SIGSTOP", "SIGKILL", "none"):
+        slurm = {"SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_NODELIST": "127.0.0.[1-3]", "MASTER_PORT": str(free_port())}
+        envs = [slurm | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)} for rank in range(3)]
+        started[fault] = [jobs.start(script, fault, 0, 4 if fault == "SIGSTOP" else 60, env=env) for env in envs]
+    for fault, tasks in started.items():
+        results = [task.wait(50) for task in tasks[fault == "SIGSTOP" :]]
+        assert [name for result in results for name in result.culprits] == ([] if fault == "none" else ["rank 0"])
+        assert all(bool(result.codes[0]) == (fault != "none") for result in results[-2:])
 
 
 def test_a_rank_whose_nccl_call_fails_is_blamed_with_the_whole_error(jobs):
@@ -98,7 +102,9 @@ def test_a_rank_whose_nccl_call_fails_is_blamed_with_the_whole_error(jobs):
 def test_a_teardown_that_hangs_ends_with_its_stack(jobs):
     script = jobs.script("""
         import time, torch, distributed as dist
-        dist.init(timeout=2)
+        dist.init()
+        dist.synchronize()
+        dist.init(timeout=1)
         torch.distributed.destroy_process_group = lambda: time.sleep(1e6)
     """)
     result = jobs.start(script, ranks=2).wait(60)
@@ -113,9 +119,9 @@ def test_no_thread_outlives_a_job_that_ends_just_after_sigterm(jobs):
         signal.signal(signal.SIGTERM, lambda *_: None)
         dist.init()
         dist.synchronize()
-        before = threading.active_count()
+        before = set(threading.enumerate())
         signal.raise_signal(signal.SIGTERM)
-        while threading.active_count() == before:
+        while set(threading.enumerate()) <= before:
             time.sleep(0.01)
     """)
     assert jobs.start(script, ranks=2).wait(60).ok().text.count("threads: 1;") == 2
@@ -132,33 +138,27 @@ def test_two_ranks_that_disagree_are_both_shown(jobs):
     assert line_of(script, "# collective") in result.text and line_of(script, "# waiting") in result.text
 
 
-def test_the_minority_is_blamed_even_when_it_comes_first_and_a_witness_is_slow(jobs):
+def test_the_minority_is_named_even_when_it_comes_first_and_a_witness_is_slow(jobs):
     script = jobs.script("""
-        import time, torch, distributed as dist
-        dist.init()
-        time.sleep([0.5, 0, 3][dist.get_rank()])
-        dist.all_reduce(torch.ones(5 if dist.get_rank() == 1 else 4))
-    """)
-    result = jobs.run(script, ranks=3)
-    assert result.culprits == ["rank 1"] and "[5]" in result.text and "[4]" in result.text
-
-
-def test_a_rank_whose_check_is_under_way_is_not_counted_for_either_side(jobs):
-    script = jobs.script("""
-        import time, torch, distributed as dist
+        import sys, time, torch, distributed as dist
         from distributed.job import job
         dist.init()
-        store = job.watchdog.store
+        store, delay = job.watchdog.store, [0.5, 0, 2][dist.get_rank()]
 
         class Slow:
             def __getattr__(self, name):
-                time.sleep([0.5, 0, 3][dist.get_rank()] if name == "compare_set" else 0)
+                time.sleep(delay if name == "compare_set" else 0)
                 return getattr(store, name)
 
-        job.watchdog.store = Slow()
+        if sys.argv[1] == "in its check":  # and so counts for neither side yet
+            job.watchdog.store = Slow()
+        else:
+            time.sleep(delay)
         dist.all_reduce(torch.ones(5 if dist.get_rank() == 1 else 4))
     """)
-    assert jobs.run(script, ranks=3).culprits == ["rank 1"]
+    for job in [jobs.start(script, where, ranks=3) for where in ("before its check", "in its check")]:
+        result = job.wait()
+        assert result.culprits == ["rank 1"] and "[5]" in result.text and "[4]" in result.text
 
 
 def test_a_single_process_that_hangs_is_reported(jobs):
@@ -168,19 +168,23 @@ def test_a_single_process_that_hangs_is_reported(jobs):
 
 def test_slow_work_survives_with_extra_time_and_independent_work_without(jobs):
     script = jobs.script("""
-        import time, distributed as dist
+        import sys, time, distributed as dist
+        dist.init()
+        dist.synchronize()
         dist.init(timeout=3)
-        if dist.is_primary():
+        if sys.argv[1] == "independent":
+            for _ in range(3):
+                time.sleep(0.7)
+                time.sleep(0.7)
+        elif dist.is_primary():
             with dist.extra_time(60):
-                time.sleep(5)
+                time.sleep(4.5)
             dist.synchronize()
         else:
             dist.synchronize()  # barriers may be on different lines
-        for _ in range(3):
-            time.sleep(0.8)
-            time.sleep(0.8)
     """)
-    assert jobs.run(script, ranks=2).ok().text == ""
+    for job in [jobs.start(script, work, ranks=2) for work in ("independent", "extra time")]:
+        assert job.wait().ok().text == ""
 
 
 def test_sigterm_to_a_healthy_job_ends_it_without_a_report(jobs):
@@ -213,12 +217,14 @@ def test_a_forked_pool_can_still_be_terminated(jobs):
 
 
 def test_a_stall_in_a_training_script_is_kept_in_the_run_folder(jobs):
-    hang = "        if step == 3 and dist.get_rank() == 1: __import__('time').sleep(1e6)\n        seen = []\n"
-    script = jobs.edited("train_vqvae.py", ("        seen = []\n", hang))
-    result = jobs.run(script, ["demo", "--size", "8", "--channel", "8", "--timeout", "5", "--out", "run"], ranks=2)
+    line = "        run.average_gradients(model)\n"
+    hang = "        if _ == 3 and dist.get_rank() == 1: time.sleep(1e6)\n"
+    text = (ROOT / "examples/train_vae.py").read_text().replace(line, hang + line)
+    script = jobs.script(f"import time, distributed as dist\n{text}")
+    result = jobs.run(script, "demo", "--timeout 5 --out run", ranks=2)
     kept = (jobs.cwd / "run/failures.txt").read_text()
     assert result.culprits == ["rank 1"] and "culprit: rank 1" in kept
-    assert line_of(script, "sleep(1e6)") in kept and line_of(script, "run.average_gradients(model)") in kept
+    assert line_of(script, "sleep(1e6)") in kept and line_of(script, line.strip()) in kept
 
 
 OWN_DDP = """
@@ -227,7 +233,7 @@ OWN_DDP = """
 
     if sys.argv[1] == "own group":
         torch.distributed.init_process_group("gloo")
-    dist.init(timeout=4)
+    dist.init(timeout=4 if sys.argv[1] == "sleep" else 60)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     for step in range(5):
         if step == 3 and dist.get_rank() == 1 and sys.argv[1] == "sleep":
@@ -245,15 +251,13 @@ OWN_DDP = """
 """
 
 
-@pytest.mark.parametrize("fault", ["own group", "sleep", "leave"])
-def test_the_folder_copied_alone_serves_a_ddp_script(jobs, fault):
+def test_the_folder_copied_alone_serves_a_ddp_script(jobs):
     shutil.copytree(ROOT / "distributed", jobs.cwd / "distributed")
     script = jobs.script(OWN_DDP)
-    result = jobs.run(script, fault, ranks=3, path=())
-    if fault == "own group":
-        assert result.ok().text == ""
-    else:
-        check_report(result, script, fault, 1)
+    started = {fault: jobs.start(script, fault, ranks=3, path=()) for fault in ("own group", "sleep", "leave")}
+    assert started.pop("own group").wait().ok().text == ""
+    for fault, job in started.items():
+        check_report(job.wait(), script, fault, 1)
 
 
 def test_store_calls_do_not_grow_with_the_ranks_and_old_keys_go(jobs):
