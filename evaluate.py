@@ -109,8 +109,8 @@ def score_tokenizer(args: Namespace, model: LoadedModel) -> Result:
 
 def score_generator(args: Namespace, model: LoadedModel) -> Result:
     is_gan = isinstance(model.network, Generator)
-    # Published FIDs are taken with random noise.
-    options = generate_options(args, model) | ({"noise": "random"} if is_gan else {})
+    noise: dict[str, Any] = {"noise": "random"} if is_gan else {}  # as in published FIDs
+    options = generate_options(args, model) | noise
     generate = partial(model.generate, **options)
 
     _, channels, *frames, height, width = generate([0], model.usual_labels([0])).shape

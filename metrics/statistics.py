@@ -65,7 +65,7 @@ class Collector:
 
 def gather_lists(batches: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
     """Joins the per-sample values of all ranks' batches, by name."""
-    joined = defaultdict(list)
+    joined: dict[str, list[float]] = defaultdict(list)
     for batch in (batch for rank in dist.all_gather(list(batches)) for batch in rank):
         for name, values in batch.items():
             joined[name] += values
