@@ -83,7 +83,7 @@ def style_mixing(
         raise UserError(
             f"--mix_layers {max(layers)}: this generator has layers 0 to {g.config.n_style - 1}."
         )
-    cells = []
+    cells: list[Cell] = []
     for row, column in itertools.product([None, *rows], [None, *columns]):
         first, second = row or column or rows[0], column or row or rows[0]
         if nvlabs:
