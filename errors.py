@@ -1,12 +1,10 @@
-"""A user's mistake is one message, not a traceback."""
+"""Errors that are shown to the user as one message, without a traceback."""
 
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import TypeVar
-
-__all__ = ["UnreadableError", "UserError", "as_user_error"]
 
 _Path = TypeVar("_Path")
 
@@ -16,12 +14,12 @@ class UserError(Exception):
 
 
 class UnreadableError(UserError):
-    """One sample cannot be read. Raise it from a dataset, and training names the sample and takes another."""
+    """Raise this from a dataset. Training then reports the sample and takes another."""
 
 
 @contextmanager
 def as_user_error(subject: object = None) -> Iterator[None]:
-    """Turn a ValueError, which is how `model/` refuses a value or a file, into a message about `subject`.
+    """Turn a ValueError, which is how `model/` rejects input, into a UserError about `subject`.
 
     With no subject, a message that begins with a config's field names the flag of that name.
     """

@@ -1,15 +1,16 @@
-"""Train StyleGAN2, with ADA if asked. The same command again resumes the run.
+"""Train StyleGAN2, optionally with ADA. Running the same command again resumes the run.
 
---batch is the batch of all ranks together, not of each GPU as in rosinality's script. With no --cfg the recipe is
-rosinality's. `--cfg small` learns images of 32 px in minutes on a CPU, and the other presets are NVlabs'.
+--batch is the global batch, and not per GPU as in rosinality's script. Without --cfg the recipe is
+rosinality's. `--cfg small` learns 32 px images in minutes on a CPU. The other presets are NVlabs'.
 
-Example: torchrun --nproc_per_node=2 train_gan.py photos.zip --size 128 --cfg auto --mirror --kimg 1000
+Example: torchrun --nproc_per_node=2 train_gan.py photos.zip --size 128 --cfg auto --kimg 1000
 """
 
-import copy
-from argparse import BooleanOptionalAction, Namespace
+from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,29 +24,30 @@ from dataset import Pictures
 from errors import as_user_error
 from media import fixed_crop
 from metrics import Scorer
-from model import AdaptiveP, Augment, Discriminator, Generator, update_average
 from model.adversarial import d_logistic_loss, g_nonsaturating_loss, r1_penalty, relativistic_loss
+from model.augment import AdaptiveP, Augment
+from model.average import make_average, update_average
+from model.decoding import usual_labels
+from model.stylegan2 import Discriminator, Generator
 from training import Run, flags
 
-__all__: list[str] = []
+AUGPIPES = "blit, geom, color, filter, noise, cutout, bg, bgc, bgcf, bgcfn or bgcfnc"
 
 
 def path_lengths(images: Tensor, w: Tensor, direction: Tensor) -> Tensor:
-    """The norm in eq. 4 of Karras et al. 2020: how far a step in w moves each image along a random direction."""
-    (slope,) = torch.autograd.grad(
-        (images * direction).sum() / images[0, 0].numel() ** 0.5, w, create_graph=True
-    )
+    """Eq. 4 of Karras et al. 2020: how far a step in w moves each image along `direction`."""
+    projection = (images * direction).sum() / images[0, 0].numel() ** 0.5
+    (slope,) = torch.autograd.grad(projection, w, create_graph=True)
     return slope.square().sum(2).mean(1).sqrt()
 
 
-def draw_latents(
+def sample_latents(
     run: Run, g: Generator, labels: Tensor, mixing: float
 ) -> tuple[Tensor, list[Tensor]]:
-    """A w and a noise for each layer. With probability `mixing`, a sample changes to a second z at a random layer."""
+    """A w and a noise map for each layer, with style mixing at probability `mixing`."""
     count, n_style, stored = len(labels), g.config.n_style, g.synthesis.stored_noise()
-    noise = run.randn(count, sum(layer.numel() for layer in stored)).split(
-        [layer.numel() for layer in stored], 1
-    )
+    sizes = [layer.numel() for layer in stored]
+    noise = run.randn(count, sum(sizes)).split(sizes, 1)
     if mixing:
         both = g.mapping(run.randn(2 * count, g.config.latent), interleave(labels, labels, 1))
         first, second = both.view(count, 2, 1, -1).unbind(1)
@@ -58,15 +60,14 @@ def draw_latents(
 
 
 def interleave(first: Tensor, second: Tensor, group: int) -> Tensor:
-    """One batch in which whole groups of the two take turns, so that it stays in the order of the samples."""
-    return torch.stack(
-        [first.unflatten(0, (-1, group)), second.unflatten(0, (-1, group))], 1
-    ).flatten(0, 2)
+    """Alternate groups of the two batches, so that the result stays in sample order."""
+    groups = [batch.unflatten(0, (-1, group)) for batch in (first, second)]
+    return torch.stack(groups, 1).flatten(0, 2)
 
 
 @dataclass
 class State:
-    """All that a checkpoint holds."""
+    """Everything that a checkpoint holds."""
 
     g: Generator
     d: Discriminator
@@ -83,20 +84,18 @@ def train(
     g, d, g_ema, ada = state.g, state.d, state.g_ema, state.ada
     d_trained = nn.ParameterList(p for p in d.parameters() if p.requires_grad)
     adaptive, warned = args.augment and not args.augment_p, False
-    r3gan = (
-        args.loss == "r3gan"
-    )  # Huang et al. 2024: D ranks pairs, and its penalty covers generated images too
+    # Huang et al. 2024: D ranks pairs, and its penalty covers generated images too.
+    r3gan = args.loss == "r3gan"
 
     @torch.no_grad()
     def with_fakes(real: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        fake = g.synthesis(*draw_latents(run, g, labels, args.mixing))
+        fake = g.synthesis(*sample_latents(run, g, labels, args.mixing))
         return interleave(real, fake, d.mbstd), interleave(labels, labels, d.mbstd)
 
     for step in run.steps():
-        if args.decay_lr is not None:  # without the flag, a scheduler of your own may set the rates
-            share = min(1, 2 - 2 * (step - 1) / run.total_steps) if args.decay_lr else 1
-            for optimizer in (state.g_optim, state.d_optim):
-                training.set_lr(optimizer, share * optimizer.defaults["lr"])
+        factor = training.learning_rate(1, step, run.total_steps, args.sched, args.warmup)
+        for optimizer in (state.g_optim, state.d_optim):
+            training.set_lr(optimizer, factor * optimizer.defaults["lr"])
 
         signs = []
         for real, labels in run.micro_batches("d"):
@@ -104,9 +103,8 @@ def train(
                 images, labels = with_fakes(real, labels)
                 logits = d(augment(images), labels)
             pairs = logits.view(-1, 2, d.mbstd)
-            if (
-                r3gan
-            ):  # its loss leaves D's offset free, and ADA needs 0 to lie between real and generated
+            # Its loss leaves D's offset free, and ADA needs 0 to lie between real and generated.
+            if r3gan:
                 pairs = pairs - pairs.detach().mean((1, 2), keepdim=True)
             real_logits, fake_logits = pairs.unbind(1)
             loss = (relativistic_loss if r3gan else d_logistic_loss)(real_logits, fake_logits)
@@ -119,15 +117,14 @@ def train(
         if run.step(state.d_optim) and adaptive:
             ada.update(run.sum(signs), args.batch)
 
-        # The regularisers call `forward`, which --compile leaves alone: compiled code has no second derivative.
+        # The regularisers call `forward` directly: compiled code has no second derivative.
         if args.r1 and (step - 1) % args.d_reg_every == 0:
             for real, labels in run.micro_batches("r1"):
                 with run.autocast():
                     images, labels = with_fakes(real, labels) if r3gan else (real.detach(), labels)
                     logits = d.forward(augment(images.requires_grad_()), labels)
-                penalty = r1_penalty(logits, images) * (
-                    2 if r3gan else 1
-                )  # R1 + R2, from their mean
+                # R1 + R2, from their mean.
+                penalty = r1_penalty(logits, images) * (2 if r3gan else 1)
                 run.backward(args.r1 / 2 * args.d_reg_every * penalty)
                 run.log(r1=penalty)
             run.average_gradients(d)
@@ -137,7 +134,7 @@ def train(
         ws = []
         for real, labels in run.micro_batches("g"):
             with run.autocast():
-                w, noise = draw_latents(run, g, labels, args.mixing)
+                w, noise = sample_latents(run, g, labels, args.mixing)
                 fake_logits = d(augment(g.synthesis(w, noise)), labels)
                 if r3gan:
                     loss = relativistic_loss(fake_logits, d(augment(real), labels))
@@ -152,14 +149,13 @@ def train(
         d_trained.requires_grad_(True)
 
         if args.path_regularize and (step - 1) % args.g_reg_every == 0:
-            each = max(
-                1, d.mbstd // args.path_batch_shrink
-            )  # of each group, so the total ignores the micro-batch
+            # Of each group, so the total ignores the micro-batch.
+            each = max(1, d.mbstd // args.path_batch_shrink)
             totals = []
             for _, labels in run.micro_batches("path"):
                 some = labels.unflatten(0, (-1, d.mbstd))[:, :each].flatten(0, 1)
                 with run.autocast():
-                    w, noise = draw_latents(run, g, some, args.mixing)
+                    w, noise = sample_latents(run, g, some, args.mixing)
                     fake = g.synthesis.forward(w, noise)
                 lengths = path_lengths(fake, w, run.randn(*fake.shape))
                 penalty = (lengths - state.path_mean).square().mean()
@@ -170,19 +166,14 @@ def train(
             if run.step(state.g_optim):
                 state.path_mean.lerp_(run.sum(totals) / (args.batch // d.mbstd * each), 0.01)
 
-        half_life = min(
-            1000 * args.ema_kimg, run.images * args.ema_ramp if args.ema_ramp else float("inf")
-        )
+        ramp = run.images * args.ema_ramp if args.ema_ramp else float("inf")
+        half_life = min(1000 * args.ema_kimg, ramp)
         update_average(g_ema, g, 0.5 ** (args.batch / max(half_life, 1e-8)))
 
-        run.log(
-            ada_p=ada.p if adaptive else args.augment_p * args.augment,
-            mean_path_length=state.path_mean,
-        )
+        p = ada.p if adaptive else args.augment_p * args.augment
+        run.log(ada_p=p, mean_path_length=state.path_mean)
         if adaptive and not warned and step % args.log_every == 0 and (warned := ada.at_cap):
-            training.notice(
-                f"warning: ADA's p is at its cap of {ada.cap:g}, and D still overfits. More data would help."
-            )
+            training.notice(f"warning: ADA's p is at its cap of {ada.cap:g}, and D still overfits.")
         if run.eval_due:
             validate(run, g_ema, scorer)
         if run.sample_due and dist.is_primary():
@@ -191,19 +182,19 @@ def train(
 
 def validate(run: Run, g: Generator, scorer: Scorer) -> None:
     scores = scorer.generator(g, "val_")
-    run.log(val_loss=scores[f"val_{scorer.measure}"], **scores)
+    run.log(val_loss=scores[f"val_{scorer.distance_name}"], **scores)
 
 
 @torch.no_grad()
 def preview(g: Generator, count: int, chunk: int) -> Tensor:
-    """The first seeds, which take turns at the data's labels."""
+    """Samples of the first seeds, cycling through the data's labels."""
     return torch.cat([g.generate(seeds.tolist()) for seeds in torch.arange(count).split(chunk)])
 
 
 def lazy_adam(network: nn.Module, lr: float, weight: float, every: int) -> Adam:
-    """A lazy regulariser adds an update every `every` steps, so each one counts for less (StyleGAN2, appendix B)."""
-    share = every / (every + 1) if weight else 1
-    return Adam(network.parameters(), lr=lr * share, betas=(0.0, 0.99**share), fused=True)
+    """Adam, corrected for a lazy regulariser's extra updates (StyleGAN2, appendix B)."""
+    ratio = every / (every + 1) if weight else 1
+    return Adam(network.parameters(), lr=lr * ratio, betas=(0.0, 0.99**ratio), fused=True)
 
 
 def make_parser() -> flags.TrainingParser:
@@ -212,122 +203,41 @@ def make_parser() -> flags.TrainingParser:
         __doc__, "gan", demo, batch=16, lr=0.002, iter=800_000, features=None
     )
     parser.add_picture_flags(resample="lanczos", mirror=True)
+    parser.add_schedule_flags(decay="late_linear")
     parser.add_presets(gan_presets.PRESETS, gan_presets.defaults)
 
-    add = parser.architecture.add_argument
+    add, switch = parser.architecture.add_argument, flags.Switch
     add("--latent", type=flags.width, default=512, help="width of z")
     add("--w_dim", type=flags.width, help="width of w (default: that of z)")
     add("--n_mlp", type=flags.depth, default=8, help="layers of the mapping network")
-    add(
-        "--channel_multiplier",
-        type=flags.rate,
-        default=2,
-        help="feature maps are 16384 x this / resolution",
-    )
-    add("--channel_max", type=flags.width, default=512, help="or this many at most")
-    add(
-        "--d_arch",
-        choices=("resnet", "plain"),
-        default="resnet",
-        help="whether D has skip connections",
-    )
-    add(
-        "--d_n_mlp",
-        type=flags.up_to(1000, 0),
-        default=8,
-        help="layers through which D reads a label",
-    )
-    add(
-        "--conv_clamp",
-        type=flags.rate,
-        help="bound on activations (default: 256 with NVlabs' presets or fp16, else none)",
-    )
+    add("--channel_multiplier", type=flags.rate, default=2, help="channels: 16384 x this / size")
+    add("--channel_max", type=flags.width, default=512, help="upper bound on the channels")
+    add("--d_arch", choices=("resnet", "plain"), default="resnet", help="D's architecture")
+    add("--d_n_mlp", type=flags.up_to(1000, 0), default=8, help="layers of D's label mapping")
+    add("--conv_clamp", type=flags.rate, help="activation clamp (default: none; 256 with fp16)")
 
     add = parser.recipe.add_argument
-    add("--arch", default="stylegan2", help="the only one so far")
-    add(
-        "--cond",
-        action=BooleanOptionalAction,
-        help="condition on the labels (default: as the checkpoint, else no)",
-    )
-    add(
-        "--mbstd",
-        type=flags.natural,
-        default=0,
-        help="samples in a minibatch-stddev group; 0 chooses, up to 4",
-    )
-    add(
-        "--decay_lr",
-        action=BooleanOptionalAction,
-        help="let the rate fall to zero over the second half of the run",
-    )
-    add(
-        "--loss",
-        choices=("logistic", "r3gan"),
-        default="logistic",
-        help="r3gan: relativistic, with R1 and R2",
-    )
+    add("--arch", default="stylegan2", help="the architecture; there is only this one")
+    add("--cond", action=switch, help="condition on labels (default: as the checkpoint, else no)")
+    add("--mbstd", type=flags.natural, default=0, help="minibatch-stddev group size; 0 chooses")
+    add("--loss", choices=("logistic", "r3gan"), default="logistic", help="the GAN objective")
     add("--r1", "--gamma", type=flags.weight, default=10, help="weight of R1; 0 turns it off")
-    add("--d_reg_every", type=flags.positive, default=16, help="steps between uses of R1")
-    add(
-        "--path_regularize",
-        type=flags.weight,
-        default=2,
-        help="weight of the path length penalty; 0 turns it off",
-    )
-    add("--g_reg_every", type=flags.positive, default=4, help="steps between uses of it")
-    add(
-        "--path_batch_shrink",
-        type=flags.positive,
-        default=2,
-        help="it sees the batch divided by this",
-    )
+    add("--d_reg_every", type=flags.positive, default=16, help="steps between R1 penalties")
+    add("--path_regularize", type=flags.weight, default=2, help="weight of the path length penalty")
+    add("--g_reg_every", type=flags.positive, default=4, help="steps between path length penalties")
+    add("--path_batch_shrink", type=flags.positive, default=2, help="it uses the batch over this")
     add("--mixing", type=flags.fraction, default=0.9, help="probability of style mixing")
-    add(
-        "--ema_kimg",
-        type=flags.weight,
-        default=10,
-        help="half-life of G's average, in thousands of images",
-    )
-    add(
-        "--ema_ramp",
-        type=flags.weight,
-        default=0,
-        help="the half-life is at most this share of the images seen",
-    )
-    add(
-        "--freezed",
-        type=flags.natural,
-        default=0,
-        help="Freeze-D: how many of D's first layers stay as they are",
-    )
-    add("--n_sample", type=flags.samples, default=64, help="images in each sample sheet")
+    add("--ema_kimg", type=flags.weight, default=10, help="half-life of G's EMA, in 1000 images")
+    add("--ema_ramp", type=flags.weight, default=0, help="cap it at this fraction of images seen")
+    add("--freezed", type=flags.natural, default=0, help="Freeze-D: layers of D to freeze")
+    add("--n_sample", type=flags.samples, default=64, help="images in each sample grid")
 
-    add = parser.add_argument_group("augmentation").add_argument
-    add(
-        "--augment",
-        action=BooleanOptionalAction,
-        default=False,
-        help="augment what D sees (NVlabs' presets do)",
-    )
-    add(
-        "--augpipe",
-        default="bgc",
-        help="blit, geom, color, filter, noise, cutout, bg, bgc, bgcf, bgcfn or bgcfnc",
-    )
+    add = parser.add_argument_group("adaptive discriminator augmentation (ADA)").add_argument
+    add("--augment", action=switch, default=False, help="augment D's inputs (NVlabs' presets do)")
+    add("--augpipe", default="bgc", help=f"which augmentations: {AUGPIPES}")
     add("--augment_p", type=flags.fraction, default=0, help="a fixed probability; 0 adapts it")
-    add(
-        "--ada_target",
-        type=flags.fraction,
-        default=0.6,
-        help="the mean sign of D on real images to steer to",
-    )
-    add(
-        "--ada_length",
-        type=flags.rate,
-        default=500_000,
-        help="images in which p can go from 0 to 1",
-    )
+    add("--ada_target", type=flags.fraction, default=0.6, help="target for D's mean sign on reals")
+    add("--ada_length", type=flags.rate, default=500_000, help="images for p to go from 0 to 1")
     add("--ada_every", type=flags.positive, default=4, help="steps between adjustments of p")
     return parser
 
@@ -338,51 +248,34 @@ def main() -> None:
     upstream.translate(parser, "train_gan")
     args = training.setup(parser)
     if not args.augment:
-        training.warn_unused(
-            args,
-            "without --augment",
-            "augpipe",
-            "augment_p",
-            "ada_target",
-            "ada_length",
-            "ada_every",
-        )
+        unused = ("augpipe", "augment_p", "ada_target", "ada_length", "ada_every")
+        training.warn_unused(args, "without --augment", *unused)
+
     labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
     fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
     data = Pictures(
         args.path, **fit, crop=args.crop, mirror=args.mirror, labels=labels, held_out=args.val
     )
-    val_labels = None if data.classes else False
-    val = (
-        Pictures(args.val, **fit, crop=fixed_crop(args.crop), labels=val_labels)
-        if args.val
-        else None
-    )
-    scorer = Scorer(
-        val,
-        args.features,
-        device=args.device,
-        workers=args.workers,
-        generative=True,
-        classes=data.classes,
-    )
+    fit |= {"crop": fixed_crop(args.crop), "labels": None if data.classes else False}
+    val = Pictures(args.val, **fit) if args.val else None
+    where = {"device": args.device, "workers": args.workers}
+    scorer = Scorer(val, args.features, generative=True, classes=data.classes, **where)
 
     config = gan_presets.gan_config(args, len(data.classes))
     g = Generator(config).to(args.device)
-    d = Discriminator(config, gan_presets.stddev_group(args), adjacent=True).to(args.device)
+    d = Discriminator(config, gan_presets.stddev_group(args)).to(args.device)
     with as_user_error("--freezed"):
         nn.ParameterList(d.first_parameters(args.freezed)).requires_grad_(False)
     with as_user_error("--augpipe"):
         pipe = Augment(args.augpipe).to(args.device)
+    ada = AdaptiveP(target=args.ada_target, length=args.ada_length, every=args.ada_every)
     state = State(
         g=g,
         d=d,
-        g_ema=copy.deepcopy(g).eval().requires_grad_(False),
+        g_ema=make_average(g),
         g_optim=lazy_adam(g, args.lr, args.path_regularize, args.g_reg_every),
         d_optim=lazy_adam(d, args.lr, args.r1, args.d_reg_every),
-        ada=AdaptiveP(target=args.ada_target, length=args.ada_length, every=args.ada_every).to(
-            args.device
-        ),
+        ada=ada.to(args.device),
         path_mean=torch.zeros((), device=args.device),
     )
     if args.compile:
@@ -393,23 +286,17 @@ def main() -> None:
         return pipe(images, args.augment_p or state.ada.p, run) if args.augment else images
 
     cap = min(64, 4096 // max(args.size))  # 16 images of 256 px, 4 of 1024 px
-    run = Run(
-        args,
-        data,
-        val=val,
-        measure=scorer.measure,
-        max_micro_batch=cap,
-        group=d.mbstd,
-        snapshot="g_ema",
-        **vars(state),
-    )
-    state.g_ema.usual_labels = run.usual_labels
+    options: dict[str, Any] = {
+        "measure": scorer.distance_name,
+        "max_micro_batch": cap,
+        "group": d.mbstd,
+    }
+    run = Run(args, data, val=val, snapshot="g_ema", **options, **vars(state))
+    state.g_ema.usual_labels = usual_labels(run.data_record)
     train(args, run, state, augment, scorer)
 
-    sample = training.command_line(
-        "sample", "--ckpt", run.checkpoint, "--seeds", "0-63", f"{args.out}/result.png"
-    )
-    training.notice(f"To draw from it:\n  {sample}")
+    sample = run.sample_command("--seeds", "0-63", Path(args.out, "result.png"))
+    training.notice(f"To sample from it:\n  {sample}")
 
 
 if __name__ == "__main__":

@@ -1,409 +1,166 @@
-"""Train a MagViT2 tokenizer on video, or with --frames 1 on images. The same command again resumes the run.
+"""Train a MagViT2 tokenizer on video, or with --frames 1 on images.
 
-Example: torchrun --nproc_per_node=2 train_magvit.py clips/ --size 64 --frames 9 --channel 32 --batch 8 --iter 5000
+Running the same command again resumes the run.
+
+Example: torchrun --nproc_per_node=2 train_magvit.py clips/ --size 64 --frames 9 --iter 5000
 """
 
-import copy
-from argparse import BooleanOptionalAction, Namespace
-from dataclasses import asdict, dataclass
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
-from torch.optim import Adam
 
 import distributed as dist
+import tokenizer_training as shared
 import training
 from clips import Clips
 from errors import as_user_error
 from media import fixed_crop
-from metrics import Perceptual, Scorer, load_perceptual
-from model import ClipDiscriminator, MagViT, MagViTConfig, update_average
-from model.adversarial import (
-    AdaptiveWeight,
-    LeCam,
-    d_logistic_loss,
-    g_nonsaturating_loss,
-    r1_penalty,
-)
+from model.average import make_average, update_average
+from model.magvit import MagViT, MagViTConfig
+from model.magvit_gan import ClipDiscriminator
+from model.quantize import QUANTIZERS, Quantized
 from training import Run, flags
 
-__all__: list[str] = []
-
-PAPER_RECIPE = {
-    "frames": 17,
-    "lr": 1e-4,
-    "commit_weight": 0.25,
-    "entropy_weight": 0.1,
-    "perceptual": "vgg16.tv_in1k",
+# fmt: off
+PRESETS: dict[str, dict[str, Any]] = {
+    "small": {
+        "size": (32, 32), "frames": 9, "channel": 16, "channel_mult": (1, 1, 2), "n_res_block": 1,
+        "space_compression": 4, "quantizer": "vq", "n_embed": 512, "embed_dim": 8,
+        "batch": 4, "micro_batch": 4, "iter": 3000, "mirror": True,
+        "lr": 2e-3, "warmup": 50, "sched": "linear", "ema_decay": 0.99, "gan_weight": 0,
+    },
+    "paper": {
+        **asdict(MagViTConfig()),  # the config's defaults are the paper's
+        "frames": 17, "lr": 1e-4, "commit_weight": 0.25, "entropy_weight": 0.1,
+        "perceptual": "vgg16.tv_in1k",
+    },
 }
-SMALL = {
-    "size": (32, 32),
-    "frames": 9,
-    "channel": 16,
-    "channel_mult": (1, 1, 2),
-    "n_res_block": 1,
-    "space_compression": 4,
+DEMO = {
+    "size": (32, 32), "frames": 5, "channel": 16, "channel_mult": (1,), "n_res_block": 1,
+    "space_compression": 4, "batch": 4, "micro_batch": 2, "iter": 500,
+    "lr": 1e-3, "warmup": 20, "gan_start": 480,
 }
-SMALL |= {
-    "quantizer": "vq",
-    "n_embed": 512,
-    "embed_dim": 8,
-    "batch": 4,
-    "micro_batch": 4,
-    "iter": 3000,
-    "mirror": True,
-}
-SMALL |= {"lr": 2e-3, "warmup": 50, "decay_lr": True, "ema_decay": 0.99, "gan_weight": 0}
-PRESETS = {
-    "small": SMALL,
-    "paper": asdict(MagViTConfig()) | PAPER_RECIPE,
-}  # the config's defaults are the paper's
+# fmt: on
 
 
-@dataclass
-class State:
-    """All that a checkpoint holds."""
-
-    model: MagViT
-    ema: MagViT
-    optimizer: Adam
-    discriminator: ClipDiscriminator
-    d_optimizer: Adam
-    lecam: LeCam
-    adaptive: AdaptiveWeight
-
-
-def perceptual_loss(run: Run, perceptual: Perceptual, out: Tensor, clip: Tensor) -> Tensor:
-    """On one random frame of each clip: all of them would cost more than the tokenizer does."""
-    rows, frames = (
-        torch.arange(len(clip), device=clip.device),
-        (run.rand(len(clip)) * clip.shape[2]).long(),
-    )
-    return perceptual(out[rows, :, frames], clip[rows, :, frames])
+def tokenizer_losses(
+    run: Run, out: Tensor, clip: Tensor, levels: dict[str, Quantized], perceptual: Any
+) -> dict[str, Tensor]:
+    """Each loss is logged under its name, and weighted by the flag `--NAME_weight`, if any."""
+    losses = {"mse": F.mse_loss(out, clip), "commit": levels["code"].loss}
+    if perceptual is not None:  # on one random frame: all would cost more than the tokenizer does
+        rows = torch.arange(len(clip), device=clip.device)
+        frames = (run.rand(len(clip)) * clip.shape[2]).long()
+        losses["perceptual"] = perceptual(out[rows, :, frames], clip[rows, :, frames])
+    return losses | shared.quantizer_losses(run, levels)
 
 
-def train_tokenizer(
-    args: Namespace, run: Run, state: State, perceptual: Perceptual | None, adversarial: bool
-) -> list[Tensor]:
-    """One update. Returns each micro-batch's reconstruction."""
-    model, fakes, seen = state.model, [], []
-    for clip in run.micro_batches("g"):
-        with run.autocast():
-            out, quantized = model(clip)
-            out, judged = state.adaptive.split(out) if adversarial else (out, out)
-            mse = F.mse_loss(out, clip)
-            entropy = (
-                quantized.token_entropy - quantized.batch_entropy
-            )  # negative when it goes well
-            loss = (
-                args.mse_weight * mse
-                + args.commit_weight * quantized.loss
-                + args.entropy_weight * entropy
-            )
-            run.log(mse=mse, commit=quantized.loss)
-            if args.quantizer == "lfq":
-                run.log(
-                    entropy=entropy,
-                    token_entropy=quantized.token_entropy,
-                    batch_entropy=quantized.batch_entropy,
-                )
-            if perceptual is not None:
-                distance = perceptual_loss(run, perceptual, out, clip)
-                loss = loss + args.perceptual_weight * distance
-                run.log(perceptual=distance)
-            if adversarial:
-                g_loss = g_nonsaturating_loss(state.discriminator(judged))
-                loss = loss + g_loss  # its gradient is weighted on the way back through `judged`
-                run.log(g=g_loss, gan_weight=state.adaptive.value)
-                fakes.append(out.detach())
-        run.backward(
-            loss, inputs=[p for p in model.parameters() if p.requires_grad]
-        )  # not the discriminator's
-        seen.append(quantized)
+def train(args: Namespace, data: Any, val: Any, model: MagViT) -> Run:
+    perceptual = shared.open_perceptual(args)
+    validate = shared.Validator(args, val)
+    optimizer = torch.optim.Adam(model.parameters(), args.lr, betas=(0.9, 0.99), fused=True)
+    ema = make_average(model) if args.ema_decay else None
+    adversary = shared.Adversary(args, lambda: ClipDiscriminator(model.config))
+    if args.compile:
+        model.compile()
 
-    run.average_gradients(model)
-    if args.clip:
-        clip_grad_norm_(model.parameters(), args.clip)
-    if updated := run.step(state.optimizer):
-        run.log(**model.quantizer.update(seen, run))
-    if adversarial:
-        state.adaptive.update(run.sum, updated)
-    return fakes
-
-
-def train_discriminator(
-    args: Namespace, run: Run, state: State, fakes: list[Tensor], penalize: bool
-) -> None:
-    discriminator = state.discriminator
-    for clip, fake in zip(run.micro_batches("d"), fakes):
-        with run.autocast():
-            real_score, fake_score = discriminator(torch.cat([clip, fake])).chunk(2)
-        d_loss, lecam = d_logistic_loss(real_score, fake_score), state.lecam(real_score, fake_score)
-        run.backward(d_loss + args.lecam * lecam)
-        run.log(d=d_loss, lecam=lecam, real_score=real_score, fake_score=fake_score)
-        if penalize:  # in float32, as its inner gradient has no loss scale, and past --compile, which has no second one
-            real = clip.detach().requires_grad_()
-            r1 = r1_penalty(discriminator.forward(real), real)
-            run.backward(args.r1 / 2 * args.d_reg_every * r1)
-            run.log(r1=r1)
-
-    run.average_gradients(discriminator)
-    if args.clip:
-        clip_grad_norm_(discriminator.parameters(), args.clip)
-    state.lecam.update(run.sum, run.step(state.d_optimizer))
-
-
-@torch.no_grad()
-def validate(run: Run, ema: MagViT, scorer: Scorer) -> None:
-    scores = scorer.reconstructions(ema.n_embed)
-    for clip in run.val_batches():
-        out, quantized = ema(clip)
-        scores.add(out, clip, code=quantized.codes)
-        run.log(val_loss=(out - clip).square().mean((1, 2, 3, 4)))
-    run.log(**scores.finish("val_"))
-
-
-@torch.no_grad()
-def reconstruct(ema: MagViT, clips: Tensor, chunk: int) -> Tensor:
-    """Each clip's frames, then their reconstructions."""
-    outs = torch.cat([ema(part)[0] for part in clips.split(chunk)])
-    return torch.cat([clips, outs], 2).transpose(1, 2).flatten(0, 1)
-
-
-def train(
-    args: Namespace, run: Run, state: State, perceptual: Perceptual | None, scorer: Scorer
-) -> None:
+    state = {"model": model, "ema": ema, "optimizer": optimizer, **adversary.state}
+    cap = 2**26 // (args.frames * args.size[0] * args.size[1] * args.channel)  # 1 with --cfg paper
+    fixed = model.quantizer.couples_samples
+    run = Run(args, data, val=val, max_micro_batch=cap, fixed_micro_batch=fixed, **state)
+    if adversary.state and not adversary.active(run.total_steps):
+        training.notice(f"This run ends before the discriminator joins, at step {args.gan_start}.")
     preview = run.preview(args.n_sample)
 
     for step in run.steps():
-        warm = min(1, step / max(1, args.warmup))
-        training.set_lr(
-            state.optimizer,
-            args.lr * warm * (1 - step / (run.total_steps + 1) if args.decay_lr else 1),
-        )
-        training.set_lr(state.d_optimizer, state.optimizer.param_groups[0]["lr"])
+        lr = training.learning_rate(args.lr, step, run.total_steps, args.sched, args.warmup)
+        training.set_lr(optimizer, lr)
 
-        adversarial = args.gan_weight > 0 and step >= args.gan_start
-        fakes = train_tokenizer(args, run, state, perceptual, adversarial)
-        if adversarial:
-            train_discriminator(
-                args, run, state, fakes, penalize=args.r1 > 0 and step % args.d_reg_every == 0
-            )
-        update_average(
-            state.ema, state.model, min(args.ema_decay, step / (step + 9))
-        )  # it forgets its random start
-        run.log(lr=state.optimizer.param_groups[0]["lr"])
+        outputs = []
+        for clip in run.micro_batches("g"):  # this rank's share of the batch
+            with run.autocast():
+                out, levels = model(clip)
+                out, gan_losses = adversary.generator_loss(run, step, out, clip)
+                losses = tokenizer_losses(run, out, clip, levels, perceptual) | gan_losses
+            run.backward(shared.weighted_sum(args, losses))
+            run.log(**losses)
+            outputs.append(levels["code"])
+
+        run.average_gradients(model)
+        if args.clip:
+            clip_grad_norm_(model.parameters(), args.clip)
+        updated = run.step(optimizer)  # False if the gradient was not finite
+        if updated:
+            run.log(**model.quantizer.update(outputs, run), lr=lr)
+        adversary.update(run, step, lr, updated)
+        if ema is not None:
+            update_average(ema, model, args.ema_decay, step)
 
         if run.eval_due:
-            validate(run, state.ema, scorer)
+            validate(run, ema or model)
         if run.sample_due and dist.is_primary():
-            run.save_image(
-                reconstruct(state.ema, preview, run.micro_batch), columns=max(2, args.frames)
-            )
+            out = shared.reconstruct(ema or model, preview, run.micro_batch)
+            frames = torch.cat([preview, out], 2).transpose(1, 2).flatten(0, 1)
+            run.save_image(frames, columns=max(2, args.frames))  # each clip above its output
+    return run
 
 
 def make_parser() -> flags.TrainingParser:
-    demo = {
-        "size": (32, 32),
-        "frames": 5,
-        "channel": 16,
-        "channel_mult": (1,),
-        "n_res_block": 1,
-        "iter": 500,
-    }
-    demo |= {
-        "space_compression": 4,
-        "batch": 4,
-        "micro_batch": 2,
-        "lr": 1e-3,
-        "warmup": 20,
-        "gan_start": 480,
-    }
-    parser = flags.TrainingParser(__doc__, "magvit", demo, batch=32, lr=3e-4, iter=200_000)
+    parser = flags.TrainingParser(__doc__, "magvit", DEMO, batch=32, lr=3e-4, iter=200_000)
     parser.add_presets(list(PRESETS), lambda args: PRESETS.get(args.cfg, {}))
     parser.add_picture_flags(resample="bilinear")
-    parser.set_defaults(size="128")
-    numbers = flags.list_of(flags.width)
+    parser.add_schedule_flags(warmup=1000, decay="linear")
 
-    add = parser.architecture.add_argument
-    add(
-        "--channel",
-        type=flags.width,
-        default=64,
-        help="width of the first level, and of the discriminator's",
-    )
-    add(
-        "--channel_mult",
-        type=numbers,
-        default="1,2,2,4",
-        help="each level's width, in --channel; the last repeats",
-    )
+    add, widths = parser.architecture.add_argument, flags.list_of(flags.width)
+    add("--channel", type=flags.width, default=64, help="base width, also of the discriminator")
+    add("--channel_mult", type=widths, default="1,2,2,4", help="by level; the last one repeats")
     add("--n_res_block", type=flags.depth, default=2, help="residual blocks on each level")
-    add(
-        "--space_compression",
-        type=flags.positive,
-        default=8,
-        help="pixels along a token's side; a power of 2",
-    )
-    add(
-        "--time_compression",
-        type=flags.positive,
-        default=4,
-        help="frames under a token; a power of 2",
-    )
-    add(
-        "--space_attention",
-        action=BooleanOptionalAction,
-        default=False,
-        help="attend within each frame of tokens",
-    )
-    add(
-        "--time_attention",
-        type=flags.natural,
-        default=0,
-        help="attend to this many frames of tokens; 0 does not",
-    )
-    add(
-        "--quantizer",
-        choices=("lfq", "fsq", "vq"),
-        default="lfq",
-        help="signs, a grid, or a learnt codebook",
-    )
+    add("--space_compression", type=flags.positive, default=8, help="pixels per token, on a side")
+    add("--time_compression", type=flags.positive, default=4, help="frames per token")
+    add("--space_attention", action=flags.Switch, default=False, help="attention within a frame")
+    add("--time_attention", type=flags.natural, default=0, help="its window in time; 0 is none")
     add("--embed_dim", type=flags.width, default=18, help="fsq, vq: width of a token's vector")
-    add("--bits", type=flags.positive, default=18, help="lfq: there are 2^bits codes")
-    add("--levels", type=numbers, default="8,8,8,5,5,5", help="fsq: the grid; it has their product")
-    add("--n_embed", type=flags.up_to(2**24), default=1024, help="vq: codes")
 
     add = parser.recipe.add_argument
-    add(
-        "--frames",
-        type=flags.positive,
-        default=17,
-        help="in a sample: 1, plus a multiple of --time_compression",
-    )
+    add("--frames", type=flags.positive, default=17, help="1 plus a multiple of --time_compression")
     add("--frame_stride", type=flags.positive, default=1, help="take every nth frame")
     add("--mse_weight", type=flags.weight, default=5.0, help="weight of the reconstruction loss")
     add("--commit_weight", type=flags.weight, default=0.05, help="weight of the commitment loss")
-    add("--entropy_weight", type=flags.weight, default=0.02, help="lfq: weight of the entropy loss")
-    add(
-        "--perceptual",
-        default="none",
-        help="a timm name such as vgg16.tv_in1k, a file of weights, lpips or none",
-    )
-    add("--perceptual_weight", type=flags.weight, default=0.1, help="weight of the perceptual loss")
-    add(
-        "--gan_start",
-        type=flags.natural,
-        default=10_000,
-        help="the step at which the discriminator joins",
-    )
-    add(
-        "--gan_weight",
-        type=flags.weight,
-        default=0.1,
-        help="its gradient as a share of the others'; 0 is no GAN",
-    )
-    add(
-        "--gan_weight_max",
-        type=flags.weight,
-        default=1.0,
-        help="bound on the adaptive weight that gives this share",
-    )
-    add("--r1", type=flags.weight, default=10.0, help="gamma of the gradient penalty")
-    add("--d_reg_every", type=flags.positive, default=16, help="steps between gradient penalties")
-    add("--lecam", type=flags.weight, default=0.001, help="weight of the LeCam regulariser")
-    add(
-        "--warmup",
-        type=flags.natural,
-        default=1000,
-        help="steps over which the learning rate rises",
-    )
-    add("--decay_lr", action=BooleanOptionalAction, help="then let it fall in a line to zero")
-    add(
-        "--ema_decay",
-        type=flags.fraction,
-        default=0.999,
-        help="of the weights' moving average, for each step",
-    )
-    add("--clip", type=flags.weight, default=1.0, help="the largest gradient norm; 0 does not clip")
-    add(
-        "--activation_checkpointing",
-        action=BooleanOptionalAction,
-        help="less memory, for a slower step",
-    )
-    add("--n_sample", type=flags.samples, default=4, help="clips in each sample sheet")
+    add("--activation_checkpointing", action=flags.Switch, help="less memory, but a slower step")
+
+    shared.add_tokenizer_flags(parser)
+    parser.set_defaults(size="128", clip=1.0, ema_decay=0.999, n_sample=4, entropy_weight=0.02)
+    parser.set_defaults(quantizer="lfq", bits=18, levels="8,8,8,5,5,5", n_embed=1024)
+    parser.set_defaults(gan_start=10_000, gan_loss="logistic", gan_weight=0.1, gan_ramp=0)
+    parser.set_defaults(fooling=1.0, r1=10.0, d_reg_every=16)
     return parser
 
 
 @training.command
 def main() -> None:
     args = training.setup(make_parser())
-    own = {
-        "lfq": ["bits", "entropy_weight"],
-        "fsq": ["embed_dim", "levels"],
-        "vq": ["embed_dim", "n_embed"],
-    }
-    unused = sorted({name for names in own.values() for name in names} - set(own[args.quantizer]))
-    training.warn_unused(args, f"with --quantizer {args.quantizer}", *unused)
-    if not args.gan_weight:
-        training.warn_unused(
-            args, "with --gan_weight 0", "gan_start", "gan_weight_max", "r1", "d_reg_every", "lecam"
-        )
+    if QUANTIZERS[args.quantizer].width_option != "embed_dim":
+        training.warn_unused(args, f"with --quantizer {args.quantizer}", "embed_dim")
     with as_user_error():
         config = MagViTConfig(**args.architecture)
         config.check_frames(args.frames)
+        model = MagViT(config, bool(args.activation_checkpointing), **shared.quantizer_recipe(args))
 
-    window = {
-        "size": args.size,
-        "channels": args.channels,
-        "frames": args.frames,
-        "stride": args.frame_stride,
-    }
-    window.update(resample=args.resample, together=True)
+    fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
+    fit |= {"frames": args.frames, "stride": args.frame_stride, "together": True}
     data = Clips(
-        args.path, **window, shift=True, crop=args.crop, mirror=args.mirror, held_out=args.val
+        args.path, **fit, shift=True, crop=args.crop, mirror=args.mirror, held_out=args.val
     )
-    val = Clips(args.val, **window, crop=fixed_crop(args.crop)) if args.val else None
-    perceptual = load_perceptual(args.perceptual, args.device)
-    scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
+    val = Clips(args.val, **fit, crop=fixed_crop(args.crop)) if args.val else None
+    run = train(args, data, val, model.to(args.device))
 
-    model = MagViT(config, recompute=bool(args.activation_checkpointing)).to(args.device)
-    discriminator = ClipDiscriminator(config).to(args.device)
-    state = State(
-        model=model,
-        ema=copy.deepcopy(model).eval().requires_grad_(False),
-        optimizer=Adam(model.parameters(), args.lr, betas=(0.9, 0.99), fused=True),
-        discriminator=discriminator,
-        d_optimizer=Adam(discriminator.parameters(), args.lr, betas=(0.0, 0.99), fused=True),
-        lecam=LeCam(args.device),
-        adaptive=AdaptiveWeight(args.device, args.gan_weight, args.gan_weight_max),
-    )
-    if args.compile:
-        model.compile()
-        discriminator.compile()
-
-    cap = 2**26 // (
-        args.frames * args.size[0] * args.size[1] * args.channel
-    )  # one clip of the paper's shape
-    run = Run(
-        args,
-        data,
-        val=val,
-        max_micro_batch=cap,
-        fixed_micro_batch=args.quantizer == "lfq",
-        **vars(state),
-    )
-    if args.gan_weight and args.gan_start > run.total_steps:
-        training.notice(
-            f"This run ends before the discriminator joins, at --gan_start {args.gan_start}."
-        )
-    train(args, run, state, perceptual, scorer)
-
-    sample = training.command_line(
-        "sample", "--ckpt", run.checkpoint, "--input", args.path, f"{args.out}/result.png"
-    )
+    sample = run.sample_command("--input", args.path, Path(args.out, "result.png"))
     training.notice(f"To see its reconstructions:\n  {sample}")
 
 

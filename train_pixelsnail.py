@@ -1,12 +1,14 @@
-"""Train a PixelSNAIL prior on a VQ-VAE's top or bottom codes. The same command again resumes the run.
+"""Train a PixelSNAIL prior on a VQ-VAE's top or bottom codes.
 
-DATA is an LMDB from extract_code.py, which sets the grid and the vocabulary.
+DATA is the output of extract_code.py, which sets the grid and the vocabulary. Running the same
+command again resumes the run.
 
-Example: torchrun --nproc_per_node=2 train_pixelsnail.py photos_codes --hier top --vqvae VQVAE.pt --iter 20000
+Example: torchrun --nproc_per_node=2 train_pixelsnail.py codes --hier top --vqvae VQVAE.pt
 """
 
+import itertools
 import math
-from argparse import BooleanOptionalAction, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -23,10 +25,10 @@ from checkpoints import open_tokenizer
 from dataset import open_codes
 from errors import UserError, as_user_error
 from metrics import Scorer
-from model import VQVAE, PixelSNAIL, PriorConfig, code_loss, sample_codes
+from model.pixelsnail import PixelSNAIL, PriorConfig, code_loss
+from model.pixelsnail_sampler import sample_codes
+from model.vqvae import VQVAE
 from training import Run, flags
-
-__all__: list[str] = []
 
 
 def inputs(
@@ -37,8 +39,8 @@ def inputs(
     return codes, condition, label if config.n_class else None
 
 
-def nats_and_hits(model: PixelSNAIL, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """For each code, the cross-entropy and whether it was the likeliest."""
+def loss_and_accuracy(model: PixelSNAIL, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """For each code, the cross-entropy and whether the most likely code was right."""
     codes, condition, label = inputs(model.config, *batch)
     logits = model(codes, condition, label)
     return code_loss(logits, codes), logits.argmax(1) == codes
@@ -48,41 +50,45 @@ def nats_and_hits(model: PixelSNAIL, batch: list[Tensor]) -> tuple[Tensor, Tenso
 def validate(run: Run, model: PixelSNAIL) -> None:
     model.eval()
     for batch in run.val_batches():
-        nats, hits = nats_and_hits(model, batch)
-        run.log(val_loss=nats / math.log(2), val_accuracy=hits)
+        nats, correct = loss_and_accuracy(model, batch)
+        run.log(val_loss=nats / math.log(2), val_accuracy=correct)
     model.train()
 
 
 @torch.no_grad()
-def draw(model: PixelSNAIL, vqvae: VQVAE, batch: list[Tensor], seeds: Sequence[int]) -> Tensor:
-    """Real codes decoded, then the prior's: top codes alone, or bottom codes under the real top ones."""
+def real_and_sampled(
+    model: PixelSNAIL, vqvae: VQVAE, batch: list[Tensor], seeds: Sequence[int]
+) -> Tensor:
+    """Decoded real codes, then decoded samples. Bottom samples get the real top codes."""
     real, condition, label = inputs(model.config, *batch)
-    drawn = sample_codes(model, seeds, condition, label)
-    pairs = [(codes, None) if condition is None else (condition, codes) for codes in (real, drawn)]
+    sampled = sample_codes(model, seeds, condition, label)
+    pairs = [
+        (codes, None) if condition is None else (condition, codes) for codes in (real, sampled)
+    ]
     return torch.cat([vqvae.decode(*pair) for pair in pairs])
 
 
-def train(
-    args: Namespace,
-    run: Run,
-    model: PixelSNAIL,
-    optimizer: Adam,
-    vqvae: VQVAE | None,
-    scorer: Scorer,
-) -> None:
+def train(args: Namespace, data: Any, val: Any, model: PixelSNAIL, vqvae: VQVAE | None) -> Run:
+    scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
+    optimizer = Adam(model.parameters(), lr=args.lr, fused=True)
+    if args.compile:
+        model.compile()
+
+    state: dict[str, Any] = {"model": model, "optimizer": optimizer}
+    cap = 2**14 // math.prod(model.config.grid)  # 16 grids of 32x32
+    worst = 2 * math.log(model.config.n_embed + 1)  # twice the loss of guessing
+    run = Run(args, data, val=val, max_micro_batch=cap, worst_loss=worst, **state)
     preview = run.preview(args.n_sample)
 
     for step in run.steps():
-        lr = args.lr * (
-            training.cycle(step, run.total_steps, warmup=0.3) if args.sched == "cycle" else 1
-        )
+        lr = training.learning_rate(args.lr, step, run.total_steps, args.sched, args.warmup)
         training.set_lr(optimizer, lr)
 
         for batch in run.micro_batches():
             with run.autocast():
-                nats, hits = nats_and_hits(model, batch)
+                nats, correct = loss_and_accuracy(model, batch)
             run.backward(nats.mean())
-            run.log(loss=nats / math.log(2), accuracy=hits)  # in bits for each code
+            run.log(loss=nats / math.log(2), accuracy=correct)  # in bits for each code
 
         run.average_gradients(model)
         if args.clip:
@@ -93,11 +99,11 @@ def train(
         if run.eval_due:
             validate(run, model)
         if vqvae is not None and run.eval_due:
-            run.log(**scorer.redrawn(partial(draw, model, vqvae), "val_decoded_"))
+            run.log(**scorer.prior(partial(real_and_sampled, model, vqvae), "val_decoded_"))
         if vqvae is not None and run.sample_due and dist.is_primary():
-            run.save_image(
-                draw(model, vqvae, preview, range(len(preview[0]))), columns=len(preview[0])
-            )
+            images = real_and_sampled(model, vqvae, preview, range(len(preview[0])))
+            run.save_image(images, columns=len(preview[0]))
+    return run
 
 
 def make_parser() -> flags.TrainingParser:
@@ -113,51 +119,24 @@ def make_parser() -> flags.TrainingParser:
         __doc__, "pixelsnail", demo, batch=32, lr=3e-4, epoch=420, variant="hier"
     )
 
-    add = parser.architecture.add_argument
-    add(
-        "--hier",
-        choices=("top", "bottom"),
-        default="top",
-        help="which codes; each needs its own run",
-    )
-    add("--channel", type=flags.width, default=256, help="width; for top a multiple of 16")
-    add("--n_block", type=flags.depth, default=4, help="blocks; top ends each with attention")
+    parser.add_schedule_flags()
+
+    add, count = parser.architecture.add_argument, flags.up_to(1000, 0)
+    add("--hier", choices=("top", "bottom"), default="top", help="each level needs its own run")
+    add("--channel", type=flags.width, default=256, help="width; for top, a multiple of 16")
+    add("--n_block", type=flags.depth, default=4, help="blocks; for top, each ends with attention")
     add("--n_res_block", type=flags.depth, default=4, help="gated residual blocks in each")
-    add("--n_res_channel", type=flags.width, default=256, help="width inside those")
-    add(
-        "--n_out_res_block",
-        type=flags.up_to(1000, 0),
-        default=0,
-        help="1x1 residual blocks before the output",
-    )
-    add(
-        "--n_cond_res_block",
-        type=flags.up_to(1000, 0),
-        default=3,
-        help="bottom: residual blocks that read the top codes",
-    )
-    add(
-        "--n_embed",
-        type=flags.up_to(2**24),
-        help="the vocabulary, for upstream's LMDBs, which do not record it",
-    )
+    add("--n_res_channel", type=flags.width, default=256, help="width inside a residual block")
+    add("--n_out_res_block", type=count, default=0, help="1x1 residual blocks before the output")
+    add("--n_cond_res_block", type=count, default=3, help="bottom: blocks that read the top codes")
+    add("--n_embed", type=flags.up_to(2**24), help="vocabulary size, which upstream's LMDBs lack")
 
     add = parser.recipe.add_argument
-    add(
-        "--cond",
-        action=BooleanOptionalAction,
-        help="condition on the labels (default: as the checkpoint, else no)",
-    )
-    add("--dropout", type=flags.fraction, default=0.1, help="probability")
-    add(
-        "--sched",
-        choices=("none", "cycle"),
-        default="none",
-        help="cycle: warm up for 30%%, then fall to zero",
-    )
-    add("--clip", type=flags.weight, default=0.0, help="the largest gradient norm; 0 does not clip")
-    add("--vqvae", metavar="FILE", help="the VQ-VAE that made the codes, to write sample images")
-    add("--n_sample", type=flags.samples, default=8, help="images in each sample sheet")
+    add("--cond", action=flags.Switch, help="condition on labels (default: as the checkpoint)")
+    add("--dropout", type=flags.fraction, default=0.1, help="dropout probability")
+    add("--clip", type=flags.weight, default=0.0, help="gradient clipping norm; 0 does not clip")
+    add("--vqvae", metavar="FILE", help="the VQ-VAE that made the codes, to write sample grids")
+    add("--n_sample", type=flags.samples, default=8, help="images in each sample grid")
     return parser
 
 
@@ -183,9 +162,8 @@ def main() -> None:
         )
     if val is not None and args.features != "none" and not vqvae:
         raise UserError(
-            "--features scores images, and a prior draws only codes. Give --vqvae FILE too."
+            "--features scores images, and a prior generates codes. Give --vqvae FILE too."
         )
-    scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
 
     from_data = {
         "grid": data.grids[args.hier],
@@ -195,27 +173,12 @@ def main() -> None:
     with as_user_error():
         config = PriorConfig(**args.architecture | from_data)
     args.architecture = asdict(config)
-    model = PixelSNAIL(config, args.dropout).to(args.device)
-    optimizer = Adam(model.parameters(), lr=args.lr, fused=True)
-    if args.compile:
-        model.compile()
+    run = train(args, data, val, PixelSNAIL(config, args.dropout).to(args.device), vqvae)
 
-    cap = 2**14 // math.prod(config.grid)  # 16 grids of 32x32
-    worst = 2 * math.log(config.n_embed + 1)  # twice the loss of guessing
-    run = Run(
-        args, data, val=val, max_micro_batch=cap, worst_loss=worst, model=model, optimizer=optimizer
-    )
-    train(args, run, model, optimizer, vqvae, scorer)
-
-    files = {
-        "--vqvae": args.vqvae or "VQVAE",
-        "--top": "TOP",
-        "--bottom": "BOTTOM",
-        f"--{args.hier}": run.checkpoint,
-    }
-    sample = training.command_line(
-        "sample", *(word for pair in files.items() for word in pair), "out.png"
-    )
+    files = {"--vqvae": args.vqvae or "VQVAE", "--top": "TOP", "--bottom": "BOTTOM"}
+    files[f"--{args.hier}"] = run.checkpoint
+    kinds = ["--kinds", args.kinds_file] if args.kinds_file else []
+    sample = training.command_line("sample", *kinds, *itertools.chain(*files.items()), "out.png")
     training.notice(f"With both priors trained:\n  {sample}")
 
 

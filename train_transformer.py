@@ -1,17 +1,17 @@
-"""Train a transformer to generate any tokenizer's codes, of images or of clips. The same command again resumes.
+"""Train an autoregressive or masked transformer on a tokenizer's codes, of images or clips.
 
-DATA is what extract_code.py wrote, with --frames for clips. It sets the grids and the vocabulary, and names the
-tokenizer that turns samples into images.
+DATA is the output of extract_code.py. It sets the grids and the vocabulary, and names the tokenizer
+that decodes the samples. Running the same command again resumes the run.
 
-Example: torchrun --nproc_per_node=2 train_transformer.py photos_codes --objective masked --cfg small --cond
+Example: torchrun --nproc_per_node=2 train_transformer.py codes --cfg small --cond
 """
 
-import copy
 import math
-from argparse import BooleanOptionalAction, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,22 +25,25 @@ from checkpoints import find_tokenizer
 from dataset import open_codes
 from errors import UserError, as_user_error
 from metrics import Scorer
-from model import Tokenizer, Transformer, TransformerConfig, pixels_of, update_average
+from model.average import make_average, update_average
+from model.tokenizer import Tokenizer, pixels_of
+from model.transformer import Transformer, TransformerConfig
 from training import Run, flags
-
-__all__: list[str] = []
 
 SMALL = {"width": 96, "depth": 4, "heads": 4, "batch": 32, "lr": 5e-3, "warmup": 100, "iter": 2500}
 PRESETS: dict[str, dict[str, Any]] = {  # the larger ones have LlamaGen's shapes; L is MaskBit's too
-    "small": SMALL | {"decay_lr": True, "dropout": 0.0, "ema_decay": 0.99},
+    "small": SMALL | {"sched": "cosine", "dropout": 0.0, "ema_decay": 0.99},
     "B": {"width": 768, "depth": 12, "heads": 12},
     "L": {"width": 1024, "depth": 24, "heads": 16},
     "XL": {"width": 1280, "depth": 36, "heads": 20},
 }
 
 
-def draw_mask(run: Run, config: TransformerConfig, count: int) -> Tensor:
-    """Which codes to hide: a share on MaskGIT's cosine, and at least one. Half the clips show their first frames."""
+def random_mask(run: Run, config: TransformerConfig, count: int) -> Tensor:
+    """Which codes to mask: a fraction from MaskGIT's cosine schedule, and at least one code.
+
+    Half the clips keep their first frames unmasked, which teaches video prediction.
+    """
     share, start = run.rand(count, 2, 1).unbind(1)
     frame = torch.arange(config.length, device=share.device) * config.frames // config.length
     shown = frame < ((2 * start - 1) * (config.frames - 1)).ceil()
@@ -55,7 +58,7 @@ def code_loss(
     condition = model.condition(labels, unlabelled=run.rand(len(codes)) < args.label_dropout)
     if model.config.objective == "ar":
         return model(codes, condition).mean(1)
-    hidden = draw_mask(run, model.config, len(codes))
+    hidden = random_mask(run, model.config, len(codes))
     return (model(codes, condition, hidden) * hidden).sum(1) / hidden.sum(1)
 
 
@@ -69,35 +72,43 @@ def validate(run: Run, ema: Transformer) -> None:
 
 
 @torch.no_grad()
-def draw(
+def real_and_sampled(
     ema: Transformer, tokenizer: Tokenizer, batch: list[Tensor], seeds: Sequence[int]
 ) -> Tensor:
-    """Real codes decoded, then new ones with the same labels."""
-    return torch.cat(
-        [pixels_of(tokenizer, x) for x in (by_level(ema, batch), ema.generate(seeds, batch[-1]))]
-    )
+    """Decoded real codes, then decoded samples with the same labels."""
+    real, sampled = by_level(ema, batch), ema.generate(seeds, batch[-1])
+    return torch.cat([pixels_of(tokenizer, real), pixels_of(tokenizer, sampled)])
 
 
 def train(
-    args: Namespace,
-    run: Run,
-    model: Transformer,
-    ema: Transformer,
-    optimizer: AdamW,
-    tokenizer: Tokenizer | None,
-    scorer: Scorer,
-) -> None:
+    args: Namespace, data: Any, val: Any, model: Transformer, tokenizer: Tokenizer | None
+) -> Run:
+    config = model.config
+    scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
+    ema = make_average(model)
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1]},
+        {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    optimizer = AdamW(groups, args.lr, (0.9, 0.95), weight_decay=args.weight_decay, fused=True)
+    if args.compile:
+        model.compile()
+
+    # 28 samples of 256 codes with --cfg B.
+    cap = 2**26 // (config.length * config.width * config.depth)
+    worst = 2 * math.log(config.n_embed + 1)  # twice the loss of guessing
+    state: dict[str, Any] = {"model": model, "ema": ema, "optimizer": optimizer}
+    run = Run(args, data, val=val, max_micro_batch=cap, worst_loss=worst, **state)
     preview = run.preview(args.n_sample)
 
     for step in run.steps():
-        fall = (1 + math.cos(math.pi * step / (run.total_steps + 1))) / 2 if args.decay_lr else 1
-        training.set_lr(optimizer, lr := args.lr * min(1, step / max(1, args.warmup)) * fall)
+        lr = training.learning_rate(args.lr, step, run.total_steps, args.sched, args.warmup)
+        training.set_lr(optimizer, lr)
 
         for batch in run.micro_batches():
+            codes, labels = model.sequence(by_level(model, batch)), batch[-1]
             with run.autocast():
-                nats = code_loss(
-                    args, run, model, model.sequence(by_level(model, batch)), batch[-1]
-                ).mean()
+                nats = code_loss(args, run, model, codes, labels).mean()
             run.backward(nats)
             run.log(loss=nats / math.log(2))  # in bits for each code
 
@@ -106,19 +117,17 @@ def train(
             clip_grad_norm_(model.parameters(), args.clip)
         if run.step(optimizer):
             run.log(lr=lr)
-        update_average(
-            ema, model, min(args.ema_decay, step / (step + 9))
-        )  # it forgets its random start
+        update_average(ema, model, args.ema_decay, step)
 
         if run.eval_due:
             validate(run, ema)
         if tokenizer is not None and run.eval_due:
-            run.log(**scorer.redrawn(partial(draw, ema, tokenizer), "val_decoded_"))
+            run.log(**scorer.prior(partial(real_and_sampled, ema, tokenizer), "val_decoded_"))
         if tokenizer is not None and run.sample_due and dist.is_primary():
             with dist.extra_time():
-                run.save_image(
-                    draw(ema, tokenizer, preview, range(len(preview[0]))), columns=len(preview[0])
-                )
+                images = real_and_sampled(ema, tokenizer, preview, range(len(preview[0])))
+                run.save_image(images, columns=len(preview[0]))
+    return run
 
 
 def make_parser() -> flags.TrainingParser:
@@ -128,57 +137,24 @@ def make_parser() -> flags.TrainingParser:
     )
     parser.add_presets(list(PRESETS), lambda args: PRESETS.get(args.cfg, {}))
 
+    parser.add_schedule_flags(warmup=1000, decay="cosine")
+
     add = parser.architecture.add_argument
-    add(
-        "--objective",
-        choices=("ar", "masked"),
-        default="ar",
-        help="predict the next code, or hidden ones",
-    )
-    add("--width", type=flags.width, default=768, help="of each position's features")
+    add("--objective", choices=("ar", "masked"), default="ar", help="autoregressive, or MaskGIT's")
+    add("--width", type=flags.width, default=768, help="embedding width")
     add("--depth", type=flags.depth, default=12, help="blocks")
-    add("--heads", type=flags.width, default=12, help="of attention")
-    add(
-        "--max_digit",
-        type=flags.positive,
-        default=4096,
-        help="a larger vocabulary is split into digits up to this",
-    )
+    add("--heads", type=flags.width, default=12, help="attention heads")
+    add("--max_digit", type=flags.positive, default=4096, help="factorise a larger vocabulary")
 
     add = parser.recipe.add_argument
-    add(
-        "--cond",
-        action=BooleanOptionalAction,
-        help="condition on the labels (default: as the checkpoint, else no)",
-    )
-    add(
-        "--label_dropout",
-        type=flags.fraction,
-        default=0.1,
-        help="share of samples with no label, for --guidance",
-    )
-    add("--dropout", type=flags.fraction, default=0.1, help="probability, on each block's outputs")
-    add(
-        "--warmup",
-        type=flags.natural,
-        default=1000,
-        help="steps over which the learning rate rises",
-    )
-    add(
-        "--decay_lr",
-        action=BooleanOptionalAction,
-        help="then let it fall along a half cosine to zero",
-    )
+    add("--cond", action=flags.Switch, help="condition on labels (default: as the checkpoint)")
+    add("--label_dropout", type=flags.fraction, default=0.1, help="for classifier-free guidance")
+    add("--dropout", type=flags.fraction, default=0.1, help="on each block's outputs")
     add("--weight_decay", type=flags.weight, default=0.05, help="AdamW's, on the matrices")
-    add(
-        "--ema_decay",
-        type=flags.fraction,
-        default=0.9999,
-        help="of the weights' moving average, for each step",
-    )
-    add("--clip", type=flags.weight, default=1.0, help="the largest gradient norm; 0 does not clip")
-    add("--tokenizer", metavar="FILE", help="the one that made the codes, if it has moved since")
-    add("--n_sample", type=flags.samples, default=10, help="samples in each sheet")
+    add("--ema_decay", type=flags.fraction, default=0.9999, help="decay of the weights' EMA")
+    add("--clip", type=flags.weight, default=1.0, help="gradient clipping norm; 0 does not clip")
+    add("--tokenizer", metavar="FILE", help="the tokenizer that made the codes, if it has moved")
+    add("--n_sample", type=flags.samples, default=10, help="samples in each sample grid")
     return parser
 
 
@@ -192,52 +168,20 @@ def main() -> None:
     tokenizer = find_tokenizer(data, args.tokenizer, args.device)
     if val is not None and args.features != "none" and tokenizer is None:
         raise UserError(
-            "--features scores images, and the transformer draws only codes. Give --tokenizer FILE too."
+            "--features scores images, so it needs the tokenizer. Give --tokenizer FILE too."
         )
-    scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
 
-    shape = {
-        "levels": tuple(data.grids),
-        "grids": tuple(data.grids.values()),
-        "n_embed": data.n_embed,
-    }
+    shape = {"levels": tuple(data.grids), "grids": tuple(data.grids.values())}
+    shape |= {"n_embed": data.n_embed, "n_class": len(data.classes)}
     with as_user_error():
-        config = TransformerConfig(**args.architecture | shape | {"n_class": len(data.classes)})
+        config = TransformerConfig(**args.architecture | shape)
     args.architecture = asdict(config)
     model = Transformer(config, args.dropout).to(args.device)
-    ema = copy.deepcopy(model).eval().requires_grad_(False)
-    matrices, others = (
-        [p for p in model.parameters() if (p.dim() > 1) == wanted] for wanted in (True, False)
-    )
-    groups = [
-        {"params": matrices, "weight_decay": args.weight_decay},
-        {"params": others, "weight_decay": 0.0},
-    ]
-    optimizer = AdamW(groups, args.lr, betas=(0.9, 0.95), fused=True)
-    if args.compile:
-        model.compile()
-
-    cap = 2**26 // (
-        config.length * config.width * config.depth
-    )  # 28 samples of 256 codes with --cfg B
-    worst = 2 * math.log(config.n_embed + 1)  # twice the loss of guessing
-    run = Run(
-        args,
-        data,
-        val=val,
-        max_micro_batch=cap,
-        worst_loss=worst,
-        model=model,
-        ema=ema,
-        optimizer=optimizer,
-    )
-    train(args, run, model, ema, optimizer, tokenizer, scorer)
+    run = train(args, data, val, model, tokenizer)
 
     if tokenizer is not None:
-        out = f"{args.out}/result.{'gif' if config.frames > 1 else 'png'}"
-        training.notice(
-            f"To draw from it:\n  {training.command_line('sample', '--ckpt', run.checkpoint, out)}"
-        )
+        out = Path(args.out, "result.gif" if config.frames > 1 else "result.png")
+        training.notice(f"To sample from it:\n  {run.sample_command(out)}")
 
 
 if __name__ == "__main__":

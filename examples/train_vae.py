@@ -1,4 +1,4 @@
-"""A whole trainer for a new kind of model, here a small variational autoencoder. Copy it and change it.
+"""A complete trainer for a new kind of model, a small VAE. Copy it and change it.
 
 Example: python . examples/train_vae.py photos.zip --size 32 --iter 2000
 """
@@ -86,7 +86,7 @@ def main() -> None:
     sample = training.command_line(
         "sample", "--kinds", __file__, "--ckpt", run.checkpoint, "out.png"
     )
-    training.notice(f"To draw from it:\n  {sample}")
+    training.notice(f"To sample from it:\n  {sample}")
 
 
 if __name__ == "__main__":

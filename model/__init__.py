@@ -1,49 +1,15 @@
-"""The networks. Nothing here knows of ranks or flags."""
+"""The networks, their losses and their file formats. Nothing here knows about ranks or flags."""
 
-from .adversarial import AdaptiveWeight, LeCam
-from .augment import AdaptiveP, Augment
-from .average import update_average
-from .kinds import KINDS, Kind, load
-from .magvit import MagViT, MagViTConfig
-from .magvit_gan import ClipDiscriminator
-from .pixelsnail import PixelSNAIL, PriorConfig, code_loss
-from .pixelsnail_sampler import sample_codes
-from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer
-from .stylegan2 import Discriminator, GANConfig, Generator, mean_w
-from .tokenizer import Tokenizer, pixels_of, psnr
-from .transformer import Transformer, TransformerConfig
-from .vqvae import VQVAE, VQVAEConfig
+from typing import Any
 
-__all__ = [
-    "FSQ",
-    "KINDS",
-    "LFQ",
-    "VQ",
-    "VQVAE",
-    "AdaptiveP",
-    "AdaptiveWeight",
-    "Augment",
-    "ClipDiscriminator",
-    "Discriminator",
-    "GANConfig",
-    "Generator",
-    "Kind",
-    "LeCam",
-    "MagViT",
-    "MagViTConfig",
-    "PixelSNAIL",
-    "PriorConfig",
-    "Quantized",
-    "Quantizer",
-    "Tokenizer",
-    "Transformer",
-    "TransformerConfig",
-    "VQVAEConfig",
-    "code_loss",
-    "load",
-    "mean_w",
-    "pixels_of",
-    "psnr",
-    "sample_codes",
-    "update_average",
-]
+from .average import update_average as update_average
+from .tokenizer import Tokenizer as Tokenizer
+
+
+def __getattr__(name: str) -> Any:
+    """`load`, `KINDS` and `Kind` need every network, so they are imported on first use."""
+    if name not in ("load", "KINDS", "Kind"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import kinds
+
+    return getattr(kinds, name)

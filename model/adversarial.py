@@ -1,4 +1,4 @@
-"""The adversarial losses that the trainers share, and the running statistics that they read."""
+"""GAN losses and regularisers, and the patch discriminator of the image tokenizers."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,20 +9,8 @@ from torch import Tensor, nn
 
 from .ops.convolution import apply_layer
 
-__all__ = [
-    "AdaptiveWeight",
-    "LeCam",
-    "PatchDiscriminator",
-    "d_logistic_loss",
-    "feature_loss",
-    "g_nonsaturating_loss",
-    "r1_penalty",
-    "relativistic_loss",
-]
-
-_Sum = Callable[
-    [Sequence[Tensor], Sequence[int]], Tensor
-]  # adds up a step's parts, as `training.Run.sum` does
+# Adds up a step's parts, as `training.Run.sum` does.
+_Sum = Callable[[Sequence[Tensor], Sequence[int]], Tensor]
 
 
 def d_logistic_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
@@ -33,6 +21,10 @@ def g_nonsaturating_loss(fake_logits: Tensor) -> Tensor:
     return F.softplus(-fake_logits).mean()
 
 
+def d_hinge_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+    return (F.relu(1 - real_logits).mean() + F.relu(1 + fake_logits).mean()) / 2
+
+
 def r1_penalty(logits: Tensor, inputs: Tensor) -> Tensor:
     """Mescheder et al. 2018, eq. 9, without the factor gamma / 2. `inputs` are images or clips."""
     (slope,) = torch.autograd.grad(logits.sum(), inputs, create_graph=True)
@@ -40,12 +32,12 @@ def r1_penalty(logits: Tensor, inputs: Tensor) -> Tensor:
 
 
 def relativistic_loss(higher: Tensor, lower: Tensor) -> Tensor:
-    """For pairs (Jolicoeur-Martineau 2019). D wants the real logit higher than the generated one, and G the reverse."""
+    """The relativistic loss (Jolicoeur-Martineau 2019): for D `higher` is real, for G fake."""
     return F.softplus(lower - higher).mean()
 
 
 def feature_loss(fake: Sequence[Tensor], real: Sequence[Tensor]) -> Tensor:
-    """Feature matching (Wang et al. 2018). Each layer's distance is relative, so it holds as the features grow."""
+    """Feature matching (Wang et al. 2018), relative to the size of each layer's features."""
     pairs = ((a.float().flatten(1), b.float().flatten(1)) for a, b in zip(fake, real))
     return torch.stack([(a - b).abs().mean(1) / (b.abs().mean(1) + 1e-3) for a, b in pairs]).mean()
 
@@ -61,7 +53,7 @@ class _Conv(nn.Conv2d):
 
 
 class PatchDiscriminator(nn.Module):
-    """A logit for each patch of an image (Isola et al. 2017). It has no norm, so no sample's depends on another."""
+    """PatchGAN (Isola et al. 2017), without BatchNorm, so that samples stay independent."""
 
     def __init__(self, channels: int, size: tuple[int, int], width: int = 32) -> None:
         super().__init__()
@@ -79,14 +71,14 @@ class PatchDiscriminator(nn.Module):
 
 
 class _RunningPair:
-    """Two moving averages. Within a step they stand still, so it does not matter how the batch is cut."""
+    """Two moving averages. They change only between steps, so micro-batching has no effect."""
 
     def __init__(self, device: torch.device, decay: float) -> None:
         self._means, self._decay = torch.zeros(2, device=device), decay
         self._parts: list[Tensor] = []
 
     def update(self, total: _Sum, keep: bool = True) -> None:
-        """Call once a step on every rank. Without `keep`, as after a skipped update, the step is forgotten."""
+        """Call once a step on every rank. If `keep` is False, the step's values are dropped."""
         parts, self._parts = self._parts, []
         if keep:
             self._means.lerp_(self._combine(parts, total), 1 - self._decay)
@@ -103,7 +95,7 @@ class _RunningPair:
 
 
 class LeCam(_RunningPair):
-    """Keeps real scores from running far above the usual fake one, and the reverse (Tseng et al. 2021)."""
+    """The LeCam regulariser (Tseng et al. 2021), which limits the gap between D's logits."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, decay=0.99)
@@ -118,9 +110,10 @@ class LeCam(_RunningPair):
 
 
 class AdaptiveWeight(_RunningPair):
-    """Weighs the adversarial gradient on the pixels to be `share` of the other losses', with a weight up to `limit`.
+    """VQGAN's adaptive weight (Esser et al. 2021, eq. 7), as a running statistic.
 
-    Both are measured as the step's one backward pass goes by. The weight is 0 until they have been.
+    It scales the adversarial gradient on the pixels to `share` times the other losses', and is at
+    most `limit`. Hooks measure both gradients in the one backward pass. It starts at 0.
     """
 
     def __init__(self, device: torch.device, share: float, limit: float) -> None:
@@ -128,9 +121,8 @@ class AdaptiveWeight(_RunningPair):
         self._share, self._limit = share, limit
 
     def _combine(self, parts: list[Tensor], total: _Sum) -> Tensor:
-        return total(
-            [norms.square() for norms in parts], (2,)
-        ).sqrt()  # the norms over the whole batch
+        # The norms over the whole batch.
+        return total([norms.square() for norms in parts], (2,)).sqrt()
 
     @property
     def value(self) -> Tensor:
@@ -139,7 +131,7 @@ class AdaptiveWeight(_RunningPair):
         )
 
     def split(self, out: Tensor, ramp: float = 1) -> tuple[Tensor, Tensor]:
-        """`out` for the other losses, and `out` for the discriminator. Add its loss with no weight but `ramp`."""
+        """Two copies of `out`: for the other losses, and for D, with a weighted gradient."""
         norms, weight = (
             torch.zeros(2, device=out.device),
             self.value if ramp == 1 else ramp * self.value,

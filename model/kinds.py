@@ -1,4 +1,4 @@
-"""The table of the kinds of checkpoint, and `load`, which opens any of them. A new kind is one more row."""
+"""The table of model kinds, and `load`, which opens a checkpoint of any of them."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from .vqvae import VQVAE, VQVAEConfig
 class Kind(NamedTuple):
     config: Any  # a dataclass, whose fields a checkpoint keeps as its `architecture`
     network: Callable[[Any], nn.Module]  # takes that config
-    state: str = "model"  # the network's name in `Run(...)`. An average of it is found by itself, and preferred
+    state: str = "model"  # the network's name in `Run(...)`. Its EMA is preferred if there is one
 
 
 KINDS = {
@@ -35,8 +35,8 @@ KINDS = {
 def load(path: str | os.PathLike[str], state: str | None = None, **changes: Any) -> Any:
     """The network in any checkpoint, ours or upstream's, on the CPU and as `sample.py` uses it.
 
-    `state` names the saved weights to take. By default they are the averaged ones, if the file has any.
-    `changes` replace entries of the architecture, such as `size`. A file that cannot be used is a ValueError.
+    `state` names the saved weights to take; the default is the EMA, if the file has one. `changes`
+    replace entries of the architecture, such as `size`. An unusable file raises ValueError.
     """
     return build(read(path), state, **changes)[0]
 
@@ -52,13 +52,12 @@ def build(
     path, saved = checkpoint["path"], checkpoint["state"]
     if not (kind := KINDS.get(checkpoint["kind"])):
         raise ValueError(
-            f"{path} holds a {checkpoint['kind']} model, and the table in model/kinds.py has no such kind. Add a row "
-            "there, or give a script --kinds with a file that does (docs/editing.md)."
+            f"{path} holds a {checkpoint['kind']} model, which model/kinds.py does not list. Add a "
+            "row there, or give --kinds FILE with the Python file that adds it (docs/editing.md)."
         )
     try:
-        with torch.random.fork_rng(
-            devices=[]
-        ):  # opening a file leaves the caller's random numbers as they were
+        # Opening a file leaves the caller's random numbers as they were.
+        with torch.random.fork_rng(devices=[]):
             network = kind.network(kind.config(**checkpoint["architecture"] | changes))
         keys = list(network.state_dict())
         fitting = {name: weights for name in saved if (weights := _weights(saved[name], keys))}
@@ -86,9 +85,8 @@ def build(
     network.eval().requires_grad_(False)
     if (usual := usual_labels(checkpoint.get("data", {}))) is not None:
         network.usual_labels = usual
-    if isinstance(network, Generator) and not checkpoint.get(
-        "upstream"
-    ):  # a published file keeps its authors' mean
+    # A published file keeps its authors' mean.
+    if isinstance(network, Generator) and not checkpoint.get("upstream"):
         network.recentre()  # ours followed the live mapping, not the averaged one
     return network, names
 

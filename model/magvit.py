@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,28 +20,20 @@ from .ops.causal import (
     TimeAttention,
     Upsample,
 )
-from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer
-from .tokenizer import Levels, Tokenizer, check_quantizer, check_size
-
-__all__ = ["MagViT", "MagViTConfig"]
+from .quantize import Quantized, QuantizerConfig, make_quantizer, quantizer_class
+from .tokenizer import Levels, Tokenizer, check_size
 
 
 @dataclass(frozen=True)
-class MagViTConfig:
+class MagViTConfig(QuantizerConfig):
     """The defaults are the paper's shape: 17x128x128 pixels to 5x16x16 tokens of 18 bits."""
 
-    size: tuple[int, int] = (
-        128,
-        128,
-    )  # what it is trained on; it runs on any multiple of `space_compression`
+    # What it is trained on; it runs on any multiple of `space_compression`.
+    size: tuple[int, int] = (128, 128)
     channels: int = 3
     channel: int = 128
-    channel_mult: tuple[int, ...] = (
-        1,
-        2,
-        2,
-        4,
-    )  # for each level; the last holds for any further ones
+    # For each level; the last holds for any further ones.
+    channel_mult: tuple[int, ...] = (1, 2, 2, 4)
     n_res_block: int = 4
     space_compression: int = 8
     time_compression: int = 4
@@ -57,25 +50,23 @@ class MagViTConfig:
             if getattr(self, name) not in (1, 2, 4, 8, 16, 32):
                 raise ValueError(f"{name} must be 1, 2, 4, 8, 16 or 32, not {getattr(self, name)}.")
         check_size(self.size, self.space_compression, "a token")
-        check_quantizer(self.quantizer, self.bits, self.levels)
 
     def check_frames(self, frames: int) -> None:
         """Raise ValueError unless `forward` takes clips of this length."""
         step = self.time_compression
         if spare := (frames - 1) % step:
             raise ValueError(
-                f"frames {frames} is not the first frame and whole groups of {step}, the frames under a token. "
+                f"frames {frames} must be 1 plus a multiple of {step}, the time compression. "
                 f"Try {frames - spare} or {frames - spare + step}."
             )
 
 
 def _latent_width(config: MagViTConfig) -> int:
-    """LFQ takes the encoder's numbers as they are: behind a projection, far fewer codes come into use."""
-    return config.bits if config.quantizer == "lfq" else config.embed_dim
+    return getattr(config, quantizer_class(config.quantizer).width_option)
 
 
 def _levels(config: MagViTConfig) -> tuple[list[int], list[tuple[int, int]]]:
-    """Each level's width, and the (time, space) strides between levels. Space is halved first and time last."""
+    """Each level's width, and the (time, space) strides between levels. Space is halved first."""
     in_space, in_time = (
         config.space_compression.bit_length() - 1,
         config.time_compression.bit_length() - 1,
@@ -88,7 +79,7 @@ def _levels(config: MagViTConfig) -> tuple[list[int], list[tuple[int, int]]]:
 
 
 class _Blocks(nn.ModuleDict):
-    """Residual blocks, then any attention. They go by name, so that `--finetune` can add or drop some."""
+    """Residual blocks, then attention. They have names, so `--finetune` can add or drop some."""
 
     recompute = False
 
@@ -134,9 +125,8 @@ class _Encoder(nn.Module):
         for level, down in zip(self.levels, self.down):
             x = down(level(x, memory), memory)
         x = F.silu(self.norm(self.middle(self.levels[-1](x, memory), memory))).movedim(1, -1)
-        with torch.autocast(
-            x.device.type, enabled=False
-        ):  # the signs of these numbers are the tokens
+        # The signs of these numbers are the tokens.
+        with torch.autocast(x.device.type, enabled=False):
             return self.head(x.float()).movedim(-1, 1)
 
 
@@ -166,37 +156,33 @@ class _Decoder(nn.Module):
 
 
 class MagViT(Tokenizer):
-    """Clips [N, C, T, H, W] in [-1, 1] to integer tokens [N, T', H', W'], and back. An image is a clip of one frame.
+    """Clips [N, C, T, H, W] in [-1, 1] to integer tokens [N, T', H', W'], and back.
 
     The first frame has tokens of its own, and each `time_compression` frames after it share theirs.
-    With `recompute`, the backward pass works out each block's activations again, to save memory.
+    An image is a clip of one frame. `recompute` turns on activation checkpointing.
     """
 
     video = True
 
-    def __init__(self, config: MagViTConfig, recompute: bool = False) -> None:
+    def __init__(
+        self, config: MagViTConfig, recompute: bool = False, **quantizer_recipe: Any
+    ) -> None:
         super().__init__()
         self.config = config
         self.encoder, self.decoder = _Encoder(config), _Decoder(config)
-        self.quantizer: Quantizer
-        if config.quantizer == "lfq":
-            self.quantizer = LFQ(config.bits, config.bits)
-        elif config.quantizer == "fsq":
-            self.quantizer = FSQ(config.embed_dim, config.levels)
-        else:
-            self.quantizer = VQ(config.embed_dim, config.n_embed)
+        self.quantizer = make_quantizer(config, _latent_width(config), **quantizer_recipe)
         self.n_embed, self.time_compression = self.quantizer.n_embed, config.time_compression
         for module in self.modules():
             if isinstance(module, _Blocks):
                 module.recompute = recompute
         self.to(memory_format=torch.channels_last_3d)
 
-    def forward(self, clip: Tensor) -> tuple[Tensor, Quantized]:
-        """The whole clip at once, for training: its reconstruction, and what the quantiser made of it."""
+    def forward(self, clip: Tensor) -> tuple[Tensor, dict[str, Quantized]]:
+        """For training, on the whole clip: its reconstruction, and the quantiser's output."""
         self._check(clip)
         self.config.check_frames(clip.shape[2])
         quantized = self.quantizer(self.encoder(clip, None))
-        return self.decoder(quantized.values, None), quantized
+        return self.decoder(quantized.values, None), {"code": quantized}
 
     def encode(self, clip: Tensor) -> Tensor:
         """The tokens of a clip of any length."""
@@ -204,14 +190,14 @@ class MagViT(Tokenizer):
         return torch.stack(list(self.encode_stream(clip.unbind(2))), 1)
 
     def decode(self, tokens: Tensor, frames: int | None = None) -> Tensor:
-        """The clip for these tokens. `frames`, its true length, cuts off what `encode` added to fill the last group."""
+        """Decode tokens. `frames`, the clip's true length, cuts off the padding of `encode`."""
         return torch.stack(list(self.decode_stream(tokens.unbind(1)))[:frames], 2)
 
     @torch.no_grad()
     def encode_stream(self, frames: Iterable[Tensor]) -> Iterator[Tensor]:
-        """From frames [N, C, H, W] to frames of tokens [N, H', W'], as they come, in constant memory.
+        """Encode frames [N, C, H, W] to frames of tokens [N, H', W'] in constant memory.
 
-        It always takes one group at a time, so the length of a clip changes no rounding, and so no token.
+        It always encodes one group at a time, so the tokens do not depend on the clip's length.
         """
         memory: Memory = {}
         source, wanted = iter(frames), 1
@@ -224,7 +210,7 @@ class MagViT(Tokenizer):
 
     @torch.no_grad()
     def decode_stream(self, tokens: Iterable[Tensor]) -> Iterator[Tensor]:
-        """From frames of tokens [N, H', W'] to frames [N, C, H, W], as they come, in constant memory."""
+        """Decode frames of tokens [N, H', W'] to frames [N, C, H, W] in constant memory."""
         memory: Memory = {}
         for codes in tokens:
             yield from self.decoder(self.quantizer.lookup(codes[:, None]), memory).unbind(2)
@@ -244,5 +230,6 @@ class MagViT(Tokenizer):
             or clip.shape[4] % cell
         ):
             raise ValueError(
-                f"a clip must be [N, {channels}, T, H, W] with H and W multiples of {cell}, not {list(clip.shape)}."
+                f"a clip must be [N, {channels}, T, H, W] with H and W multiples of {cell}, "
+                f"not {list(clip.shape)}."
             )

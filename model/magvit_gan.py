@@ -1,4 +1,4 @@
-"""The video tokenizer's adversary: a 3D discriminator."""
+"""The video tokenizer's 3D discriminator."""
 
 import itertools
 import math
@@ -7,11 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .adversarial import AdaptiveWeight, LeCam
 from .magvit import MagViTConfig
 from .ops.convolution import apply_layer
-
-__all__ = ["AdaptiveWeight", "ClipDiscriminator", "LeCam"]
 
 _SLOPE = 0.2
 
@@ -22,7 +19,7 @@ class _Conv(nn.Conv3d):
         nn.init.kaiming_normal_(self.weight, _SLOPE)  # there is no norm to keep the signal's scale
 
     def forward(self, x: Tensor) -> Tensor:
-        # Left to pad two frames itself, the CPU's bf16 kernel puts stray memory into the gradient (torch 2.14).
+        # The CPU's bf16 kernel gives wrong gradients if it pads two frames itself (torch 2.14).
         pad = self.kernel_size[0] // 2
         return apply_layer(self, F.pad(x, (0, 0, 0, 0, pad, pad)) if pad else x, (0, pad, pad))
 
@@ -42,7 +39,7 @@ class _Halve(nn.Module):
 
 
 class ClipDiscriminator(nn.Module):
-    """One score for each clip [N, C, T, H, W]. No weight depends on T, so it too carries over from images."""
+    """One logit for each clip [N, C, T, H, W]. No weight depends on T."""
 
     def __init__(self, config: MagViTConfig) -> None:
         super().__init__()
@@ -53,6 +50,9 @@ class ClipDiscriminator(nn.Module):
         self.mix, self.head = nn.Linear(widths[-1], widths[-1]), nn.Linear(widths[-1], 1)
         self.to(memory_format=torch.channels_last_3d)
 
-    def forward(self, clip: Tensor) -> Tensor:
-        x = self.blocks(F.leaky_relu(self.stem(clip), _SLOPE)).movedim(1, -1)
-        return self.head(F.leaky_relu(self.mix(x), _SLOPE)).float().flatten(1).mean(1)
+    def forward(self, clip: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The logits, and each block's features."""
+        x = F.leaky_relu(self.stem(clip), _SLOPE)
+        features = [x := block(x) for block in self.blocks]
+        x = F.leaky_relu(self.mix(x.movedim(1, -1)), _SLOPE)
+        return self.head(x).float().flatten(1).mean(1), features

@@ -1,4 +1,4 @@
-"""What every tokenizer offers. Extraction, reconstruction, scoring and generators are written against this alone."""
+"""The tokenizer interface, which extraction, sampling and scoring use."""
 
 import hashlib
 import itertools
@@ -13,10 +13,11 @@ Levels = dict[str, Tensor]  # the codes of each level by its name, the coarsest 
 
 
 class Tokenizer(nn.Module):
-    """Images [N, C, H, W] in [-1, 1] to codes [N, h, w] on each level, and back. Clips and their codes have a T too.
+    """Images [N, C, H, W] in [-1, 1] to codes [N, h, w] on each level, and back.
 
-    A subclass sets `config`, which has `size` and `channels`, and `n_embed`. Then it writes either `to_codes` and
-    `from_codes` for images, or the two streams. Each pair follows from the other.
+    Clips and their codes also have a time axis. A subclass sets `n_embed`, and a `config` with
+    `size` and `channels`. It then implements either `to_codes` and `from_codes`, or `code_stream`
+    and `frame_stream`; the other pair is derived.
     """
 
     config: Any
@@ -31,7 +32,7 @@ class Tokenizer(nn.Module):
         return pixels_of(self, codes)
 
     def code_stream(self, frames: Iterable[Tensor]) -> Iterator[Levels]:
-        """From frames to frames of codes as they come, so that a video of any length takes constant memory."""
+        """Encode frames one by one, so that a video of any length takes constant memory."""
         return map(self.to_codes, frames)
 
     def frame_stream(self, codes: Iterable[Levels]) -> Iterator[Tensor]:
@@ -55,7 +56,7 @@ def codes_of(tokenizer: Tokenizer, x: Tensor) -> Levels:
 
 
 def pixels_of(tokenizer: Tokenizer, codes: Levels, length: int | None = None) -> Tensor:
-    """The same for `from_codes`. A clip's true `length` cuts off the frames that only filled its last group."""
+    """`from_codes` for images and clips alike. A clip's true `length` cuts off its padding."""
     frames = list(itertools.islice(tokenizer.frame_stream(unstacked(codes)), length))
     return frames[0] if next(iter(codes.values())).dim() == 3 else torch.stack(frames, 2)
 
@@ -72,12 +73,12 @@ def unstacked(codes: Levels) -> Iterator[Levels]:
 
 
 def tokenizer_id(tokenizer: nn.Module) -> str:
-    """Codes, and the priors trained on them, belong to the tokenizer with these very weights."""
+    """A hash of the weights. Codes, and models trained on them, are valid only for this one."""
     return digest(tensor for _, tensor in sorted(tokenizer.state_dict().items()))
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
-    """Tells these values from any others."""
+    """A short hash of the tensors' bytes."""
     total = hashlib.sha256()
     for tensor in tensors:
         total.update(tensor.detach().cpu().numpy().tobytes())
@@ -85,7 +86,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
 
 
 def psnr(out: Tensor, image: Tensor) -> Tensor:
-    """Decibels for each of [N, ...] in [-1, 1], with `out` clamped to that range. Equal images give 100."""
+    """PSNR in dB for each of [N, ...] in [-1, 1], with `out` clamped. Equal images give 100."""
     error = (out.float().clamp(-1, 1) - image).square().flatten(1).mean(1)
     return -10 * torch.log10((error / 4).clamp(min=1e-10))
 
@@ -99,17 +100,4 @@ def check_size(size: Sequence[int], cell: int, what: str) -> None:
         near_text = " or ".join(dict.fromkeys(near))
         raise ValueError(
             f"size {given} is not a multiple of {cell}, the pixels under {what}. Try {near_text}."
-        )
-
-
-def check_quantizer(quantizer: str, bits: int, levels: Sequence[int]) -> None:
-    if quantizer not in ("vq", "fsq", "lfq"):
-        raise ValueError(f"quantizer must be vq, fsq or lfq, not {quantizer}.")
-    if not 1 <= bits <= 24:
-        raise ValueError(
-            f"bits must be from 1 to 24, not {bits}: the batch entropy visits every code."
-        )
-    if min(levels, default=0) < 2 or math.prod(levels) > 2**24:
-        raise ValueError(
-            "levels must each be at least 2, with a product of at most 2^24. Try 8,8,8 or 8,8,8,5,5,5."
         )

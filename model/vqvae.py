@@ -4,36 +4,31 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .quantize import FSQ, LFQ, VQ, Quantized, Quantizer, Totals
-from .tokenizer import Levels, Tokenizer, check_quantizer, check_size
-
-__all__ = ["VQVAE", "VQVAEConfig"]
+from .quantize import Quantized, QuantizerConfig, Reducer, make_quantizer
+from .tokenizer import Levels, Tokenizer, check_size
 
 _Pair = tuple[Quantized, Quantized]  # top, bottom
 
 
 @dataclass(frozen=True)
-class VQVAEConfig:
-    size: tuple[int, int] = (256, 256)  # what it is trained on; it runs on any multiple of 8
+class VQVAEConfig(QuantizerConfig):
+    size: tuple[int, int] = (256, 256)  # in training; it runs on any multiple of 8
     channels: int = 3
     channel: int = 128
     n_res_block: int = 2
     n_res_channel: int = 32
     embed_dim: int = 64
-    n_embed: int = 512
     quantizer: str = "vq"
-    levels: tuple[int, ...] = (8, 8, 8)
     old_relu: bool = False
-    bits: int = 9
 
     def __post_init__(self) -> None:
         check_size(self.size, 8, "a top code")
-        check_quantizer(self.quantizer, self.bits, self.levels)
         if self.channel < 2:
             raise ValueError("channel must be at least 2, as the outer layers have half as many.")
 
@@ -84,31 +79,19 @@ def _doubling(in_channel: int, out_channel: int) -> nn.Module:
 
 
 class VQVAE(Tokenizer):
-    """Images [N, C, H, W] in [-1, 1] to top codes [N, H/8, W/8] and bottom codes [N, H/4, W/4], and back."""
+    """Images [N, C, H, W] in [-1, 1] to top codes [N, H/8, W/8] and bottom codes [N, H/4, W/4]."""
 
-    def __init__(
-        self, config: VQVAEConfig, decay: float = 0.99, restart_below: float = 0.1
-    ) -> None:
+    def __init__(self, config: VQVAEConfig, **quantizer_recipe: Any) -> None:
         super().__init__()
         self.config = config
         channel, dim = config.channel, config.embed_dim
-
-        def quantizer() -> Quantizer:
-            if config.quantizer == "lfq":
-                return LFQ(dim, config.bits)
-            return (
-                FSQ(dim, config.levels)
-                if config.quantizer == "fsq"
-                else VQ(dim, config.n_embed, decay, restart_below)
-            )
-
         self.bottom_encoder = _Encoder(config, [config.channels, channel // 2, channel])
         self.top_encoder = _Encoder(config, [channel, channel // 2])
         self.top_projection = nn.Conv2d(channel, dim, 1)
-        self.top_quantizer = quantizer()
+        self.top_quantizer = make_quantizer(config, dim, **quantizer_recipe)
         self.top_decoder = _Decoder(config, dim, [dim])
         self.bottom_projection = nn.Conv2d(dim + channel, dim, 1)
-        self.bottom_quantizer = quantizer()
+        self.bottom_quantizer = make_quantizer(config, dim, **quantizer_recipe)
         self.top_upsample = _doubling(dim, dim)
         self.decoder = _Decoder(config, 2 * dim, [channel // 2, config.channels])
         self.n_embed = self.top_quantizer.n_embed
@@ -116,7 +99,7 @@ class VQVAE(Tokenizer):
         self.to(memory_format=torch.channels_last)
 
     def _initialise(self) -> None:
-        """Unit gain, and blocks near the identity. With torch's default, hardly any signal reaches the top codes."""
+        """Unit gain, and blocks near the identity. Torch's default starves the top codes."""
         for name, layer in self.named_modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) and layer.bias is not None:
                 taps = math.prod(layer.kernel_size) / (
@@ -126,17 +109,17 @@ class VQVAE(Tokenizer):
                 nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.in_channels * taps))
                 nn.init.zeros_(layer.bias)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, _Pair]:
-        """The reconstruction, the latent loss, and what `update_codebooks` needs."""
+    def forward(self, image: Tensor) -> tuple[Tensor, dict[str, Quantized]]:
+        """The reconstruction, and the quantiser's output on each level."""
         top, bottom = self._quantize(image)
-        return self._render(top.values, bottom.values), top.loss + bottom.loss, (top, bottom)
+        return self._render(top.values, bottom.values), {"top": top, "bottom": bottom}
 
     def encode(self, image: Tensor) -> tuple[Tensor, Tensor]:
         top, bottom = self._quantize(image)
         return top.codes, bottom.codes
 
     def decode(self, top: Tensor, bottom: Tensor | None) -> Tensor:
-        """With no bottom codes, their mean stands everywhere, which shows what the top codes hold alone."""
+        """With `bottom` None the mean bottom code is used, to show what the top codes hold."""
         if bottom is None:
             values = self.bottom_quantizer.mean()[:, None, None].expand(
                 len(top), -1, *(2 * n for n in top.shape[1:])
@@ -152,14 +135,14 @@ class VQVAE(Tokenizer):
         return (self.decode(frame["top"], frame["bottom"]) for frame in codes)
 
     def update_codebooks(
-        self, seen: Sequence[_Pair], totals: Totals | None = None
+        self, outputs: Sequence[dict[str, Quantized]], reducer: Reducer
     ) -> dict[str, Tensor]:
-        """Call once a step with each micro-batch's levels. Returns each level's code use and perplexity."""
-        top = self.top_quantizer.update([levels[0] for levels in seen], totals)
-        bottom = self.bottom_quantizer.update([levels[1] for levels in seen], totals)
-        return {f"top_{key}": top[key] for key in top} | {
-            f"bottom_{key}": bottom[key] for key in bottom
-        }
+        """Call once a step with each micro-batch's levels. Returns code use and perplexity."""
+        stats = {}
+        for level, quantizer in (("top", self.top_quantizer), ("bottom", self.bottom_quantizer)):
+            own = quantizer.update([levels[level] for levels in outputs], reducer)
+            stats |= {f"{level}_{name}": value for name, value in own.items()}
+        return stats
 
     def _quantize(self, image: Tensor) -> _Pair:
         features = self.bottom_encoder(image)

@@ -1,1 +1,1 @@
-"""What every command needs, in training or not: speaking, seeds, loader workers, and sharing out work."""
+"""What all scripts need: printing, seeds, loader workers, signals, and sharing out work."""

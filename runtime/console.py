@@ -1,4 +1,4 @@
-"""How a job speaks to its user: once for all ranks, and above the progress bar."""
+"""Messages and progress bars, printed once for all ranks."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,14 +29,13 @@ def some(names: Sequence[object], most: int = 20) -> str:
 
 class _Bar(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if (
-            not self.delay or self.format_dict["elapsed"] >= self.delay
-        ):  # a notice would show it before its time
+        # A notice would show it before its time.
+        if not self.delay or self.format_dict["elapsed"] >= self.delay:
             super().display(msg, pos)
 
 
 def progress_bar(total: int, unit: str, done: int = 0, aside: str | None = None) -> tqdm:
-    """A bar on the primary rank. One for a side job, which `aside` names, shows only during a long wait."""
+    """A bar on rank 0. One for a side job, named by `aside`, appears only if the job is slow."""
     pause = 0.2 if sys.stderr.isatty() else 30  # a batch job's log file needs few lines
     style: dict[str, Any] = {"mininterval": pause, "maxinterval": 60, "dynamic_ncols": True}
     style |= {"desc": aside, "delay": max(2, pause), "leave": False} if aside else {}
@@ -44,7 +43,7 @@ def progress_bar(total: int, unit: str, done: int = 0, aside: str | None = None)
 
 
 def counted(items: Iterable[_T], bar: tqdm | None = None) -> Iterator[_T]:
-    """`items`, each with its own extra time in which to be made and used, so that the ranks that wait see progress."""
+    """Yield `items`, restarting the time-out for each, so that waiting ranks see progress."""
     source = iter(items)
     while True:
         with dist.extra_time():
@@ -59,7 +58,7 @@ def counted(items: Iterable[_T], bar: tqdm | None = None) -> Iterator[_T]:
 
 @contextmanager
 def leaving_out() -> Iterator[None]:
-    """A sample that turns out to be unreadable is named, by whichever rank met it, and the work goes on."""
+    """Report an unreadable sample, on whichever rank met it, and continue."""
     try:
         yield
     except UnreadableError as error:

@@ -1,4 +1,4 @@
-"""Dealing work to the ranks, and putting their results together in the samples' order."""
+"""Shares a pass over data, such as validation, among the ranks, and gathers the results."""
 
 import random
 import sys
@@ -29,7 +29,7 @@ def spread(length: int, count: int) -> list[int]:
 
 
 def shares(count: int, size: int = 1) -> list[range]:
-    """This rank's pieces of `range(count)`, which is cut in the same places on any number of ranks."""
+    """This rank's chunks of `range(count)`. The chunks are the same on any number of ranks."""
     starts = range(dist.get_rank() * size, count, dist.get_world_size() * size)
     return [range(start, min(start + size, count)) for start in starts]
 
@@ -37,9 +37,9 @@ def shares(count: int, size: int = 1) -> list[range]:
 def read_in_order(
     data: Any, batch: int, device: torch.device, workers: int = 0, failures: list[str] | None = None
 ) -> Iterator[tuple[list[int], Any]]:
-    """This rank's share of `data`, each sample once over all ranks, as (indices, batch on the device).
+    """This rank's share of `data`, as (indices, batch on the device).
 
-    An unreadable sample is left out. The reason goes into `failures`, or is printed if there is no such list.
+    An unreadable sample is left out. The reason is added to `failures`, or else printed.
     """
     tasks = ([(index, index) for index in part] for part in shares(len(data), batch))
     with in_workers(
@@ -62,7 +62,7 @@ def mostly_unreadable(failures: Sequence[str]) -> UserError:
 
 
 def check_readable(data: Any) -> list[str]:
-    """Refuse data that is mostly unreadable, going by samples from all over it. Returns the failures met."""
+    """Refuse mostly unreadable data, judging by evenly spaced samples. Returns the failures."""
     if len(data) == 0:
         raise UserError("the dataset is empty.")
     probes, failures = spread(len(data), _PROBES), list[str]()
@@ -77,7 +77,7 @@ def check_readable(data: Any) -> list[str]:
 
 @dataclass
 class EvalContext:
-    """Where a job outside a training loop runs, and how much of it at a time."""
+    """The device, batch size and loader workers for work outside the training loop."""
 
     device: torch.device
     batch: int = 16
@@ -91,7 +91,7 @@ class EvalContext:
             yield from counted(parts, bar)
 
     def read(self, data: Any, what: str) -> Iterator[tuple[list[int], Any]]:
-        """`read_in_order`, with a progress bar. An unreadable sample is named once, however often it is read."""
+        """`read_in_order` with a progress bar. An unreadable sample is reported only once."""
         failures: list[str] = []
         with progress_bar(len(shares(len(data), self.batch)), "batch", aside=what) as bar:
             yield from counted(
@@ -108,7 +108,7 @@ class EvalContext:
 
 
 class Table:
-    """A row for each of `count` samples, filled in by whichever rank has that sample. It lives on the CPU."""
+    """A CPU table with a row for each of `count` samples, filled in by the rank that has it."""
 
     def __init__(self, count: int) -> None:
         self._filled = torch.zeros(count, dtype=torch.int32)
@@ -121,7 +121,7 @@ class Table:
         self._filled[list(indices)] = 1
 
     def gather(self) -> Tensor:
-        """All ranks' rows in order, without those that nobody filled. Adding zeros changes no bit."""
+        """All ranks' rows in order, without the ones that were not filled in."""
         rows, filled = summed(self._rows), dist.all_reduce(self._filled).bool()
         return torch.zeros(0) if rows is None else rows if filled.all() else rows[filled]
 

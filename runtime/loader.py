@@ -1,4 +1,4 @@
-"""The worker processes that read samples."""
+"""Data loading: worker processes that survive a stop signal, and copies to the device."""
 
 import atexit
 import multiprocessing
@@ -26,9 +26,8 @@ from .stop import SIGNALS, GaveUp, stop
 
 _TRIES = 64  # unreadable samples in a row that stop a run
 
-BatchIndices = list[
-    tuple[int, int]
-]  # a micro-batch: each sample's index, and the seed for its crop and flip
+# A micro-batch: each sample's index, and the seed for its crop and flip.
+BatchIndices = list[tuple[int, int]]
 
 
 class WorkerDiedError(RuntimeError):
@@ -37,14 +36,17 @@ class WorkerDiedError(RuntimeError):
 
 @dataclass
 class Reader(Dataset):
-    """Reads an errand into (batch, the indices read, why others were not). Unreadable samples are replaced or left."""
+    """Reads one batch as (samples, the indices that were read, why others were not).
+
+    An unreadable sample is replaced by another if `replace`, and otherwise left out.
+    """
 
     data: Any
     replace: bool
 
-    def __getitem__(self, errand: BatchIndices) -> tuple[Any, list[int], list[str]]:
+    def __getitem__(self, batch: BatchIndices) -> tuple[Any, list[int], list[str]]:
         samples, indices, failures = [], [], []
-        for index, seed in errand:
+        for index, seed in batch:
             for attempt in range(_TRIES if self.replace else 1):
                 seed_all(None, seed, attempt)
                 try:
@@ -74,9 +76,10 @@ def _unchanged(item: Any) -> Any:
 def in_workers(
     reader: Dataset, tasks: Iterable, workers: int, ahead: int = 2, pin: bool = False
 ) -> Iterator[Iterator]:
-    """`reader[task]` for each task in order, from workers that outlive a stop signal but not their parent."""
+    """`reader[task]` for each task, from workers that ignore signals but die with the rank."""
     if workers and multiprocessing.get_start_method() != "fork":
-        multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock the signals
+        # Starting it later would unblock the signals.
+        multiprocessing.resource_tracker.ensure_running()
     # Launchers signal the workers too, and a dead worker would end the rank before it has saved.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
@@ -125,7 +128,7 @@ def _results(iterator: Iterator, processes: list[multiprocessing.Process]) -> It
     """It ends early if a stop has been asked for and no sample arrives."""
     while True:
         try:
-            with stop.impatient():
+            with stop.interruptible():
                 result = next(iterator)
         except (StopIteration, GaveUp):
             return

@@ -15,7 +15,7 @@ def derive(*place: object) -> int:
 
 
 def seed_all(device: torch.device | None, *place: object) -> None:
-    """Seed Python, NumPy, torch's CPU and `device`. `torch.manual_seed` would visit every kind of device."""
+    """Seed Python, NumPy, torch's CPU and `device`. `torch.manual_seed` would be slower."""
     seed = derive(*place)
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -1,4 +1,4 @@
-"""Signals and the time limit ask for a stop. Getting to the save must depend on no worker and on no reader of ours."""
+"""Turns signals and --time_limit into a request to stop, which a stuck worker cannot block."""
 
 import io
 import os
@@ -16,7 +16,7 @@ _PATIENCE = 5  # seconds for a sample to arrive after a signal; torchrun allows 
 
 
 class GaveUp(BaseException):
-    """Interrupts a wait for data. It is no Exception, so a dataset's own `except` lets it through."""
+    """Interrupts a wait for data. It is not an Exception, so a dataset cannot swallow it."""
 
 
 class _Stop:
@@ -50,9 +50,8 @@ class _Stop:
                 signal.signal(number, handler)
 
     def _note(self, number: int, _: object) -> None:
-        if (
-            number == self.signal == signal.SIGINT
-        ):  # SIGTERM may come twice unasked: from SLURM and from torchrun
+        # SIGTERM may come twice unasked: from SLURM and from torchrun.
+        if number == self.signal == signal.SIGINT:
             raise KeyboardInterrupt
         self._before.setdefault(signal.SIGALRM, signal.signal(signal.SIGALRM, self._give_up))
         self.signal = signal.Signals(number)
@@ -66,7 +65,7 @@ class _Stop:
             raise GaveUp
 
     @contextmanager
-    def impatient(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """A block that raises GaveUp if it outlasts a signal by some seconds."""
         if self.gave_up:
             raise GaveUp
@@ -94,8 +93,8 @@ def _mute_if_blocked(file: int) -> None:
         _mute(file)
 
 
-class _Expendable:
-    """A stream whose text is dropped once nobody reads it: Ctrl-C ends the `tee` of a pipeline first."""
+class _OptionalOutput:
+    """A stream that drops its text if the reader is gone, as `tee` is after Ctrl-C."""
 
     def __init__(self, stream: io.TextIOWrapper) -> None:
         self._stream = stream
@@ -119,8 +118,8 @@ class _Expendable:
             _mute(self._stream.fileno())
 
 
-def outlive_readers() -> None:
+def ignore_broken_output() -> None:
     """From now on no `print`, a script's own included, can end the run."""
     for name, original in (("stdout", sys.__stdout__), ("stderr", sys.__stderr__)):
         if original is not None and getattr(sys, name) is original:
-            setattr(sys, name, _Expendable(original))
+            setattr(sys, name, _OptionalOutput(original))

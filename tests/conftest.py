@@ -1,16 +1,14 @@
 import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT, Jobs, Zygote
+from jobs import Jobs, Zygote
 from PIL import Image
 from scripts import run  # noqa: F401  (a fixture)
 
 torch.set_num_threads(1)
-RELEASE = "15fae97"
 
 
 @pytest.fixture(scope="session")
@@ -20,17 +18,6 @@ def shared():
     if not folder or not Path(folder, "upstream").is_dir():
         pytest.skip("LOCKSTEP_TEST_DATA does not name the folder of golden files and real images")
     return Path(folder).resolve()
-
-
-@pytest.fixture
-def release(tmp_path_factory):
-    """A folder with the last release's code."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"the git history does not reach {RELEASE}")
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    return folder
 
 
 @pytest.fixture

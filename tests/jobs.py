@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -171,6 +172,22 @@ def _words(arguments):
             yield from _words(argument)
         else:
             yield from argument.split() if isinstance(argument, str) and argument[:2] == "--" else [str(argument)]
+
+
+def sources():
+    """The project's Python files, as pyproject.toml lists them. A user's own files in the checkout are not."""
+    text = (ROOT / "pyproject.toml").read_text()
+    folders = [ROOT.joinpath(*name.split(".")) for name in re.findall(r'"lockstep\.([\w.]+)"', text)]
+    scripts = re.findall(r'"(\w+)"', re.search(r"_SCRIPTS = \((.*?)\)", (ROOT / "__main__.py").read_text(), re.S)[1])
+    modules = "__init__ __main__ checkpoints clips dataset errors gan_presets media tokenizer_training video".split()
+    top = [ROOT / f"{name}.py" for name in [*scripts, *modules]]
+    return [*top, *(path for folder in folders for path in folder.glob("*.py"))]
+
+
+def copy_project(folder):
+    for path in sources():
+        (folder / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / path.relative_to(ROOT))
 
 
 def log_rows(folder):

@@ -69,7 +69,7 @@ def test_a_step_waits_for_the_device_once_for_each_update(jobs, stand_in):
 def test_half_precision_nearly_halves_magvits_activations_and_a_rank_uses_its_cores(jobs, stand_in):
     script = jobs.script("""
         import os, torch, training
-        from model import MagViT, MagViTConfig
+        from model.magvit import MagViT, MagViTConfig
 
         os.sched_getaffinity = lambda _: range(24)
         args = training.setup(training.flags.TrainingParser("", "any", {}), ["demo"])

@@ -38,8 +38,8 @@ def test_a_killed_rank_is_named(jobs):
 
 @pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
 def test_a_resume_leaves_nothing_extra_on_gpu_0(jobs):
-    check = "    assert dist.is_primary() or not torch._C._cuda_hasPrimaryContext(0)\n    sample = training"
-    script = jobs.edited("train_vqvae.py", ("    sample = training", check))
+    check = "    assert dist.is_primary() or not torch._C._cuda_hasPrimaryContext(0)\n    sample = run"
+    script = jobs.edited("train_vqvae.py", ("    sample = run", check))
     for steps in (2, 4):
         result = DEVICES.start(jobs, script, "demo", "--size 16 --out run --iter", steps, ranks=2).wait().ok()
     assert "resuming" in result.text

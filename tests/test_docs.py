@@ -1,18 +1,17 @@
 """The manual says what the code does."""
 
 import re
-import shutil
 
 import pytest
 import test_ranks
 import test_train_pixelsnail
-from jobs import ROOT, assert_same_bits
-from test_tools import FILES
+from jobs import ROOT, assert_same_bits, copy_project, log_rows
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RECIPES = re.findall(
-    r"^## ([^\n]+)\n(?:(?!^## ).)*?```diff\n(.*?)```", (ROOT / "docs/editing.md").read_text(), re.S | re.M
+    r"^### ([^\n]+)\n(?:(?!^##).)*?```diff\n(.*?)```", (ROOT / "docs/editing.md").read_text(), re.S | re.M
 )
+RECIPE_FLAGS = {"--n_codes", "--codebook_weight", "--NAME_weight"}
 
 
 def apply(diff, project):
@@ -30,18 +29,19 @@ def apply(diff, project):
 @pytest.mark.parametrize(("title", "diff"), RECIPES, ids=[recipe[0] for recipe in RECIPES])
 def test_each_recipe_works_and_keeps_the_same_bits(jobs, title, diff):
     project = jobs.cwd / "project"
-    shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "runs", "tests", "docs", "build"))
+    copy_project(project)
     script = apply(diff, project)
-    if script.name == "sample.py":
-        jobs.run(script, "--ckpt", FILES["gan"], "--mean --n_sample 1 mean.png", ranks=2).ok()
-        jobs.run(script, "--ckpt", FILES["gan"], "--n_sample 1 one.png").ok()
-        assert (jobs.cwd / "mean.png").read_bytes() == (jobs.cwd / "one.png").read_bytes()
-        return
-    tiny = [test_ranks.TINY, "--gan_start 1"] if script.name == "train_vqvae.py" else test_train_pixelsnail.TINY
+    script = script if script.name.startswith("train_") else project / "train_vqvae.py"
+    tiny = [test_ranks.TINY, "--gan_start 1"] if script.name == "train_vqvae.py" else [test_train_pixelsnail.TINY]
+    tiny += ["--quantizer learnt --n_codes 8 --codebook_weight 2"] * ("quantiser" in title)
     for out, steps, ranks in (("one", 3, 1), ("two", 1, 2), ("two", 3, 2)):
         result = jobs.run(script, "demo", tiny, "--deterministic --iter", steps, "--out", out, ranks=ranks)
         test_ranks.assert_no_alarm(result.ok().text)
     assert_same_bits(*(jobs.cwd / out / "checkpoint/000003.pt" for out in ("one", "two")))
+    if "quantiser" in title:
+        assert log_rows(jobs.cwd / "one")[-1]["codebook"] > 0
+        jobs.run(project / "sample.py", "--ckpt one/checkpoint/000003.pt --input demo out.png").ok()
+        jobs.run(project / "train_magvit.py", "--quantizer learnt --n_codes 8 --size 8 --iter 1").ok()
 
 
 def test_every_flag_in_a_command_exists_and_every_help_has_an_example(jobs):
@@ -60,7 +60,7 @@ def test_every_flag_in_a_command_exists_and_every_help_has_an_example(jobs):
         for name, rest in re.findall(rf"\b({'|'.join(scripts)})\.py([^`|\n]*)", text.replace("\\\n", "")):
             assert set(re.findall(r"--[\w-]+", rest)) <= flags[name], f"{page.name}: {name}.py{rest}"
         launchers = {"--shutdown-timeout", "--signals-to-handle", "--kill-on-bad-exit", "--max-restarts", "--nnodes"}
-        added = {f"--{name}" for name in re.findall(r"^\+ +(\w+): .* = flag\(", text, re.M)}  # by a recipe
+        added = {f"--{name}" for name in re.findall(r'add\("--(\w+)"', text)} | RECIPE_FLAGS  # by a recipe
         assert set(re.findall(r"`(--[\w-]+)", text)) <= flags["benchmark"] | launchers | added, page.name
 
 

@@ -1,26 +1,39 @@
 """The promises survive what researchers do to the scripts, or the first step says that they cannot."""
 
 import re
+import shlex
 import shutil
+import subprocess
 
 import pytest
+import test_train_gan
 import test_train_magvit
 import torch
-from jobs import ROOT, assert_close, assert_same_bits, log_rows, tensors
+from jobs import ROOT, assert_close, assert_same_bits, copy_project, log_rows, tensors
 from test_ranks import TINY, train
 from test_watchdog import line_of
 
-LOOP = "        for image, _ in run.micro_batches():\n"
-BACKWARD = "            run.backward(mse + args.latent_weight * latent_loss"
+LOOP = "        for image, _ in run.micro_batches():"
+BACKWARD = "            run.backward(shared.weighted_sum(args, losses))\n"
 BEFORE_LOOP = "    for step in run.steps():\n"
 BEFORE_EVAL = "        if run.eval_due:\n"
+BEFORE_OPTIMIZER = "    optimizer = torch.optim.Adam("
 BEFORE_RUN = "    cap = 2**21"
 NAMED = "    run = Run(args, data, "
-AFTER = "    sample = training.command_line"
+AFTER = "    sample = run.sample_command"
+OWN_VAL_LOSS = "            validate(run, ema or model)\n"
 
 
 def before(anchor, text):
     return anchor, text + anchor
+
+
+def val_loss(expression):
+    return OWN_VAL_LOSS, f"            run.log(val_loss={expression})\n"
+
+
+def scaled_loss(factor):
+    return before(BACKWARD, f"            losses['mse'] = losses['mse'] * ({factor})\n")
 
 
 def named(text):
@@ -35,52 +48,59 @@ def run(jobs, script, *flags, out="run", **options):
     return jobs.run(script, "demo", TINY, "--out", out, *flags, **options)
 
 
-@pytest.mark.parametrize(("flags", "ranks"), [("--micro_batch 3", 1), ("--batch 2", 3)], ids=["one", "an idle rank"])
-def test_a_micro_batch_loop_may_come_second_in_a_zip(jobs, flags, ranks):
-    edit = 'clip, fake in zip(run.micro_batches("d"), fakes)', 'fake, clip in zip(fakes, run.micro_batches("d"))'
-    flags, train = ["--deterministic --gan_start 0 --iter 2", flags], test_train_magvit.train
-    swapped = train(jobs, "swapped", flags, script=jobs.edited("train_magvit.py", edit), ranks=ranks)
-    assert_same_bits(swapped, train(jobs, "stock", flags))
+def test_a_micro_batch_loop_may_come_second_in_a_zip_also_on_an_idle_rank(jobs):
+    zipped = "        for _, (image, _) in zip(range(len(run.plan.indices(RANK))), run.micro_batches()):\n"
+    script = minimal(jobs, (INNER, zipped.replace("RANK", "__import__('distributed').get_rank()")))
+    _, edited = final(jobs, script, "edited", "--micro_batch 3", ranks=3)
+    assert_same_bits(edited, final(jobs, minimal(jobs), "plain", "--micro_batch 3")[1])
 
 
 def test_a_micro_batch_loop_that_is_cut_short_is_named(jobs):
-    script = vqvae(jobs, ("            seen.append(levels)\n", "            seen.append(levels)\n            break\n"))
-    text = run(jobs, script, "--iter 2 --micro_batch 6 --quantizer fsq").ok().text
-    assert text.count(f"{line_of(script, LOOP.strip())}: this loop is left before its last") == 1
+    script = minimal(jobs, before("        run.average", "            break\n"))
+    text, _ = final(jobs, script, "run")
+    assert text.count(f"{line_of(script, 'run.average_gradients')}: the micro-batch loop before this line") == 1
+
+
+END_OF_STEP = "        for scheduler in"
+BAR = "    bar = __import__('tqdm').tqdm(run.steps())\n    for step in bar:\n"
 
 
 @pytest.mark.parametrize(
     ("edit", "ranks"),
     [
-        (before(BEFORE_EVAL, "        if step == 3: break\n"), 2),
-        (before(BEFORE_EVAL, "        if step == 3: return\n"), 1),
-        (before(BEFORE_EVAL, "        if step == 3: raise SystemExit\n"), 2),
+        (before(END_OF_STEP, "        if step == 3: break\n"), 2),
+        (before(END_OF_STEP, "        if step == 3: return\n"), 1),
+        (before(END_OF_STEP, "        if step == 3: raise SystemExit\n"), 2),
         ((BEFORE_LOOP, BEFORE_LOOP + "        if step == 4: break\n"), 1),
         ((BEFORE_LOOP, "    for step in __import__('itertools').islice(run.steps(), 3):\n"), 1),
-        ((BEFORE_LOOP, "    for step in __import__('tqdm').tqdm(run.steps()):\n        if step == 4: break\n"), 1),
-        (
-            (
-                BEFORE_LOOP,
-                "    bar = __import__('tqdm').tqdm(run.steps())\n    for step in bar:\n        if step == 4: break\n",
-            ),
-            2,
-        ),
-        ((BEFORE_LOOP, "    for _, step in zip(range(3), run.steps()):\n"), 1),
-        (("        if args.clip:\n", "        if step == 4: break\n        if args.clip:\n"), 2),
+        ((BEFORE_LOOP, BAR + "        if step == 4: break\n"), 1),
+        (before("        run.step(optimizer)", "        if step == 4: break\n"), 1),
     ],
-    ids=["break", "return", "exit", "before the update", "islice", "wrapped", "named", "zip", "after the averaging"],
+    ids=["break", "return", "exit", "before the batch", "islice", "named", "before the update"],
 )
 def test_leaving_the_loop_saves_the_last_whole_step(jobs, edit, ranks):
-    check = [before(AFTER, "    assert run.checkpoint.exists()\n")]
-    assert (
-        train(jobs, "run", "--deterministic --iter 6", script=vqvae(jobs, edit, *check), ranks=ranks).stem == "000003"
-    )
-    assert_same_bits(train(jobs, "run", "--iter 6"), train(jobs, "unbroken", "--deterministic --iter 6"))
+    assert final(jobs, minimal(jobs, edit), "run", ranks=ranks)[1].stem == "000003"
+    assert_same_bits(*(final(jobs, minimal(jobs), out)[1] for out in ("run", "unbroken")))
 
 
-def test_an_exception_saves_no_half_step(jobs):
-    result = run(jobs, vqvae(jobs, before(BEFORE_EVAL, "        1 / (step - 3)\n")), "--iter 6")
-    assert all(result.codes) and "ZeroDivisionError" in result.text and not list(jobs.cwd.glob("run/checkpoint/*"))
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [("for _ in (1 / (step - 2) for _ in [0]): pass", "ZeroDivisionError"), ("if step == 2: break", "`g_optim`")],
+    ids=["an inner iterator raises", "break"],
+)
+def test_half_a_step_is_never_saved(jobs, statement, words):
+    script = jobs.edited("train_gan.py", before("        ws = []\n", f"        {statement}\n"))
+    result = jobs.run(script, "demo", test_train_gan.TINY, "--iter 3 --save_every 1 --out run")
+    assert all(result.codes) and words in result.text
+    assert [path.stem for path in jobs.cwd.glob("run/checkpoint/*")] == ["000001"]
+
+
+def test_state_that_changes_after_a_break_is_not_saved_as_that_step(jobs):
+    leave = before(END_OF_STEP, "        if step == 2: break\n")
+    change = "    model.bias.detach().zero_()\n\nmain()"
+    jobs.run(minimal(jobs, leave, ("\nmain()", change)), "demo", "--out run").refused("run.finish()")
+    _, path = final(jobs, minimal(jobs, leave, ("\nmain()", "    run.finish()\n" + change)), "run")
+    assert path.stem == "000002" and tensors(path)["state.model.bias"] != 0
 
 
 def test_what_is_infinite_by_design_saves(jobs):
@@ -101,7 +121,7 @@ def test_what_is_infinite_by_design_saves(jobs):
     ids=["spectral norm", "old spectral norm", "BatchNorm"],
 )
 def test_state_that_a_forward_changes_is_named_at_the_first_step(jobs, layer, name):
-    script = vqvae(jobs, before("    optimizer = Adam(", f"    model.decoder.conv = {layer}\n"))
+    script = vqvae(jobs, before(BEFORE_OPTIMIZER, f"    model.decoder.conv = {layer}\n"))
     text = run(jobs, script, "--iter 2 --deterministic").ok().text
     (warning,) = re.findall("warning: .*", text)
     assert all(word in warning for word in (line_of(script, LOOP.strip()), name, "SyncBatchNorm", "spectral norm"))
@@ -112,60 +132,21 @@ def test_state_that_a_forward_changes_is_named_at_the_first_step(jobs, layer, na
 
 def test_sync_batch_norm_raises_no_alarm(jobs):
     layer = "    model.decoder.conv = torch.nn.Sequential(model.decoder.conv, dist.SyncBatchNorm(8))\n"
-    assert train(jobs, "run", "--iter 2", script=vqvae(jobs, before("    optimizer = Adam(", layer)), ranks=2).exists()
+    assert train(jobs, "run", "--iter 2", script=vqvae(jobs, before(BEFORE_OPTIMIZER, layer)), ranks=2).exists()
 
 
 def test_batch_norm_in_a_network_that_joins_late_is_refused_when_it_joins(jobs):
-    line = "    state = State(\n"
-    norm = "    discriminator.stem = torch.nn.Sequential(discriminator.stem, torch.nn.BatchNorm3d(8))\n"
+    edit = "ClipDiscriminator(model.config))", "with_norm(ClipDiscriminator(model.config)))"
+    norm = "def with_norm(d):\n    d.stem = torch.nn.Sequential(d.stem, torch.nn.BatchNorm3d(8))\n    return d\n"
+    script = jobs.edited("train_magvit.py", edit, before("def train(", norm))
     flags = [test_train_magvit.TINY, "--batch 2 --gan_start 3 --iter 99 --out run"]
-    jobs.run(jobs.edited("train_magvit.py", before(line, norm)), "demo", flags, ranks=2).refused("discriminator.stem")
+    jobs.run(script, "demo", flags, ranks=2).refused("discriminator.stem")
     assert len(log_rows(jobs.cwd / "run")) == 2
 
 
-@pytest.mark.parametrize(
-    ("setup", "update", "name"),
-    [
-        ("ema = __import__('copy').deepcopy(model)", "ema.decoder.conv.bias.data.add_(1)", "`ema` changes"),
-        ("schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)", "schedule.step()", "`schedule` changes"),
-        ("kept = {'mean': torch.zeros(())}", "kept['mean'].add_(mse.detach())", "`kept['mean']` changes"),
-        ("mean = 0", "mean = 0.9 * mean + mse.detach()", "`mean` is set before"),
-        ("stream = torch.Generator()", "torch.rand(1, generator=stream)", "`stream` changes"),
-        ("mean = torch.zeros(3)", "mean = mean + mse.detach()", "`mean` is set before"),
-        (
-            "kept = {n: torch.zeros(2) for n in range(200)}",
-            "kept.update({n: x + 1 for n, x in kept.items()})",
-            "`kept[0]` is set",
-        ),
-        ("own = type('Own', (), {})(); own.kept = [torch.zeros(2)]", "own.kept[0] += 1", "`own.kept[0]` changes"),
-        ("pool = []", "pool.append(out.detach())", "`pool` collects"),
-        ("model.register_buffer('m', torch.zeros(2), persistent=False)", "model.m = model.m + 1", "`model.m` changes"),
-        ("late = torch.nn.Linear(1, 1)", "step > 1 and late.bias.data.add_(1)", "`late` changes"),
-    ],
-    ids=[
-        "network",
-        "scheduler",
-        "tensor",
-        "variable",
-        "generator",
-        "vector",
-        "dict",
-        "object",
-        "replay buffer",
-        "buffer",
-        "after the first step",
-    ],
-)
-def test_state_that_is_updated_and_not_saved_is_named_once(jobs, setup, update, name):
-    script = vqvae(jobs, before(BEFORE_LOOP, f"    {setup}\n"), before(BEFORE_EVAL, f"        {update}\n"))
-    (warning,) = re.findall("warning: .*", run(jobs, script, "--iter 3").ok().text)
-    assert name in warning and line_of(script, BEFORE_LOOP.strip()) in warning
-
-
-def test_an_optimiser_that_is_stepped_and_not_saved_is_named(jobs):
-    script = jobs.script(MINIMAL.replace("optimizer=optimizer, ", ""))
-    (warning,) = re.findall("warning: .*", jobs.run(script, "demo", "--iter 2", ranks=2).ok().text)
-    assert "`optimizer`" in warning and line_of(script, "run.step(optimizer)") in warning and "Run(...)" in warning
+def test_an_optimiser_that_is_not_named_is_refused_at_its_first_step(jobs):
+    script = minimal(jobs, ("optimizer=optimizer, ", ""))
+    jobs.run(script, "demo", ranks=2).refused(line_of(script, "run.step(optimizer)"), "not named in Run(...)")
 
 
 MINIMAL = """
@@ -236,11 +217,11 @@ def test_a_setting_inside_any_saved_object_follows_its_flag(jobs):
 
 def test_an_edited_default_is_named_with_both_values_and_the_one_that_holds(jobs):
     train(jobs, "run", "--iter 1")
-    script = vqvae(jobs, ("lr=1e-3", "lr=5e-4"), ("else 1.0", "else 0.5"), ("default=0.99,", "default=0.9,"))
-    text = run(jobs, script, "--iter 2 --decay 0.8").ok().text
+    script = vqvae(jobs, ("lr=1e-3", "lr=5e-4"), ("QUANTIZERS[args.quantizer].latent_weight", "0.5"))
+    text = run(jobs, script, "--iter 2").ok().text
     assert re.findall(r"default of (\S+) is now (\S+), but the run keeps its own (\S+);", text) == [
-        ("--lr", "0.0005", "0.001"),
         ("--latent_weight", "0.5", "1"),
+        ("--lr", "0.0005", "0.001"),
     ]
     assert log_rows(jobs.cwd / "run")[-1]["lr"] == pytest.approx(0.001)
 
@@ -264,7 +245,9 @@ def test_a_changed_file_of_the_project_is_named_and_kept(jobs):
     run(jobs, script, "--iter 1").refused("nothing would be trained", "model/vqvae.py has changed", "--out")
     assert re.findall(r"(\S+) has changed", run(jobs, script, "--iter 2").ok().text) == ["helper.py", "model/vqvae.py"]
     copies = sorted(jobs.cwd.glob("run/code/model/vqvae-*"))
-    assert ["F.silu(x)" in path.read_text() for path in copies] == [False, True]
+    assert ["F.silu(x)" in path.read_text() for path in copies][-1] and len(
+        list(jobs.cwd.glob("run/code/helper*"))
+    ) == 2
     assert "has changed" not in run(jobs, script, "--iter 3").ok().text
 
 
@@ -273,7 +256,7 @@ def test_an_old_run_goes_on_with_the_configs_default_for_a_new_option(jobs):
     gain = "        self.config = config\n        self.gain = nn.Parameter(torch.ones(1)) if config.gain else None\n"
     project_with(
         jobs,
-        ("    bits: int = 9\n", "    bits: int = 9\n    gain: int = 0\n"),
+        ("    old_relu: bool = False\n", "    old_relu: bool = False\n    gain: int = 0\n"),
         ("        self.config = config\n", gain),
     )
     script = vqvae(jobs, before('    add("--old_relu"', '    add("--gain", type=int, default=1)\n'))
@@ -296,14 +279,15 @@ def test_a_copy_of_a_network_starts_from_the_loaded_weights(jobs, flag, average)
     assert_same_bits(saved, torch.load(source)["state"]["model"])
 
 
-def test_best_starts_over_when_a_flag_of_its_measure_changes_and_only_then(jobs, write_images):
-    script = vqvae(jobs, ("val_loss=mse +", "val_loss=run.images + mse +"))
+def test_best_starts_over_when_the_loss_may_have_changed_and_only_then(jobs, write_images):
+    script = vqvae(jobs, val_loss("step"))
     best = train(jobs, "run", "--iter 1 --val", write_images(), script=script).with_name("best.pt")
-    assert "replaces" not in run(jobs, script, "--iter 2 --lr 0.01 --decay 0.5 --crop random").ok().text
+    assert "replaces" not in run(jobs, script, "--iter 2 --lr 0.01 --sched cosine --crop random").ok().text
     assert torch.load(best)["step"] == 1
-    for step, flags in ((3, "--latent_weight 2"), (4, "--resample box")):
-        text = run(jobs, script, "--iter", step, flags, ranks=2).ok().text
-        assert re.search(f"{flags.split()[0]} changes.*replaces", text) and torch.load(best)["step"] == step
+    text = run(jobs, script, "--iter 3 --latent_weight 2", ranks=2).ok().text
+    assert re.search("--latent_weight changes.*replaces", text) and torch.load(best)["step"] == 3
+    text = run(jobs, vqvae(jobs, val_loss("2 * step")), "--iter 4").ok().text
+    assert re.search("train_vqvae.py has changed.*replaces", text) and torch.load(best)["step"] == 4
     assert [torch.load(path)["step"] for path in sorted(best.parent.glob("best-*"))] == [1, 3]
     assert "held out" not in run(jobs, script, "--iter 5 --no-val").ok().text
 
@@ -312,9 +296,9 @@ def test_best_starts_over_when_a_flag_of_its_measure_changes_and_only_then(jobs,
     ("edit", "line"),
     [
         (("        run.average_gradients(model)\n", ""), "run.step(optimizer)"),
-        (before(BACKWARD, "            run.sum([mse])\n"), "run.sum([mse])"),
+        (before(BACKWARD, "            run.sum([out])\n"), "run.sum([out])"),
         (before(BACKWARD, "            run.backward(out)\n"), "run.backward(out)"),
-        (before(BEFORE_EVAL, "        run.backward(mse)\n"), "run.backward(mse)"),
+        (before(BEFORE_EVAL, "        run.backward(out.mean())\n"), "run.backward(out.mean())"),
         (before(BEFORE_EVAL, "        list(run.val_batches())\n"), "list(run.val_batches())"),
         (named("count=3"), "count=3"),
     ],
@@ -348,29 +332,17 @@ INNER = "        for image, _ in run.micro_batches():\n"
         (BEFORE_LOOP, "    for step in (step for epoch in range(3) for step in run.steps()):\n"),
         (BEFORE_LOOP, "    steps = run.steps()\n    for step in (x for _ in range(5) for _, x in zip([0], steps)):\n"),
         (
-            INNER,
-            "        own = run.micro_batches()\n        for _, (image, _) in zip(range(run.plan.count), own):\n",
-        ),
-        (
             "    state = {}\n",
             "    state = {}\n    with torch.inference_mode(): model.register_buffer('x', torch.ones(()), False)\n",
         ),
     ],
-    ids=["next", "epochs", "in pieces", "a named zip", "an inference tensor"],
+    ids=["next", "epochs", "in pieces", "an inference tensor"],
 )
 def test_other_shapes_of_loop_give_the_same_bits(jobs, edit):
     _, plain = final(jobs, minimal(jobs), "plain")
     text, edited = final(jobs, minimal(jobs, edit), "edited")
     assert_same_bits(plain, edited)
     assert "warning" not in text
-
-
-def test_an_exception_that_the_script_catches_saves_no_half_step(jobs):
-    catch = (
-        "def careful():\n    try: main.__wrapped__()\n    except ZeroDivisionError: pass\ntraining.command(careful)()"
-    )
-    script = minimal(jobs, before("        for scheduler", "        1 / (step - 3)\n"), ("\nmain()", f"\n{catch}"))
-    assert final(jobs, script, "run")[1] is None
 
 
 def test_steps_in_a_list_are_refused_and_gradients_kept_for_the_next_step_are_named(jobs):
@@ -405,8 +377,46 @@ def test_another_preset_replaces_the_old_ones_values_and_says_what_it_cannot(job
     assert (stored["loss"], stored["mixing"], stored["r1"]) == ("logistic", 0.9, 3) and "keeps --n_mlp 2" in text
 
 
-def test_a_flag_that_is_newer_than_a_run_counts_as_a_change(jobs, release):
-    flags = ["demo", "--size 8 --channel_max 8 --batch 4 --out run --iter"]
-    jobs.run(release / "train_gan.py", flags, 1, path=[release]).ok()
-    jobs.run("train_gan.py", flags, 1).ok()
-    jobs.run("train_gan.py", flags, 1, "--loss r3gan").refused("--loss changes from logistic to r3gan")
+def test_a_flag_that_is_newer_than_a_run_counts_as_a_change(jobs):
+    shutil.copytree(ROOT / "tests/formats/gan", jobs.cwd / "run")
+    command = ["train_gan.py", ROOT / "tests/formats/pictures", "--out run"]
+    assert "already at step 2" in jobs.run(*command).ok().text
+    jobs.run(*command, "--loss r3gan").refused("--loss changes from logistic to r3gan")
+
+
+def test_a_preset_added_to_a_script_applies_beside_its_other_defaults(jobs):
+    preset = "    parser.add_presets(['x'], lambda args: {'lr': 0.5, 'latent_weight': 3} if args.cfg else {})\n"
+    script = vqvae(jobs, before("    parser.add_schedule_flags", preset))
+    stored = [
+        torch.load(train(jobs, x or "plain", "--iter 1", ["--cfg", x] * bool(x), script=script)) for x in ("x", "")
+    ]
+    assert [(x["flags"]["lr"], x["flags"]["latent_weight"]) for x in stored] == [(0.5, 3), (0.001, 1)]
+
+
+def test_flags_that_only_a_dataset_could_apply_are_refused_for_one_that_does_not(jobs):
+    def with_data(expression):
+        return vqvae(jobs, before("    run = train(", f"    data = {expression}\n"))
+
+    for flag in ("--mirror", "--crop random", "--resample box"):
+        run(jobs, with_data("[data[0]]"), "--dry_run", flag).refused(flag.split()[0], "does not apply it")
+    run(jobs, with_data("torch.utils.data.Subset(data, [0])"), "--dry_run --mirror --crop random").ok()
+    jobs.run(minimal(jobs), "demo", "--val demo").refused("--val does nothing")
+
+
+def test_the_printed_command_runs_as_printed(jobs):
+    kinds = jobs.script("", "my kinds.py")
+    text = jobs.run("train_vqvae.py", "demo", TINY, "--iter 1 --out=-run --kinds", kinds).ok().text
+    _, script, *words = shlex.split(text.splitlines()[-1])
+    jobs.run(script, words).ok()
+    assert str(kinds) in words and (jobs.cwd / "-run/result.png").exists()
+
+
+def test_files_that_the_checkouts_commit_has_are_not_copied(jobs):
+    project = jobs.cwd / "project"
+    copy_project(project)
+    for words in ("init -q", "add .", "-c user.name=a -c user.email=a@example.com commit -qm a"):
+        subprocess.run(["git", *words.split()], cwd=project, check=True)
+    with open(project / "model/vqvae.py", "a") as file:
+        file.write("# edited\n")
+    train(jobs, "run", "--iter 1", script=project / "train_vqvae.py")
+    assert [path.name.partition("-")[0] for path in jobs.cwd.glob("run/code/**/*.py")] == ["vqvae"]

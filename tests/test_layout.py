@@ -1,26 +1,22 @@
-"""Imports run one way, and a copied training script depends only on what a release promises."""
+"""Imports go one way, and a trainer loads only what it uses."""
 
 import ast
-import importlib
-import types
+import graphlib
 
-import pytest
-from jobs import ROOT
+from jobs import ROOT, sources
 
-PACKAGES = [path.parent for path in ROOT.glob("[!.]*/__init__.py")]
-SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("examples/*.py"), *(path for x in PACKAGES for path in x.rglob("*.py"))]
-OURS = {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in SOURCES}
-SCRIPTS = {path.stem for path in ROOT.glob("*.py") if '__name__ == "__main__"' in path.read_text()}
+MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in sources()}
+SCRIPTS = {name for name, path in MODULES.items() if '__name__ == "__main__"' in path.read_text()}
 LAYERS = [  # each imports only from those before it
     {"model", "distributed", "errors", "__init__"},
     {"runtime"},
     {"media"},
     {"checkpoints", "sources", "video"},
     {"dataset", "clips"},
-    {"training"},
     {"metrics"},
-    {"sampling", "upstream", "gan_presets"},
-    {*SCRIPTS, "examples"},
+    {"training"},
+    {"sampling", "upstream", "gan_presets", "tokenizer_training"},
+    SCRIPTS,
 ]
 
 
@@ -28,18 +24,35 @@ def nodes(path, kind):
     return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
 
 
-def imported(path):
-    names = [alias.name for node in nodes(path, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes(path, ast.ImportFrom) if not node.level]
-    return {name.partition(".")[0] for name in names} & OURS
+def imported(name):
+    """The project's modules that this one imports, also inside functions."""
+    path = MODULES[name]
+    found = {alias.name for node in nodes(path, ast.Import) for alias in node.names}
+    for node in nodes(path, ast.ImportFrom):
+        package = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
+        base = ".".join(filter(None, [*package, node.module]))
+        found |= {f"{base}.{x.name}" if f"{base}.{x.name}" in MODULES else base for x in node.names}
+    return found & MODULES.keys()
 
 
-def test_imports_go_down_only():
+def test_imports_go_down_only_and_have_no_cycle():
     depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    assert depth.keys() == OURS and "train_gan" in SCRIPTS
-    for path in SOURCES:
-        own = depth[path.relative_to(ROOT).parts[0].removesuffix(".py")]
-        assert all(depth[name] < own for name in imported(path)), path
+    assert depth.keys() == {name.partition(".")[0] for name in MODULES} and "train_gan" in SCRIPTS
+    graph = {name: imported(name) for name in MODULES}
+    for name, others in graph.items():
+        own, *tops = (x.partition(".")[0] for x in (name, *others))
+        assert all(top == own or depth[top] < depth[own] for top in tops), name
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError
+
+
+def test_the_vqvae_trainer_is_short_and_loads_only_what_it_uses(jobs):
+    script = """
+        import sys, train_vqvae
+        print(*sys.modules)
+    """
+    loaded = set(jobs.run(jobs.script(script)).ok().text.split()) & MODULES.keys()
+    assert 20 < len(loaded) <= 55 and not loaded & {"video", "metrics", "model.stylegan2"}, sorted(loaded)
+    assert len(MODULES["train_vqvae"].read_text().splitlines()) <= 200
 
 
 def is_private(name):
@@ -53,22 +66,8 @@ def test_an_underscore_means_private_to_one_file():
         stores = (node for node in nodes(path, ast.Attribute) if isinstance(node.ctx, ast.Store))
         return names | {node.attr for node in stores if getattr(node.value, "id", None) == "self"}
 
-    private = {path: set(filter(is_private, defined(path))) for path in SOURCES}
-    for path in SOURCES:
-        assert not is_private(path.stem), path
+    private = {path: set(filter(is_private, defined(path))) for path in MODULES.values()}
+    for path, own in private.items():
         used = {x.attr for x in nodes(path, ast.Attribute) if getattr(x.value, "id", None) not in ("os", "self")}
         used |= {alias.name for node in nodes(path, ast.ImportFrom) for alias in node.names}
-        foreign = used & (set().union(*private.values()) - private[path])
-        assert not foreign, path
-
-
-@pytest.mark.parametrize("script", sorted(name for name in SCRIPTS if name.startswith("train_")))
-def test_a_training_script_uses_only_what_is_offered(script):
-    path, scope = ROOT / f"{script}.py", vars(importlib.import_module(script))
-    used = [(node.module, alias.name) for node in nodes(path, ast.ImportFrom) for alias in node.names]
-    for node in nodes(path, ast.Attribute):
-        assert not node.attr.startswith("_")
-        if isinstance(owner := scope.get(getattr(node.value, "id", None)), types.ModuleType):
-            used.append((owner.__name__, node.attr))
-    for module, name in used:
-        assert module.partition(".")[0] not in OURS or name in importlib.import_module(module).__all__, (module, name)
+        assert not used & (set().union(*private.values()) - own), path

@@ -4,12 +4,13 @@ import math
 
 import pytest
 import torch
+from test_vqvae import OneRank
 
-from model import LFQ
+from model.quantize import LFQ
 
 
 def entropy_loss(quantized):
-    return (quantized.token_entropy - quantized.batch_entropy).item()
+    return quantized.losses["entropy"].item()
 
 
 def test_the_entropy_loss_is_minus_ln_16_for_all_patterns_and_zero_for_one():
@@ -23,7 +24,7 @@ def test_index_to_code_to_index_is_the_identity():
     lfq, indices = LFQ(4, 4), torch.arange(16)
     quantized = lfq(lfq.lookup(indices))
     assert torch.equal(quantized.codes, indices) and quantized.loss == 0
-    assert lfq.update([quantized]) == pytest.approx({"use": 1, "perplexity": 16})
+    assert lfq.update([quantized], OneRank()) == pytest.approx({"use": 1, "perplexity": 16})
 
 
 @pytest.mark.parametrize("bits", [1, 7, 8])
@@ -33,7 +34,7 @@ def test_entropies_and_their_gradients_match_brute_force(bits):
     chances = (-2 * (x[:, None] - lfq.lookup(torch.arange(2**bits))).square().sum(2)).double().softmax(1)
     expected = torch.special.entr(chances).sum(1).mean(), torch.special.entr(chances.mean(0)).sum()
     quantized = lfq(x)
-    for ours, theirs in zip((quantized.token_entropy, quantized.batch_entropy), expected):
+    for ours, theirs in zip(quantized.stats.values(), expected):
         assert ours.item() == pytest.approx(theirs.item(), abs=1e-4)
         gradients = (torch.autograd.grad(value, x, retain_graph=True)[0] for value in (ours, theirs))
         assert torch.allclose(*gradients, atol=1e-5)
@@ -45,19 +46,19 @@ def test_large_inputs_under_autocast_give_finite_losses_and_float32_codes(dtype)
     lfq, x = LFQ(12, 8), (300 * torch.randn(2, 12, 3, 4, 4)).requires_grad_()
     with torch.autocast("cpu", dtype):
         quantized = lfq(x)
-    (quantized.loss + quantized.token_entropy - quantized.batch_entropy).backward()
+    (quantized.loss + quantized.losses["entropy"]).backward()
     assert quantized.loss.isfinite() and x.grad.isfinite().all() and torch.equal(quantized.codes, lfq(x).codes)
 
 
 def test_18_bits_on_4096_tokens_take_far_less_than_a_gigabyte(jobs):
     script = """
         import resource, torch
-        from model import LFQ
+        from model.quantize import LFQ
 
         torch.manual_seed(0)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         quantized = LFQ(18, 18)(torch.randn(4096, 18, requires_grad=True))
-        (quantized.token_entropy - quantized.batch_entropy).backward()
+        quantized.losses["entropy"].backward()
         print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
     """
     assert int(jobs.run(jobs.script(script)).ok().text) < 300  # MB

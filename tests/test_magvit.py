@@ -9,7 +9,9 @@ from test_stylegan2 import Operations
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import train_magvit
-from model import AdaptiveWeight, ClipDiscriminator, LeCam, MagViT, MagViTConfig
+from model.adversarial import AdaptiveWeight, LeCam, r1_penalty
+from model.magvit import MagViT, MagViTConfig
+from model.magvit_gan import ClipDiscriminator
 from model.ops.causal import TimeAttention
 
 TINY = {"size": (16, 16), "channel": 8, "channel_mult": (1, 2), "n_res_block": 1, "space_compression": 4}
@@ -40,6 +42,11 @@ def faked(config, device):
         yield networks
 
 
+def forward(model, clip):
+    out, levels = model(clip)
+    return out, levels["code"]
+
+
 def total(parts, shape):
     return torch.stack(parts).sum(0)
 
@@ -48,11 +55,11 @@ def total(parts, shape):
 def test_no_frame_changes_earlier_tokens_and_no_token_earlier_frames():
     model = tiny(**ATTENTION)
     clip = torch.randn(1, 3, 17, 8, 8)
-    out, quantized = model(clip)
+    out, quantized = forward(model, clip)
     for k in range(17):
         changed = clip.clone()
         changed[:, :, k] = 3 * torch.randn(3, 8, 8)
-        other_out, other = model(changed)
+        other_out, other = forward(model, changed)
         first = (k + 3) // 4  # the token frame that covers frame k
         before, after = (x.inputs.view(5, -1) for x in (quantized, other))
         assert torch.equal(before[:first], after[:first]) and not torch.equal(before[first], after[first])
@@ -75,13 +82,13 @@ def test_coding_in_chunks_equals_the_forward_pass_on_the_whole_clip(changes):
     model = tiny(**changes)
     config = model.config
     clip = torch.randn(2, config.channels, 17, 8, 16)
-    out, quantized = model(clip)
+    out, quantized = forward(model, clip)
     tokens = model.encode(clip)
     cell = config.space_compression
     assert tokens.shape == (2, 1 + 16 // config.time_compression, 8 // cell, 16 // cell)
     assert torch.equal(tokens, quantized.codes)
     assert torch.allclose(model.decode(tokens), out, atol=1e-4)
-    assert torch.equal(model(clip[:, :, :1])[1].codes, tokens[:, :1])  # an image is a clip's first frame
+    assert torch.equal(forward(model, clip[:, :, :1])[1].codes, tokens[:, :1])  # an image is a clip's first frame
 
 
 @pytest.mark.parametrize("frames", [1, 2, 4, 5, 7])
@@ -181,10 +188,10 @@ def test_the_papers_preset_passes_a_step_on_fake_tensors():
     assert config == MagViTConfig()
     with faked(config, "cpu") as (model, discriminator):
         clip = torch.empty(1, 3, args.frames, *args.size)
-        out, quantized = model(clip)
-        loss = (out - clip).square().mean() + quantized.loss + quantized.token_entropy - quantized.batch_entropy
+        out, quantized = forward(model, clip)
+        loss = (out - clip).square().mean() + quantized.loss + quantized.losses["entropy"]
         real = clip.detach().requires_grad_()
-        (loss + discriminator(out).mean() + train_magvit.r1_penalty(discriminator(real), real)).backward()
+        (loss + discriminator(out)[0].mean() + r1_penalty(discriminator(real)[0], real)).backward()
         parameters = [*model.parameters(), *discriminator.parameters()]
         torch.optim.SGD(parameters, foreach=True).step()
     assert quantized.codes.shape == (1, 5, 16, 16) and model.quantizer.n_embed == 2**18 and out.shape == clip.shape
@@ -194,5 +201,5 @@ def test_the_papers_preset_passes_a_step_on_fake_tensors():
 def test_r1_uses_no_kernel_as_large_as_the_clip():
     discriminator, clip = ClipDiscriminator(MagViTConfig(**TINY)), torch.randn(1, 3, 5, 16, 16, requires_grad=True)
     with Operations() as seen:
-        train_magvit.r1_penalty(discriminator(clip), clip).backward()
+        r1_penalty(discriminator(clip)[0], clip).backward()
     assert max(max(args[1].shape[2:]) for name, args in seen.calls if name == "convolution") <= 4

@@ -1,5 +1,6 @@
 """Divergence, dead pipes, stuck workers and careless commands cost nothing that was saved."""
 
+import math
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ import test_train_pixelsnail
 import test_train_transformer
 import torch
 from jobs import ENV, ROOT, assert_same_bits, log_rows, wait_for
-from test_edits import BACKWARD, BEFORE_EVAL, before, run, vqvae
+from test_edits import BEFORE_EVAL, before, run, scaled_loss, val_loss, vqvae
 from test_ranks import TINY, train
 from test_stopping import ENDLESS, logged, saved_steps
 from test_training import contents
@@ -33,14 +34,14 @@ def test_the_last_healthy_checkpoint_outlives_a_divergence_and_is_named(jobs, fl
 
 
 def test_a_loss_that_explodes_but_stays_finite_is_noticed(jobs):
-    script = vqvae(jobs, before(BACKWARD, "            mse = mse * (1e4 if step > 6 else 1)\n"))
+    script = vqvae(jobs, scaled_loss("1e4 if step > 6 else 1"))
     text = run(jobs, script, "--iter 20 --save_every 5 --keep 1").ok().text
     assert text.count("The trouble began at step 7. The last healthy checkpoint is run/checkpoint/000005.pt") == 1
     assert saved_steps(jobs) == [5, 20]
 
 
 def test_a_loss_that_rises_a_long_way_spares_the_checkpoint_before_it(jobs):
-    script = vqvae(jobs, before(BACKWARD, "            mse = mse * (30 if step > 6 else 1)\n"))
+    script = vqvae(jobs, scaled_loss("30 if step > 6 else 1"))
     train(jobs, "run", "--iter 20 --save_every 5 --keep 1", script=script)
     assert saved_steps(jobs) == [5, 20]
 
@@ -53,21 +54,21 @@ def test_a_model_of_codes_that_does_far_worse_than_guessing_has_diverged(jobs, m
     assert 4 in saved_steps(jobs)
 
 
-def judged(losses):
-    health = Health({})
+def first_bad_step(losses):
+    health = Health()
     for step, loss in enumerate(losses, 1):
-        health.judge(step, loss or 1, skipped=loss is None)
-    return health
+        health.update(step, loss, worst=math.inf)
+    return health.diverged and health.good_step + 1
 
 
 def test_what_counts_as_diverged():
-    assert not judged([1, 1, 1, 5000] * 20 + [1]).first_bad_step  # a lazy regulariser's spikes
-    assert not judged([1e-4] * 20 + [3] * 20).diverged  # a discriminator that joins
-    assert judged([1] * 9 + [1, None] * 8).first_bad_step == 11
-    assert judged([1] * 9 + [float("nan")] * 3).first_bad_step == 10
-    assert judged([1.1**step for step in range(99)]).diverged
-    assert judged([0.02] * 9 + [1e5] * 3 + [0.3] * 50).first_bad_step == 10  # it collapsed
-    assert not judged([0.02] * 9 + [1e5] * 3 + [0.02] * 16).diverged
+    assert not first_bad_step([1, 1, 1, 5000] * 20 + [1])  # a lazy regulariser's spikes
+    assert not first_bad_step([5000] + [1] * 9)
+    assert not first_bad_step([1e-4] * 20 + [3] * 20)  # a discriminator that joins
+    assert first_bad_step([1] * 9 + [math.nan] * 3) == 10
+    assert first_bad_step([1.1**step for step in range(99)])
+    assert first_bad_step([0.02] * 9 + [1e5] * 3 + [0.3] * 50) == 10  # it collapsed
+    assert not first_bad_step([0.02] * 9 + [1e5] * 3 + [0.02] * 16)
 
 
 @pytest.mark.parametrize("reader", ["dead", "asleep"])
@@ -193,7 +194,7 @@ def test_a_command_that_would_train_nothing_fails_unless_it_is_the_one_that_fini
 
 
 def test_an_older_file_of_the_same_run_needs_a_new_folder(jobs, write_images):
-    script = vqvae(jobs, ("val_loss=mse +", "val_loss=run.images + mse +"))
+    script = vqvae(jobs, val_loss("step"))
     last = train(jobs, "run", "--iter 2 --save_every 1 --eval_every 1 --val", write_images(), script=script)
     for flag, name in (("--ckpt", "best.pt"), ("--ckpt", "000001.pt"), ("--finetune", "000002.pt")):
         run(jobs, script, "--iter 3", flag, last.with_name(name)).refused("To branch", "new --out")

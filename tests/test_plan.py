@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from errors import UserError
-from training import cycle
-from training.plan import Plan, batch_indices, make_plan
+from training import cycle, learning_rate
+from training.batches import Plan, batch_indices, make_plan
 
 quick = settings(derandomize=True, deadline=None, database=None)
 
@@ -42,7 +42,7 @@ def test_layouts_that_cannot_work_come_with_values_to_try(arguments, message):
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 4), st.integers(1, 5))
 def test_the_stream_is_whole_permutations_however_it_is_cut(length, micro, count, ranks):
     batch, plan = micro * count, Plan(micro * count, micro, ranks)
-    whole = [sample for errand in batch_indices(length, 0, 0, length, Plan(batch, batch, 1), 0) for sample in errand]
+    whole = [sample for part in batch_indices(length, 0, 0, length, Plan(batch, batch, 1), 0) for sample in part]
     for start in range(0, len(whole), length):
         assert sorted(index for index, _ in whole[start : start + length]) == list(range(length))
     last = len(whole) - batch
@@ -54,3 +54,12 @@ def test_the_stream_is_whole_permutations_however_it_is_cut(length, micro, count
 def test_the_cycle_schedule():
     assert [cycle(step, 100, 0.2) for step in (10, 20, 60, 100)] == pytest.approx([0.52, 1, 0.5, 4e-6], abs=3e-6)
     assert 0 < cycle(1, 1, 0.05) < 1
+
+
+def test_the_other_schedules():
+    def rates(sched, warmup=0):
+        return [learning_rate(2, step, 4, sched, warmup) for step in (1, 2, 3, 4)]
+
+    assert rates("none", warmup=2) == [1, 2, 2, 2] and rates("late_linear") == [2, 2, 2, 1]
+    assert rates("linear") == pytest.approx([1.6, 1.2, 0.8, 0.4])
+    assert rates("cosine") == pytest.approx([1.809, 1.309, 0.691, 0.191], abs=1e-3)

@@ -66,10 +66,8 @@ def test_a_resume_at_step_one_million_reads_only_the_samples_that_follow(jobs):
     count = """    reads, read = [], Pictures.__getitem__
     Pictures.__getitem__ = lambda *sample: reads.append(1) or read(*sample)
 """
-    tell = "    print(len(reads), 'reads')\n    sample = training"
-    script = jobs.edited(
-        "train_vqvae.py", ("    train(args, run,", count + "    train(args, run,"), ("    sample = training", tell)
-    )
+    tell = "    print(len(reads), 'reads')\n    return run"
+    script = jobs.edited("train_vqvae.py", ("    preview, _ =", count + "    preview, _ ="), ("    return run", tell))
     text = jobs.run(script, "demo", "--out run --iter 1000002 --workers 0").ok().text
     assert f"{2 * 12 + 2} reads" in text  # two steps and the preview
     assert log_rows(jobs.cwd / "run")[-1]["step"] == 1000002 and first.with_name("1000002.pt").exists()

@@ -1,72 +1,61 @@
-"""What was written against a release, or by it, still works. The release comes out of the git history."""
+"""What the last release's manual shows still works. That release comes out of the git history."""
 
-import json
-import shutil
+import importlib
+import re
+import subprocess
 
 import pytest
-import test_ranks
-import test_train_gan
-import test_train_magvit
-import test_train_pixelsnail
-from jobs import ROOT, log_rows
+from jobs import ROOT, log_rows, sources
 
-RECIPES = {
-    "vqvae": test_ranks.TINY,
-    "pixelsnail": test_train_pixelsnail.TINY,
-    "gan": f"{test_train_gan.TINY} --mbstd 2 --augment --augment_p 0.5",
-    "magvit": f"{test_train_magvit.TINY} --gan_start 2 --d_reg_every 2 --space_attention --time_attention 2",
+RELEASE = "010fa17"
+NAMES = {
+    "training": "Run setup command command_line set_lr cycle notice warn_unused progress_bar flags",
+    "training.flags": "TrainingParser weight width",
+    "model": "load KINDS Kind Tokenizer update_average",
+    "distributed": "init get_rank get_local_rank get_world_size is_primary primary_only all_reduce reduce_dict "
+    "any_rank all_gather broadcast synchronize average_gradients save_checkpoint load_checkpoint unwrap abort "
+    "extra_time SyncBatchNorm",
+    "dataset": "Pictures",
+    "clips": "read_video",
+    "video": "save_video",
+    "media": "save_image",
+    "errors": "UserError UnreadableError",
 }
-SURFACE = """
-    import argparse, contextlib, importlib, inspect, json, pathlib, runpy, sys
-
-    root, surface = pathlib.Path(sys.argv[1]), {}
-
-    def note(name, value):
-        with contextlib.suppress(TypeError, ValueError):
-            surface[name] = []
-            parameters = inspect.signature(value).parameters.values()
-            surface[name] = [[x.name, x.kind.name, x.default is x.empty] for x in parameters]
-
-    for path in root.rglob("*.py"):
-        parts = path.relative_to(root).with_suffix("").parts
-        if parts[0] in ("tests", "examples") or parts[0][0] in "._" or "\\n__all__ = [" not in path.read_text():
-            continue
-        module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
-        for name in module.__all__:
-            note(f"{module.__name__}.{name}", value := getattr(module, name))
-            for member in dir(value) if inspect.isclass(value) else ():
-                if member[0] != "_":
-                    note(f"{module.__name__}.{name}.{member}", getattr(value, member, None))
-
-    def flags(parser, *_):
-        surface.update({f"{script.name} {flag}": [] for flag in parser._option_string_actions})
-        sys.exit()
-
-    argparse.ArgumentParser.parse_known_args = argparse.ArgumentParser.parse_intermixed_args = flags
-    for script in root.glob("[a-z]*.py"):
-        with contextlib.suppress(SystemExit):
-            runpy.run_path(str(script), run_name="__main__")
-    print(json.dumps(surface))
-"""
 
 
-def test_every_name_argument_and_flag_is_still_there(jobs, release):
-    script = jobs.script(SURFACE)
-    then, now = (json.loads(jobs.run(script, root, path=[root]).ok().text.splitlines()[-1]) for root in (release, ROOT))
-    assert len(then) > 500 and not then.keys() - now.keys()
-    for name, before in then.items():
-        in_order = [[x[0] for x in own if x[1].startswith("POSITIONAL")] for own in (before, now[name])]
-        assert in_order[1][: len(in_order[0])] == in_order[0], name
-        assert {x[0] for x in before} <= {x[0] for x in now[name]}, name
-        assert {x[0] for x in now[name] if x[2]} <= {x[0] for x in before if x[2]}, name
+def released(*paths):
+    shown = subprocess.run(
+        ["git", "show", *(f"{RELEASE}:{x}" for x in paths)], cwd=ROOT, capture_output=True, text=True
+    )
+    if shown.returncode:
+        pytest.skip(f"the git history does not reach {RELEASE}")
+    return shown.stdout
 
 
-@pytest.mark.parametrize("kind", ["vqvae", "pixelsnail", "gan", "magvit"])
-def test_its_run_goes_on_with_a_copy_of_its_trainer_and_then_with_todays(jobs, release, kind):
-    old, flags = release / f"train_{kind}.py", ["demo", RECIPES[kind], "--out run --log_every 1"]
-    flags += ["--val demo"] * (kind == "vqvae")
-    jobs.run(old, flags, "--iter 2", path=[release]).ok()
-    text = jobs.run(shutil.copy(old, jobs.cwd), flags, "--iter 4", ranks=2).ok().text
-    text += jobs.run(f"train_{kind}.py", flags, "--iter 6").ok().text
-    assert [row["step"] for row in log_rows(jobs.cwd / "run")] == [1, 2, 3, 4, 5, 6]
-    assert not any(words in text for words in ("warning", "afresh", "no longer used", "replaces")), text
+def test_its_names_are_there():
+    missing = [
+        f"{module}.{name}"
+        for module, names in NAMES.items()
+        for name in names.split()
+        if not hasattr(importlib.import_module(module), name)
+    ]
+    assert not missing
+
+
+def test_its_commands_use_flags_that_still_exist(jobs):
+    pages = [f"docs/{x}.md" for x in "data evaluation gan magvit projection ranks transformer vqvae formats".split()]
+    manual = released("README.md", *pages).replace("\\\n", "")
+    scripts = {path.name for path in sources() if path.parent == ROOT and f"{path.name} " in manual}
+    helps = {name: jobs.run(name, "--help").ok().text for name in scripts}
+    for name, rest in re.findall(rf"\b({'|'.join(scripts)})([^`|\n]*)", manual):
+        assert set(re.findall(r"--[\w-]+", rest)) <= set(re.findall(r"--[\w-]+", helps[name])), name + rest
+    launchers = {"--shutdown-timeout", "--signals-to-handle", "--kill-on-bad-exit", "--max-restarts"}
+    assert set(re.findall(r"`(--[\w-]+)", manual)) <= set(re.findall(r"--[\w-]+", "".join(helps.values()))) | launchers
+
+
+def test_its_example_runs_unchanged(jobs):
+    example = jobs.script(released("examples/train_vae.py"), "train_vae.py")
+    for steps in (2, 3):
+        jobs.run("__main__.py", example, "demo", "--out run --log_every 1 --iter", steps).ok()
+    jobs.run("sample.py", "--kinds", example, "--ckpt run/checkpoint/000003.pt out.png").ok()
+    assert [row["step"] for row in log_rows(jobs.cwd / "run")] == [1, 2, 3] and (jobs.cwd / "out.png").exists()

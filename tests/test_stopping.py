@@ -140,16 +140,16 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(jobs):
 
 def test_a_save_that_fails_ends_every_rank_and_deletes_nothing(jobs):
     older = train(jobs, "run", "--iter 2 --keep 1")
-    limit = "    __import__('resource').setrlimit(1, (30000, 30000))  # RLIMIT_FSIZE\n    train(args, run,"
-    script = jobs.edited("train_vqvae.py", ("    train(args, run,", limit))
+    limit = "    __import__('resource').setrlimit(1, (30000, 30000))  # RLIMIT_FSIZE\n    preview, _ ="
+    script = jobs.edited("train_vqvae.py", ("    preview, _ =", limit))
     jobs.run(script, "demo", "--out run --iter 4", ranks=2).refused("000004.pt", "File too large")
     assert list(older.parent.iterdir()) == [older]
 
 
 def test_max_restarts_recovers_by_itself(jobs):
     crash = "        if step == 5 and dist.get_rank() == 1 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n"
-    crash += "            os.kill(os.getpid(), 9)\n        seen = []\n"
-    script = jobs.edited("train_vqvae.py", ("        seen = []\n", crash), ("import torch\n", "import os, torch\n"))
+    crash += "            os.kill(os.getpid(), 9)\n        outputs = []\n"
+    script = jobs.edited("train_vqvae.py", ("        outputs = []\n", crash), ("import torch\n", "import os, torch\n"))
     flags = "--deterministic --iter 8 --save_every 3"
     result = jobs.torchrun("--max-restarts 1", script, "demo", TINY, "--out run", flags).wait().ok()
     assert result.culprits == ["rank 1"] and "resuming from run/checkpoint/000003.pt" in result.text
@@ -173,7 +173,7 @@ def test_without_a_shared_disk_rank_0_decides_or_the_resume_is_refused(jobs):
 
 
 def test_the_code_after_the_loop_runs_to_its_end_after_a_sigterm(jobs):
-    script = jobs.edited("train_vqvae.py", ("    sample = tr", "    __import__('time').sleep(3)\n    sample = tr"))
+    script = jobs.edited("train_vqvae.py", ("    sample = run", "    __import__('time').sleep(3)\n    sample = run"))
     job = jobs.start(script, ENDLESS, "--save_every 2", ranks=2)
     wait_for(lambda: saved_steps(jobs))
     os.kill(job.pid, signal.SIGTERM)

@@ -12,13 +12,16 @@ from hypothesis import strategies as st
 from jobs import assert_close, assert_same_bits, log_rows, tensors
 from PIL import Image
 from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
+from test_stylegan2_golden import upstream_logits
 
 import gan_presets
 import media
 import train_gan
-from checkpoints import build_generator, open_checkpoint
-from model import Discriminator, GANConfig, Generator
-from training.plan import make_plan
+from checkpoints import open_checkpoint
+from model import load
+from model.stylegan2 import Discriminator, Generator
+from model.stylegan2_config import GANConfig
+from training.batches import make_plan
 
 TINY = "--size 8 --channel_max 8 --latent 8 --n_mlp 2 --batch 6 --n_sample 4 --log_every 1"
 
@@ -212,11 +215,11 @@ def test_seeds_give_nvlabs_images(jobs, shared, name):
 def test_the_scripts_losses_are_rosinalitys(shared):
     path = shared / "upstream/stylegan2_rosinality/000005.pt"
     checkpoint, expected = open_checkpoint(path), torch.load(path.with_suffix(".expected.pt"))
-    g = build_generator(checkpoint)
+    g = load(path)
     d = Discriminator(g.config)
     d.load_state_dict(checkpoint["state"]["d"])
     real = expected["d_input"].requires_grad_()
-    assert train_gan.r1_penalty(d(real), real).item() == pytest.approx(expected["r1"].item(), rel=1e-4)
+    assert train_gan.r1_penalty(upstream_logits(d, real), real).item() == pytest.approx(expected["r1"].item(), rel=1e-4)
     w = expected["w"][:, None].repeat(1, g.config.n_style, 1).requires_grad_()
     torch.testing.assert_close(
         train_gan.path_lengths(g.synthesis(w, "stored"), w, expected["path_noise"]),

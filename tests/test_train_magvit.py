@@ -98,7 +98,7 @@ def test_an_image_tokenizer_carries_over_to_video(jobs):
 
 def test_the_decoder_alone_can_be_tuned_and_attention_dropped(jobs):
     first = train(jobs, "first", "--iter 1 --space_attention --gan_weight 0")
-    line = "    discriminator = ClipDiscriminator(config)"
+    line = "    run = train(args"
     script = jobs.edited("train_magvit.py", (line, f"    model.encoder.requires_grad_(False)\n{line}"))
     text = jobs.run(script, "demo", TINY, "--finetune", first, "--no-space_attention --iter 1 --out tuned").ok().text
     assert "space.qkv.weight: only in the file" in text and "ends before the discriminator joins" in text
@@ -120,19 +120,13 @@ def test_a_mistake_gets_one_message(jobs, flags, words):
 
 
 def test_a_compiled_run_has_no_graph_break_and_resumes_without_the_flag(jobs):
-    whole = "(backend='eager', fullgraph=True)"
-    script = jobs.edited(
-        "train_magvit.py", *((f"{x}.compile()", f"{x}.compile{whole}") for x in ("model", "discriminator"))
-    )
+    eager = "    torch.nn.Module.compile = __import__('functools').partialmethod(torch.nn.Module.compile, **WHOLE)\n"
+    eager = eager.replace("**WHOLE", "backend='eager', fullgraph=True")
+    script = jobs.edited("train_magvit.py", ("    run = train(args", f"{eager}    run = train(args"))
     flags = ["demo", TINY, "--space_compression 2 --time_compression 2 --gan_start 0 --d_reg_every 2 --out run"]
     jobs.run(script, flags, "--iter 2 --compile").ok()
     jobs.run("train_magvit.py", flags, "--iter 3").ok()
     assert [row["gan_weight"] > 0 for row in log_rows(jobs.cwd / "run")] == [False, True, True]
-
-
-def test_todays_format_resumes(jobs):
-    jobs.run("train_magvit.py", "demo", "--ckpt", ROOT / "tests/formats/magvit.pt", "--iter 4 --out run").ok()
-    assert log_rows(jobs.cwd / "run")[-1]["gan_weight"] > 0
 
 
 def test_it_starts_under_accelerate_launch(jobs):

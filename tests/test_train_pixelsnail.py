@@ -14,11 +14,11 @@ from test_ranks import assert_no_alarm, losses
 from test_ranks import train as train_vqvae
 
 import media
-from checkpoints import build_prior, build_vqvae, open_checkpoint
-from dataset import Codes, Pictures
+from dataset import Pictures
 from errors import UserError
-from model import sample_codes
-from sources.codes import code_row
+from model import load
+from model.pixelsnail_sampler import sample_codes
+from sources.codes import Codes, code_row
 from sources.database import writing
 
 TINY = "--channel 16 --n_block 1 --n_res_block 1 --n_res_channel 8 --n_cond_res_block 1 --batch 6 --n_sample 2"
@@ -58,7 +58,7 @@ def test_upstreams_code_lmdb_and_our_extraction_match(jobs, shared):
     assert "did not fit" not in text and (jobs.cwd / "runs/pixelsnail_top-codes_lmdb").exists()
 
 
-def test_upstreams_three_checkpoints_give_the_greedy_picture(jobs, shared):
+def test_upstreams_three_checkpoints_give_the_greedy_image(jobs, shared):
     (jobs.cwd / "checkpoint").mkdir()
     for name in ("vqvae/vqvae.pt", "pixelsnail/pixelsnail_top.pt", "pixelsnail/pixelsnail_bottom.pt"):
         (jobs.cwd / "checkpoint" / os.path.basename(name)).symlink_to(shared / "upstream" / name)
@@ -82,7 +82,7 @@ def test_a_code_row_runs_no_code(tmp_path, monkeypatch):
     assert not os.path.exists("ran")
 
 
-def test_from_pictures_to_new_samples_with_no_size_typed_twice(jobs, write_images):
+def test_from_images_to_new_samples_with_no_size_typed_twice(jobs, write_images):
     data = write_images(names=[f"{'ab'[n % 2]}/{n:02d}.png" for n in range(11)], size=(30, 50))
     for name in ("a/01.png", "a/01b.png"):  # a whole batch of one rank
         (data / name).write_bytes(b"no")
@@ -94,7 +94,7 @@ def test_from_pictures_to_new_samples_with_no_size_typed_twice(jobs, write_image
         (data / name).unlink()
     source, codes = Pictures(data, (24, 40), labels=True), Codes(jobs.cwd / "codes", labels=True)
     images, labels = columns(source)
-    wanted = [*build_vqvae(open_checkpoint(vqvae)).encode(images / 127.5 - 1), labels]
+    wanted = [*load(vqvae).encode(images / 127.5 - 1), labels]
     for name, got, want in zip(("top", "bottom", "label"), columns(codes), wanted):
         assert torch.equal(got, want) and np.array_equal(np.load(jobs.cwd / f"arrays/{name}.npy"), want)
     names = [source.name(n) for n in range(11)]
@@ -137,7 +137,7 @@ def test_same_bits_with_dropout_on_any_ranks_and_across_a_resume(jobs, hier):
 
 def test_the_codes_follow_the_label(jobs):
     codes = write_codes(jobs.cwd / "codes", [(2, 0), (5, 1)], classes=["blue", "red"])
-    prior = build_prior(open_checkpoint(train(jobs, codes, "run", "--cond --iter 60 --lr 0.01")))
+    prior = load(train(jobs, codes, "run", "--cond --iter 60 --lr 0.01"))
     assert sample_codes(prior, [0, 1], label=torch.tensor([0, 1])).flatten(1).tolist() == [[2] * 4, [5] * 4]
 
 

@@ -18,9 +18,8 @@ from test_video import read_back
 
 import media
 from clips import read_video
-from dataset import Codes
 from model import load
-from sources.codes import code_row
+from sources.codes import Codes, code_row
 from sources.database import writing
 
 TINY = "--width 16 --depth 1 --heads 2 --batch 6 --n_sample 2 --log_every 1"
@@ -170,7 +169,7 @@ def test_an_18_bit_model_trains_and_samples_in_little_memory(jobs):
     with writing(jobs.cwd / "codes", "", {"grids": {"tokens": (8, 8)}, "n_embed": 2**18}) as writer:
         for index, tokens in enumerate(np.random.RandomState(0).randint(2**18, size=(8, 3, 8, 8))):
             writer.add_row(code_row(index, "", 0, tokens=tokens))
-    probe = "    ema.generate(range(8))\n    print('PEAK', __import__('resource').getrusage(0).ru_maxrss)\n"
+    probe = "    model.eval().generate(range(8))\n    print('PEAK', __import__('resource').getrusage(0).ru_maxrss)\n"
     line = "    if tokenizer is not None:\n"
     script = jobs.edited("train_transformer.py", (line, probe + line))
     text = jobs.run(script, "codes", "--cfg small --iter 1 --objective masked --out run").ok().text

@@ -10,9 +10,8 @@ import test_train_gan
 import torch
 from jobs import ROOT, assert_close, assert_same_bits, free_port, log_rows
 from PIL import Image
+from test_edits import BACKWARD, BEFORE_EVAL, before, scaled_loss, val_loss, vqvae
 from test_ranks import TINY, losses, train
-
-BACKWARD = "            run.backward(mse + args.latent_weight * latent_loss + extra)\n"
 
 
 def contents(folder):
@@ -81,7 +80,7 @@ def test_mistakes_get_one_message_and_damage_nothing(jobs, write_images):
     torch.save(torch.load(checkpoint) | {"format": 99}, jobs.cwd / "future.pt")
     for name in range(5):
         (write_images("rotten", 1) / f"bad{name}.jpg").write_bytes(b"no")
-    before = contents(jobs.cwd)
+    earlier = contents(jobs.cwd)
 
     mistakes = [
         ("nowhere", "nowhere does not exist"),
@@ -126,7 +125,7 @@ def test_mistakes_get_one_message_and_damage_nothing(jobs, write_images):
     ]:
         jobs.run("sample.py", command).refused(message)
     assert "dry run" in jobs.run("train_vqvae.py", data, "--dry_run", ranks=2).ok().text
-    assert contents(jobs.cwd) == before and not (jobs.cwd / "runs").exists()
+    assert contents(jobs.cwd) == earlier and not (jobs.cwd / "runs").exists()
 
 
 def test_moved_data_still_resumes(jobs, write_images):
@@ -157,7 +156,7 @@ def test_validation_counts_each_image_once(jobs, write_images, count, ranks):
 
 
 def test_best_is_the_lowest_val_loss_outlives_keep_and_changes_no_bit(jobs, write_images):
-    script = jobs.edited("train_vqvae.py", ("val_loss=mse +", "val_loss=abs(run.images - 24) + mse +"))
+    script = vqvae(jobs, val_loss("abs(step - 3)"))
     flags = ["--save_every 1 --keep 2 --eval_every 1 --val", write_images()]
     train(jobs, "run", flags, "--iter 4", script=script)
     last = train(jobs, "run", flags, "--iter 6", script=script)
@@ -173,19 +172,14 @@ def test_idle_ranks_and_restarts_at_every_step_keep_one_codebook(jobs):
 
 
 def test_a_users_noise_and_statistics_are_the_same_on_any_ranks(jobs):
-    noisy = "model(image + 0.1 * torch.randn_like(image) * __import__('random').random())\n                extra"
-    drift = "        model.decoder.conv.bias.data += run.sum([level[0].loss for level in seen]) * torch.rand(())\n"
-    edits = (
-        ("model(image)\n                extra", noisy),
-        ("        if run.eval_due:", drift + "        if run.eval_due:"),
-    )
-    script = jobs.edited("train_vqvae.py", *edits)
+    noisy = "model(image + 0.1 * torch.randn_like(image) * __import__('random').random())"
+    drift = "        model.decoder.conv.bias.data += run.sum([x['top'].loss for x in outputs]) * torch.rand(())\n"
+    script = vqvae(jobs, ("model(image)", noisy), before(BEFORE_EVAL, drift))
     assert_same_bits(*(train(jobs, f"on{n}", "--deterministic --iter 3", ranks=n, script=script) for n in (1, 3)))
 
 
 def test_a_non_finite_gradient_is_skipped_on_every_rank_and_many_stop_the_run(jobs):
-    poison = "            mse = mse * (float('nan') if dist.get_rank() == 1 and (step == 3 or step > 5) else 1)\n"
-    script = jobs.edited("train_vqvae.py", (BACKWARD, poison + BACKWARD))
+    script = vqvae(jobs, scaled_loss("float('nan') if dist.get_rank() == 1 and (step == 3 or step > 5) else 1"))
     flags = "--iter 99 --save_every 1 --keep 0 --log_every 1 --out run"
     jobs.run(script, "demo", TINY, flags, ranks=2).refused("not finite 20 times in a row")
     assert_same_bits(*(jobs.cwd / f"run/checkpoint/00000{step}.pt" for step in (2, 3)))
@@ -194,7 +188,7 @@ def test_a_non_finite_gradient_is_skipped_on_every_rank_and_many_stop_the_run(jo
 
 
 def test_fp16s_search_for_a_scale_does_not_stop_the_run(jobs):
-    script = jobs.edited("train_vqvae.py", ("run.backward(mse +", "run.backward(1e4 * mse +"))
+    script = vqvae(jobs, scaled_loss("1e4"))
     record = torch.load(train(jobs, "run", "--amp O1 --iter 24", script=script))["run"]["phases"]["main"]
     rows = log_rows(jobs.cwd / "run")
     assert record["scale"] < 2**10 and record["skips"] == 0 and rows[0]["skipped"] == 2 and "skipped" not in rows[-1]
@@ -204,8 +198,8 @@ def test_fp16s_search_for_a_scale_does_not_stop_the_run(jobs):
     ("old", "new", "message"),
     [
         ("        run.average_gradients(model)\n", "", "not averaged"),
-        (BACKWARD, BACKWARD + "            run.sum([mse])\n", "inside a micro-batch loop"),
-        (BACKWARD, BACKWARD + "            model.decoder.conv.bias.data += mse.detach()\n", "decoder.conv.bias"),
+        (BACKWARD, BACKWARD + "            run.sum([out])\n", "inside a micro-batch loop"),
+        (BACKWARD, BACKWARD + "            model.decoder.conv.bias.data += out.detach().mean()\n", "decoder.conv.bias"),
         (
             "        if run.eval_due:",
             "        model.decoder.conv.bias.data[0] /= 0\n        if 0:",
@@ -310,9 +304,9 @@ def test_a_folder_with_only_its_best_checkpoint_is_still_that_run(jobs, write_im
 def test_bulk_sampling_waits_for_a_slow_rank(jobs, write_images):
     checkpoint = train(jobs, "run", "--iter 1")
     slow = "    import time, media, distributed as dist\n    save = media.save_image\n"
-    slow += "    media.save_image = lambda *args: (time.sleep(dist.get_rank()), save(*args))\n    _main()"
+    slow += "    media.save_image = lambda *args: (time.sleep(dist.get_rank()), save(*args))\n    main()"
     flags = ["--ckpt", checkpoint, "--batch 1 --timeout 4 --input", write_images(names=14), "out"]
-    jobs.run(jobs.edited("sample.py", ("    _main()", slow)), flags, ranks=2).ok()
+    jobs.run(jobs.edited("sample.py", ("    main()", slow)), flags, ranks=2).ok()
     assert len(os.listdir(jobs.cwd / "out")) == 14
 
 

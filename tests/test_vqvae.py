@@ -4,15 +4,28 @@ import torch
 from PIL import Image
 
 import media
-from checkpoints import build_vqvae, open_checkpoint
+from checkpoints import open_checkpoint
 from errors import UserError
-from model import FSQ, VQ, VQVAE, VQVAEConfig
+from model import load
 from model.importers.vqvae import import_vqvae
+from model.quantize import FSQ, VQ
+from model.vqvae import VQVAE, VQVAEConfig
 
 
 @pytest.fixture
 def golden(shared):
     return shared / "upstream/vqvae"
+
+
+class OneRank:
+    """What `Run` does for a quantiser, with no other ranks."""
+
+    def sum(self, parts, shape):
+        return torch.stack(parts).sum(0)
+
+    def draw(self, parts, shape):
+        rows = torch.cat(parts)
+        return rows[torch.randint(len(rows), shape[:1])]
 
 
 def close(got, wanted):
@@ -21,15 +34,15 @@ def close(got, wanted):
 
 @pytest.mark.parametrize("name", ["vqvae.pt", "vqvae_module.pt"])
 def test_upstreams_checkpoint(golden, name):
-    expected, model = torch.load(golden / "vqvae.expected.pt"), build_vqvae(open_checkpoint(golden / name))
-    out, latent_loss, levels = model(expected["input"])
+    expected, model = torch.load(golden / "vqvae.expected.pt"), load(golden / name)
+    out, levels = model(expected["input"])
     close(out, expected["recon"])
-    close(latent_loss, expected["latent_loss"][0])
+    close(levels["top"].loss + levels["bottom"].loss, expected["latent_loss"][0])
     assert torch.equal(model.decode(*model.encode(expected["input"])), out)
 
     model.top_quantizer.restart_below = model.bottom_quantizer.restart_below = 0
-    model.update_codebooks([levels])
-    for level, result, quantizer in zip(("top", "bottom"), levels, (model.top_quantizer, model.bottom_quantizer)):
+    model.update_codebooks([levels], OneRank())
+    for level, result, quantizer in zip(levels, levels.values(), (model.top_quantizer, model.bottom_quantizer)):
         assert torch.equal(result.codes, expected[f"code_{level}"])
         close(result.inputs, expected[f"pre_quant_{level}"].movedim(1, -1).flatten(0, 2))
         close(quantizer.codebook.T, expected[f"after_step.quantize_{level[0]}.embed"])
@@ -71,10 +84,10 @@ def test_keys_are_checked_both_ways(golden, tmp_path):
 def test_the_codebook_starts_from_the_data_and_unused_codes_do_not_blow_up(restart_below):
     torch.manual_seed(0)
     quantizer, vectors = VQ(8, 512, restart_below=restart_below), 5 + torch.randn(16, 8, 1)
-    quantizer.update([quantizer(vectors)])
+    quantizer.update([quantizer(vectors)], OneRank())
     assert torch.cdist(quantizer.codebook, vectors[..., 0]).min(1).values.max() < 0.01
     for _ in range(300):
-        quantizer.update([quantizer(vectors)])
+        quantizer.update([quantizer(vectors)], OneRank())
     assert quantizer.codebook.abs().max() <= 1.01 * vectors.abs().max()
 
 
@@ -82,7 +95,7 @@ def test_dead_codes_follow_the_data():
     torch.manual_seed(0)
     quantizer = VQ(2, 16, decay=0.8)
     for centre in [0] + [50] * 60:
-        report = quantizer.update([quantizer(centre + torch.randn(256, 2, 1))])
+        report = quantizer.update([quantizer(centre + torch.randn(256, 2, 1))], OneRank())
     assert report["use"] == 1 and report["perplexity"] > 10 and quantizer.codebook.min() > 40
 
 
@@ -91,7 +104,7 @@ def test_dead_codes_follow_the_data():
 def test_large_inputs_under_autocast_pick_float32s_codes(kind, dtype):
     torch.manual_seed(0)
     quantizer, vectors = VQ(16, 64) if kind == "vq" else FSQ(16, (8, 5)), 300 * torch.randn(4, 16, 8, 8)
-    quantizer.update([quantizer(vectors)])
+    quantizer.update([quantizer(vectors)], OneRank())
     with torch.autocast("cpu", dtype):
         result = quantizer(vectors.to(dtype))
     assert result.loss.isfinite() and torch.equal(result.codes, quantizer(vectors.to(dtype).float()).codes)
@@ -103,7 +116,7 @@ def test_quantizers_share_one_interface(kind, shape):
     torch.manual_seed(0)
     quantizer = VQ(6, 24) if kind == "vq" else FSQ(6, (2, 3, 4))
     vectors = (3 * torch.randn(40, 6, *shape)).requires_grad_()
-    quantizer.update([quantizer(vectors)])
+    quantizer.update([quantizer(vectors)], OneRank())
     before = {name: tensor.clone() for name, tensor in quantizer.state_dict().items()}
     result = quantizer(vectors)
     torch.testing.assert_close(quantizer.state_dict(), before, atol=0, rtol=0)

@@ -1,14 +1,13 @@
-"""What the training loops share: flags, the batch plan, the run folder, the log, and `Run`, which composes them."""
+"""What the training scripts share: flags, `setup`, and `Run` with its parts (docs/editing.md)."""
 
 from runtime.console import notice, progress_bar
-from runtime.evaluation import read_in_order
 
 from . import flags
 from .launch import join
+from .resume import setup, warn_unused
 from .run import Run
-from .schedule import cycle, set_lr
+from .schedule import cycle, learning_rate, set_lr
 from .script import command, command_line
-from .start import setup, warn_unused
 
 __all__ = [
     "Run",
@@ -17,9 +16,9 @@ __all__ = [
     "cycle",
     "flags",
     "join",
+    "learning_rate",
     "notice",
     "progress_bar",
-    "read_in_order",
     "set_lr",
     "setup",
     "warn_unused",

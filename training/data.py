@@ -1,83 +1,81 @@
-"""What a run knows about its data: how to recognise it again, and what to say about it in the plan.
+"""What a checkpoint records about its dataset, and the checks of a dataset against the flags.
 
-A user's own dataset needs none of the methods that are asked for here. Without them it is known by its length.
+A user's own dataset needs none of the methods that are called here.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from argparse import Namespace
+from collections.abc import Collection
 from typing import Any
 
 import media
-from distributed.checkpoint import replacing
+from errors import UserError
 from runtime.console import some
 
-_READING = 2  # counts the changes to which files are samples, their order and their labels
-_VECTORS = 256  # labels that a checkpoint keeps, to draw with
+_VECTORS = 256  # label vectors that a checkpoint keeps, to sample with
 
 
-def _ask(data: Any, method: str, default: Any, *arguments: Any) -> Any:
-    own: Callable[..., Any] | None = getattr(data, method, None)
+def ask(dataset: Any, method: str, default: Any = None, *arguments: Any) -> Any:
+    """Call one of a dataset's optional methods."""
+    own = getattr(dataset, method, None)
     return own(*arguments) if callable(own) else default
 
 
-class Data:
-    def __init__(self, dataset: Any, path: object) -> None:
-        self.dataset, classes = dataset, list(map(str, getattr(dataset, "classes", [])))
-        self.fingerprint: str = _ask(dataset, "fingerprint", str(len(dataset)))
-        self.record = {
-            "path": str(path),
-            "fingerprint": self.fingerprint,
-            "length": len(dataset),
-            "classes": classes,
-        }
-        self.record["reading"], self._kept = _READING, 0
-        self.record |= {"tokenizer": dataset.tokenizer} if hasattr(dataset, "tokenizer") else {}
-        if classes:
-            self.record["used"] = _ask(dataset, "used_classes", [])
-            self.record["vectors"] = _ask(dataset, "label_vectors", [], _VECTORS)
+def fingerprint(dataset: Any) -> str:
+    return ask(dataset, "fingerprint", str(len(dataset)))
 
-    def was(self, fingerprint: str | None, checkpoint: dict[str, Any], suffix: str = "") -> bool:
-        """Whether it had this fingerprint, which `checkpoint` holds, as the release that wrote the file read it."""
-        if fingerprint == self.fingerprint + suffix:
-            return True
-        older = checkpoint.get("data", {}).get("reading", 1) < _READING
-        return older and any(
-            fingerprint == x + suffix for x in _ask(self.dataset, "earlier_fingerprints", [])
+
+def data_record(dataset: Any, path: str) -> dict[str, Any]:
+    classes = list(map(str, getattr(dataset, "classes", [])))
+    record = {"path": path, "fingerprint": fingerprint(dataset), "length": len(dataset)}
+    record["classes"] = classes
+    if hasattr(dataset, "tokenizer"):
+        record["tokenizer"] = dataset.tokenizer
+    if classes:
+        record["used"] = ask(dataset, "used_classes", [])
+        record["vectors"] = ask(dataset, "label_vectors", [], _VECTORS)
+    return record
+
+
+def describe_data(dataset: Any, record: dict[str, Any]) -> str:
+    text, size = f"{record['path']}: {record['length']:,} samples", getattr(dataset, "size", None)
+    if isinstance(size, tuple) and len(size) == 2:
+        text += f" at {media.format_size(size)} px"
+    if record.get("vectors"):
+        text += f", with label vectors of {len(record['classes'])}"
+    elif record["classes"]:
+        text += f" in {len(record['classes']):,} classes ({some(record['classes'], 10)})"
+    return text
+
+
+def data_warnings(dataset: Any, record: dict[str, Any]) -> list[str]:
+    used, classes = set(record.get("used", ())), record["classes"]
+    lines = [ask(dataset, "enlarged")]
+    if empty := [name for number, name in enumerate(classes) if used and number not in used]:
+        lines.append(
+            f"{len(empty):,} of the {len(classes):,} classes have no sample: {some(empty, 5)}. "
+            "They are never sampled, but each takes weights. To avoid that, use class names, or "
+            "numbers from 0 with no gaps."
         )
+    return [f"warning: {line.removeprefix('warning: ')}" for line in lines if line]
 
-    def keep_decoded(self, gibibytes: float) -> None:
-        self._kept = _ask(self.dataset, "keep_decoded", 0, gibibytes * 2**30)
 
-    def keep_listing(self, path: Path) -> None:
-        if listing := _ask(self.dataset, "listing", None):
-            with replacing(path) as file:
-                file.write(listing)
-
-    def difference(self, path: Path) -> str | None:
-        """One file in which it differs from the data whose listing is at `path`."""
-        with suppress(OSError):
-            return _ask(self.dataset, "difference", None, path.read_bytes())
-        return None
-
-    def __str__(self) -> str:
-        record, size = self.record, getattr(self.dataset, "size", None)
-        text = f"{record['path']}: {record['length']:,} samples"
-        if isinstance(size, tuple) and len(size) == 2:
-            text += f" at {media.format_size(size)} px"
-        if record.get("vectors"):
-            text += f", with label vectors of {len(record['classes'])}"
-        elif record["classes"]:
-            text += f" in {len(record['classes']):,} classes"
-        return text + f" ({self._kept / 2**20:,.0f} MB, kept in memory)" * (self._kept >= 2**20)
-
-    def warnings(self) -> list[str]:
-        used, classes = set(self.record.get("used", ())), self.record["classes"]
-        empty = [name for number, name in enumerate(classes) if used and number not in used]
-        lines = [_ask(self.dataset, "enlarged", None)]
-        if empty:
-            lines.append(
-                f"{len(empty):,} of the {len(classes):,} classes have no sample: {some(empty, 5)}. They are never "
-                "drawn, but each takes weights. Labels that run from 0 with no gap, or names, avoid that."
+def check_data_flags(args: Namespace, typed: Collection[str], dataset: Any, val: Any) -> None:
+    """Refuse a flag that only the dataset could apply, if the dataset does not say that it does."""
+    if args.val and val is None:
+        raise UserError("--val does nothing, because the script gives Run(...) no `val`. Drop it.")
+    for name in ("mirror", "crop", "resample"):
+        value = getattr(args, name, None)
+        if (value is True or (value and name in typed)) and not _has_setting(dataset, name, value):
+            raise UserError(
+                f"--{name} does nothing, because {type(dataset).__name__} does not apply it. "
+                f"{'Give --no-mirror' if value is True else 'Drop the flag'}, or apply it in the "
+                f"dataset and set its attribute `{name}` to {value!r}."
             )
-        return [f"warning: {line.removeprefix('warning: ')}" for line in lines if line]
+
+
+def _has_setting(dataset: Any, name: str, value: object) -> bool:
+    """It also looks inside torch's Subset and ConcatDataset."""
+    if hasattr(dataset, name):
+        return getattr(dataset, name) == value
+    parts = [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", [])
+    return bool(parts) and all(_has_setting(part, name, value) for part in parts)

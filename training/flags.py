@@ -1,4 +1,4 @@
-"""The flags that the scripts share, and types for their own."""
+"""The command-line parsers that the scripts share, and types for their flags."""
 
 import argparse
 import difflib
@@ -12,53 +12,20 @@ from distributed.job import DEFAULT_TIMEOUT
 from errors import UserError
 from runtime.console import notice
 
-__all__ = [
-    "Parser",
-    "TrainingParser",
-    "depth",
-    "fraction",
-    "list_of",
-    "natural",
-    "positive",
-    "ranges",
-    "rate",
-    "real",
-    "samples",
-    "size",
-    "up_to",
-    "weight",
-    "width",
-]
+from .schedule import SCHEDULES
 
 _T = TypeVar("_T")
+Defaults = Callable[[argparse.Namespace], dict[str, Any]]
 
-# These belong to one launch. Any other flag, a user's own too, is stored and holds on a resume unless typed again.
-UNSTORED = frozenset(
-    [
-        *(
-            "path",
-            "out",
-            "ckpt",
-            "finetune",
-            "device",
-            "workers",
-            "compile",
-            "timeout",
-            "time_limit",
-        ),
-        *(
-            "tensorboard",
-            "wandb",
-            "dry_run",
-            "n_gpu",
-            "dist_url",
-            "local_rank",
-            "kinds_file",
-            "decoded_gb",
-        ),
-    ]
-)
-_FEATURES = "for --val: none, inception, a timm name, or for clips i3d; =FILE gives weights. A GAN tries inception"
+# These apply to one launch. Every other flag, including a user's own, is stored with the run.
+UNSTORED = {
+    *("path", "out", "ckpt", "finetune", "device", "workers", "compile", "timeout", "time_limit"),
+    *("tensorboard", "wandb", "dry_run", "n_gpu", "dist_url", "local_rank", "kinds_file"),
+    "decoded_gb",
+}
+_FEATURES = "feature network for --val: none, inception, a timm name, or i3d (docs/evaluation.md)"
+_PRECISIONS = ("off", "bf16", "fp16")
+Switch = argparse.BooleanOptionalAction  # --flag and --no-flag
 _PATHS = ("DATA", "DIR", "FILE", "LMDB", "OUT", "CKPT", "SAMPLES", "PATHS", "FILES", "NAME")
 LENGTHS = ("iter", "epoch", "kimg")
 
@@ -138,9 +105,8 @@ def ranges(text: str) -> list[int]:
 
 
 def _amp(text: str) -> str:
-    return {"O0": "off", "O1": "fp16", "O2": "fp16"}.get(
-        text, text
-    )  # apex's levels, which upstream takes
+    # Apex's levels, which upstream takes.
+    return {"O0": "off", "O1": "fp16", "O2": "fp16"}.get(text, text)
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
@@ -169,10 +135,10 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
-    """Shows defaults in `--help`, and makes a mistake one message however many ranks there are."""
+    """An ArgumentParser that shows defaults in `--help`, and raises UserError on a mistake."""
 
     def __init__(self, description: str | None) -> None:
-        # A script's own flag replaces a shared one of the same name, which a later release may have added.
+        # With "resolve", a script's own flag replaces a shared one of the same name.
         super().__init__(
             description=description,
             formatter_class=_Help,
@@ -187,63 +153,49 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message.removeprefix('argument ')} (see {self.prog} --help)")
 
     def _get_value(self, action: argparse.Action, text: str) -> Any:
-        if (
-            not text and action.metavar in _PATHS and text is not action.default
-        ):  # an unset variable, which must not pass for no flag at all
-            raise argparse.ArgumentError(
-                action, "it is empty. Is a variable in the command not set?"
-            )
+        if not text and action.metavar in _PATHS and text is not action.default:
+            raise argparse.ArgumentError(action, "it is empty. Is a shell variable not set?")
         return super()._get_value(action, text)
 
     def defaults(self) -> dict[str, Any]:
-        texts = {
+        """Each flag's default, converted as a typed value would be."""
+        return {
             x.dest: self._get_value(x, x.default)
-            for x in self._actions
             if x.default and type(x.default) is str
+            else x.default
+            for x in reversed(self._actions)
         }
-        return {action.dest: action.default for action in self._actions} | texts
 
     def add_launch_flags(self, batch: int | None = 0) -> None:
-        """The flags that `training.join` reads. With a default for it, or None to go by the size, also `--batch`."""
+        """The flags that `training.join` reads, and `--batch` unless its default is 0."""
         add = self.add_argument_group("processes and devices").add_argument
         if batch != 0:
-            by_size = "" if batch else " (default: by their size)"
-            add(
-                "--batch",
-                type=up_to(2**20),
-                default=batch,
-                help=f"samples at a time on each rank{by_size}",
-            )
+            text = "samples at once on each rank" + ("" if batch else " (default: by their size)")
+            add("--batch", type=up_to(2**20), default=batch, help=text)
         add("--device", help="cpu or cuda (default: a GPU if there is one)")
         add(
             "--workers",
             type=up_to(1024, 0),
-            help="loader processes for each rank (default: by the free cores)",
+            help="loader workers per rank (default: by free cores)",
         )
         add(
             "--timeout",
             type=_duration,
             default=DEFAULT_TIMEOUT,
-            help="seconds without progress that end the job",
+            help="seconds before a stall is reported",
         )
         add("--n_gpu", type=up_to(1024), help="start this many ranks, in place of torchrun")
-        add(
-            "--dist_url",
-            default="auto",
-            help="with --n_gpu, where the ranks meet: tcp://127.0.0.1:PORT",
-        )
+        add("--dist_url", default="auto", help="with --n_gpu, the rendezvous: tcp://127.0.0.1:PORT")
         add(
             "--kinds",
             dest="kinds_file",
             metavar="FILE",
-            help="a Python file that adds your own rows to model.KINDS",
+            help="a Python file that adds rows to model.KINDS",
         )
-        add(
-            "--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS
-        )  # torch.distributed.launch passes it
+        add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # from old launchers
 
     def refuse(self, names: Collection[str], why: str, harmless: bool = False) -> None:
-        """Refuse any of these flags that is on the command line. If it is `harmless` to ignore, only warn."""
+        """Refuse any of these flags that was typed. If ignoring it is `harmless`, only warn."""
         for flag in (word.partition("=")[0] for word in sys.argv[1:]):
             if (action := self._option_string_actions.get(flag)) and action.dest in names:
                 if not harmless:
@@ -256,22 +208,19 @@ class Parser(argparse.ArgumentParser):
         for action in defaults:
             action.default = argparse.SUPPRESS
         try:
-            return {
-                key: value
-                for key, value in vars(self.parse_args(argv)).items()
-                if key not in self._defaults
-            }
+            return {k: x for k, x in vars(self.parse_args(argv)).items() if k not in self._defaults}
         finally:
             for action, default in defaults.items():
                 action.default = default
 
 
 class TrainingParser(Parser):
-    """The flags of every training script. A script adds its own to the groups `architecture` and `recipe`.
+    """The flags of every training script, which adds its own to `architecture` and `recipe`.
 
-    `kind` names the model in checkpoints and in the default run folder, as does the value of the flag `variant`.
-    `demo` replaces defaults for the path `demo`. The other keyword arguments are the script's defaults for `batch`,
-    `lr` and one of `iter`, `epoch` and `kimg`.
+    kind: the model's name in checkpoints and in the default run folder.
+    demo: defaults for the data named `demo`.
+    variant: a flag whose value is also part of the default run folder's name.
+    defaults: the script's defaults for `batch`, `lr`, and one of `iter`, `epoch` and `kimg`.
     """
 
     def __init__(
@@ -284,116 +233,67 @@ class TrainingParser(Parser):
     ) -> None:
         super().__init__(description)
         self.kind, self.demo, self.variant = kind, demo, variant
-        self.fill: Callable[[argparse.Namespace], dict[str, Any]] = lambda _: {}
-        self.add_argument(
-            "path", nargs="?", metavar="DATA", help="what to train on (default: a short demo)"
-        )
+        self._rules: list[Defaults] = []
+        self.add_argument("path", nargs="?", metavar="DATA", help="training data (default: a demo)")
         self.architecture = self.add_argument_group("architecture (taken from a checkpoint)")
         self.recipe = self.add_argument_group("recipe (taken from a checkpoint unless typed)")
 
         add = self.recipe.add_argument
-        add("--batch", type=up_to(2**20), help="samples in a step, over all ranks together")
-        add("--micro_batch", type=natural, default=0, help="samples in one forward pass; 0 chooses")
-        add("--lr", type=rate, help="learning rate")
+        add("--batch", type=up_to(2**20), help="global batch size, over all ranks together")
         add(
-            "--seed",
+            "--micro_batch",
             type=natural,
             default=0,
-            help="for the weights, the order of samples and all noise",
+            help="samples per forward pass, for gradient accumulation; 0 chooses",
         )
-        add(
-            "--amp",
-            type=_amp,
-            choices=("off", "bf16", "fp16"),
-            default="off",
-            help="mixed precision",
-        )
-        add(
-            "--deterministic",
-            action=argparse.BooleanOptionalAction,
-            help="the same bits on any number of ranks",
-        )
+        add("--lr", type=rate, help="learning rate")
+        add("--seed", type=natural, default=0, help="for the weights, the data order and all noise")
+        add("--amp", type=_amp, choices=_PRECISIONS, default="off", help="mixed precision")
+        add("--deterministic", action=Switch, help="bit-identical results on any number of ranks")
 
-        add = self.add_argument_group("length of the whole run (one of)").add_argument
+        add = self.add_argument_group("length of the whole run (give one)").add_argument
         add("--iter", type=positive, help="steps")
         add("--epoch", type=_length, help="passes over the data")
         add("--kimg", type=_length, help="thousands of samples")
 
         add = self.add_argument_group("the run").add_argument
-        add(
-            "--out",
-            metavar="DIR",
-            help=f"the run folder; repeating a command resumes it (default: runs/{kind}-DATA)",
-        )
-        add("--ckpt", metavar="FILE", help="go on from this checkpoint")
+        add("--out", metavar="DIR", help=f"the run folder (default: runs/{kind}-DATA)")
+        add("--ckpt", metavar="FILE", help="resume from this checkpoint")
         add("--finetune", metavar="FILE", help="take this file's weights and start at step 0")
-        add(
-            "--val", metavar="DATA", help="held-out data to score; the best step is kept as best.pt"
-        )
-        add(
-            "--no-val",
-            dest="val",
-            action="store_const",
-            const=None,
-            help="go on without the run's --val",
-        )
+        add("--val", metavar="DATA", help="validation data; the best step is kept as best.pt")
+        add("--no-val", dest="val", action="store_const", help="resume without the run's --val")
         add("--features", metavar="NAME", default="none", help=_FEATURES)
         add("--save_every", type=natural, default=1000, help="steps; the last is always saved")
-        add(
-            "--keep",
-            type=natural,
-            default=5,
-            help="how many of the newest checkpoints; 0 keeps all",
-        )
-        add("--sample_every", type=natural, default=500, help="steps; 0 writes no images")
+        add("--keep", type=natural, default=5, help="checkpoints to keep; 0 keeps all")
+        add("--sample_every", type=natural, default=500, help="steps; 0 writes no sample grids")
         add("--log_every", type=positive, default=10, help="steps")
-        add(
-            "--eval_every",
-            type=natural,
-            default=1000,
-            help="steps, with --val; the last is always scored",
-        )
-        add(
-            "--time_limit",
-            type=_duration,
-            help="save and stop after this long: seconds, 90m, 4h or 3:50:00",
-        )
-        add(
-            "--decoded_gb",
-            type=weight,
-            default=2,
-            help="a rank keeps its decoded data in memory if it fits in this",
-        )
+        add("--eval_every", type=natural, default=1000, help="steps; the last is always validated")
+        add("--time_limit", type=_duration, help="save and stop after this long: 90m, 4h, 3:50:00")
+        add("--decoded_gb", type=weight, default=2, help="cache decoded data if it fits in this")
         add("--compile", action="store_true", help="use torch.compile")
         add("--tensorboard", action="store_true", help="also log to TensorBoard")
         add("--wandb", action="store_true", help="also log to Weights & Biases")
-        add(
-            "--dry_run",
-            action="store_true",
-            help="check everything, print the plan and write nothing",
-        )
+        add("--dry_run", action="store_true", help="check everything, print the plan, and exit")
         self.add_launch_flags()
         self.set_defaults(**defaults)
 
     def set_defaults(self, **defaults: Any) -> None:
         super().set_defaults(**defaults)
-        for (
-            action
-        ) in self._actions:  # argparse would also keep them aside, where they would pass for typed
+        for action in self._actions:  # argparse's own copy of them would count as typed
             self._defaults.pop(action.dest, None)
 
-    def add_presets(
-        self, names: Sequence[str], fill: Callable[[argparse.Namespace], dict[str, Any]]
-    ) -> None:
-        """`--cfg`. `fill` gives the defaults that follow from it and from the other flags."""
-        self.recipe.add_argument(
-            "--cfg", "--preset", choices=names, help="a preset, which only fills in defaults"
-        )
-        self.add_defaults(fill)
+    def add_defaults(self, rule: Defaults) -> None:
+        """`rule(args)` returns defaults that depend on other flags. A preset wins over them."""
+        self._rules.insert(0, rule)
 
-    def add_defaults(self, fill: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
-        """`fill` gives the defaults that follow from other flags."""
-        self.fill = fill
+    def add_presets(self, names: Sequence[str], rule: Defaults) -> None:
+        """Add `--cfg`. `rule(args)` returns the defaults of the preset `args.cfg`."""
+        self.recipe.add_argument("--cfg", "--preset", choices=names, help="a preset of defaults")
+        self._rules.append(rule)
+
+    def fill(self, args: argparse.Namespace) -> dict[str, Any]:
+        """The defaults from all rules and presets."""
+        return {name: value for rule in self._rules for name, value in rule(args).items()}
 
     def add_picture_flags(self, resample: str, mirror: bool = False) -> None:
         """The flags that `dataset.Pictures` takes."""
@@ -401,16 +301,14 @@ class TrainingParser(Parser):
         add("--size", type=size, default="256", help="pixels: 64, or 64x96 for height and width")
         add("--channels", type=int, choices=(1, 3, 4), default=3, help="grey, RGB or RGBA")
         add = self.recipe.add_argument
-        add(
-            "--crop",
-            choices=media.CROPS,
-            default="center",
-            help="how an image reaches the size's shape",
-        )
+        add("--crop", choices=media.CROPS, default="center", help="how to reach the aspect ratio")
         add("--resample", choices=media.FILTERS, default=resample, help="the resize filter")
-        add(
-            "--mirror",
-            action=argparse.BooleanOptionalAction,
-            default=mirror,
-            help="flip half the samples sideways",
-        )
+        add("--mirror", action=Switch, default=mirror, help="random horizontal flips")
+
+    def add_schedule_flags(self, warmup: int = 0, decay: str | None = None) -> None:
+        """The flags of `training.learning_rate`. `--decay_lr` picks the schedule `decay`."""
+        add = self.recipe.add_argument
+        add("--sched", choices=SCHEDULES, default="none", help="learning-rate schedule")
+        add("--warmup", type=natural, default=warmup, help="steps of linear learning-rate warm-up")
+        for flag, name in {"--decay_lr": decay, "--no-decay_lr": "none"}.items() if decay else ():
+            add(flag, dest="sched", action="store_const", const=name, help=f"--sched {name}")

@@ -1,91 +1,54 @@
-"""Whether a run has diverged, judged by its losses and its skipped updates, and which checkpoints came before that."""
+"""Detects a diverged run from its losses, so that its last healthy checkpoint is never pruned."""
 
 import math
+import statistics
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 from errors import UserError
 
-_FACTOR, _FLOOR = (
-    100,
-    0.1,
-)  # a loss has exploded at this many times its lowest level, or times the floor if higher
-_RISE = 3  # short of that, a rise by this factor gets no warning, but spares the checkpoint from before it
-_STREAK, _WINDOW = 3, 16  # a lazy regulariser's spike lasts one step, and so does an unlucky batch
+_EXPLODED, _RISEN = 100, 3  # multiples of the lowest loss so far
+_FLOOR = 0.1  # a lowest loss below this counts as this, so that a new loss term is no explosion
+_WINDOW = 5  # steps. Their median ignores one bad batch, or the spike of a lazy regulariser
 
 
 class DivergedError(UserError):
     pass
 
 
+@dataclass
 class Health:
-    """Every rank holds the same `record`, which a checkpoint keeps."""
+    """It is the same on all ranks, and is stored in the checkpoint."""
 
-    def __init__(self, saved: dict[str, Any]) -> None:
-        self.record: dict[str, Any] = {
-            "usual": None,
-            "lowest": None,
-            "since": None,
-            "recent": [],
-            **saved,
-        }
-        self.worst = math.inf
+    recent: list[float] = field(default_factory=list)
+    lowest: float = math.inf  # the lowest median of `recent` so far
+    diverged: bool = False
+    good_step: int = 0  # the last step whose loss had not exploded
+    low_step: int = 0  # the last step whose loss had not even tripled
 
-    def forget_level(self) -> None:
-        """For when the loss itself has been changed."""
-        if not self.diverged:
-            self.record |= {"usual": None, "lowest": None}
+    def update(self, step: int, loss: float, worst: float) -> None:
+        """`loss` is the step's total, or NaN if it was skipped. Above `worst` it has exploded."""
+        loss = math.inf if math.isnan(loss) else abs(loss)
+        self.recent = [*self.recent[1 - _WINDOW :], loss]
+        level = statistics.median_low(self.recent)
+        if len(self.recent) == _WINDOW or self.lowest == math.inf:
+            self.lowest = min(self.lowest, level)
+        limit = min(_EXPLODED * max(self.lowest, _FLOOR), worst)
+        # A run has recovered only when its loss is back where it was.
+        recovered = level < min(2 * self.lowest + _FLOOR / 10, limit)
+        self.diverged = not recovered if self.diverged else level >= limit
+        if not self.diverged and loss < limit:
+            self.good_step = step
+            if level <= _RISEN * max(self.lowest, _FLOOR):
+                self.low_step = step
 
-    @property
-    def diverged(self) -> bool:
-        return self.record["since"] is not None
+    def healthy(self, saved: Sequence[int]) -> list[int]:
+        """Of the `saved` steps: the newest that is known to be healthy, and one that may be.
 
-    def judge(self, step: int, loss: float, skipped: bool) -> None:
-        """`loss` is the sum of the step's losses, over the whole batch."""
-        record, loss = self.record, abs(loss)
-        limit = math.inf if record["lowest"] is None else _FACTOR * max(record["lowest"], _FLOOR)
-        bad = skipped or not loss < min(limit, self.worst)
-        recent = record["recent"] = [
-            *record["recent"][1 - _WINDOW :],
-            (step, loss if math.isfinite(loss) else -1, bad),
-        ]
-        bad_steps = [number for number, _, was_bad in recent if was_bad]
-        if self.diverged:  # it has recovered only once the loss is back where it was
-            level = sum(x for _, x, _ in recent) / len(recent)
-            if not bad_steps and level <= 2 * (record["usual"] or level) + _FLOOR / 10:
-                record["since"] = None
-        elif len(streak := self._streak()) >= _STREAK or 2 * len(bad_steps) >= _WINDOW:
-            record["since"] = streak[0] if len(streak) >= _STREAK else bad_steps[0]
-        elif not bad:
-            record["usual"] = (
-                loss if record["usual"] is None else 0.9 * record["usual"] + 0.1 * loss
-            )
-            record["lowest"] = min(
-                record["usual"], math.inf if record["lowest"] is None else record["lowest"]
-            )
-
-    def _streak(self) -> list[int]:
-        """The latest steps, for as far back as they are all bad."""
-        recent = self.record["recent"]
-        return [step for n, (step, _, _) in enumerate(recent) if all(bad for *_, bad in recent[n:])]
-
-    @property
-    def first_bad_step(self) -> int | None:
-        return self.record["since"] or next(iter(self._streak()), None)
-
-    def sound(self, saved: Sequence[int], step: int) -> list[int]:
-        """Of the steps `saved`, the newest whose weights gave a good loss; then any newer one from before the trouble.
-
-        A step's loss is that of the weights before it, so the last save before a bad step may be spoilt already.
+        The loss of step n tests the weights that were saved after step n - 1.
         """
-        bad = self.first_bad_step or step + 1
-        return [
-            *[number for number in saved if number < bad - 1][-1:],
-            *(x for x in saved if x == bad - 1),
-        ]
+        proven = [step for step in saved if step < self.good_step][-1:]
+        return proven + [step for step in saved if step == self.good_step]
 
-    def note_save(self, step: int) -> None:
-        """Keep in mind the last checkpoint from before the loss rose a long way, if it ever does."""
-        usual, lowest = self.record["usual"], self.record["lowest"]
-        if usual is not None and not self.diverged and usual <= _RISE * max(lowest, _FLOOR):
-            self.record["last_low"] = step
+    def before_rise(self, saved: Sequence[int]) -> list[int]:
+        return [step for step in saved if step <= self.low_step][-1:]

@@ -1,4 +1,4 @@
-"""From a parsed command line to a rank on a device."""
+"""Starts or joins the ranks of a job, and sets up each rank's device."""
 
 import ctypes
 import os
@@ -21,25 +21,26 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def join(args: Namespace) -> torch.device:
-    """Act on the launch flags: start the ranks that `--n_gpu` asks for, join them, and return this rank's device."""
+    """Start the ranks that `--n_gpu` asks for, join them, and return this rank's device."""
     if args.device is not None:
         _check_device(args.device)
     if args.n_gpu not in (None, dist.get_world_size()):
         if "RANK" in os.environ or dist.get_world_size() > 1:
             raise UserError(
-                f"--n_gpu {args.n_gpu} contradicts the launcher's {dist.get_world_size()} ranks. Drop it."
+                f"--n_gpu {args.n_gpu} contradicts the launcher's {dist.get_world_size()} ranks. "
+                "Drop it."
             )
         _start_ranks(args.n_gpu, args.dist_url)
     device = dist.init(args.timeout, args.device)
     if path := getattr(args, "kinds_file", None):
         if not os.path.isfile(path):
             raise UserError(
-                f"--kinds {path} is not a file. Give the Python file that adds your row to model.KINDS."
+                f"--kinds {path} is not a file. Give the Python file that adds to model.KINDS."
             )
         sys.path.append(os.path.dirname(os.path.abspath(path)))
         runpy.run_path(path, run_name="kinds")
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # By default each large tensor is mapped afresh, and the kernel zeroes its pages again at every step.
+        # Reuse freed memory. By default the kernel maps and zeroes each large tensor again.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30)):
             ctypes.CDLL(None).mallopt(option, value)
     if device.type == "cuda" and not getattr(args, "compile", False):
@@ -84,10 +85,8 @@ def _start_ranks(count: int, url: str) -> NoReturn:
         ) from error
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     options = [f"--nproc_per_node={count}", f"--master_addr={host}", f"--master_port={port}"]
-    for number in (
-        signal.SIGUSR1,
-        signal.SIGUSR2,
-    ):  # these would kill torchrun, which passes SIGTERM on
+    # These would kill torchrun, which passes SIGTERM on.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGTERM))
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # torchrun would undo nohup
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])

@@ -1,52 +1,56 @@
-"""`Run` composes the pieces. It never calls a model: the loop is the script's."""
+"""`Run`, which a training loop calls for its batches, updates, logs and checkpoints."""
 
 import math
-import os
+import multiprocessing
 import sys
 import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as c10d
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import distributed as dist
-from model.decoding import usual_labels
+import media
+from distributed.job import job
+from errors import UserError
 from runtime.console import notice, progress_bar
-from runtime.evaluation import read_in_order, spread
+from runtime.evaluation import check_readable, read_in_order, spread
 from runtime.loader import Reader, in_workers, to_device
 from runtime.seeds import derive, seed_all
 from runtime.stop import stop
 
 from . import script
-from .changes import names_in_caller
-from .checks import Checks
-from .feed import Feed
-from .keeper import Keeper
-from .loop import Loop, unfinished
-from .plan import batch_indices, make_plan
-from .script import misuse
-from .sheet import save_sheet
-from .start import start_of, total_steps
+from .batches import Prefetcher, batch_indices, make_plan
+from .checkpoint import Checkpointer
+from .data import ask, check_data_flags, data_warnings, describe_data
+from .gradients import Updater, draw_rows, sum_parts
+from .health import DivergedError
+from .logger import Logger, Means, Row
+from .script import misuse, script_line
 from .state import State
-from .update import Updater, draw_rows, sum_parts
 
-_COMPILE_SECONDS = 3600
+_COMPILE_SECONDS = 3600  # extra time for the first step under --compile
 
 
 class Run:
-    """One training run on `data`, any map-style dataset. What is named in `state` is saved and restored.
+    """One training run on `data`, any map-style dataset. It never calls a model.
 
-    Every micro-batch is a multiple of `group`. The default one is at most `max_micro_batch`, and with
-    `fixed_micro_batch` it is the same on any number of ranks, as a loss that depends on it needs. `snapshot` names
-    a part of `state` that each save also keeps in a small file of its own, for good. `measure` says what
-    `val_loss` is: when it changes, as when `val` does, best.pt starts over. A loss above `worst_loss` has exploded.
+    `state` names the objects to save and restore; None is skipped. The other options:
+
+    val: held-out data for `val_batches`.
+    measure: the name of the metric behind `val_loss`. When it changes, best.pt starts over.
+    max_micro_batch: the cap on the default micro-batch.
+    group: every micro-batch is a multiple of this.
+    fixed_micro_batch: choose the same micro-batch on any number of ranks.
+    snapshot: the name in `state` that each save also writes to a small file that is never pruned.
+    worst_loss: a loss above this counts as diverged.
     """
 
     def __init__(
@@ -63,235 +67,331 @@ class Run:
         worst_loss: float = math.inf,
         **state: Any,
     ) -> None:
-        self.args, self._data, self._val, self._device = args, data, val, args.device
-        self._start, self._state = start_of(args), State(state)
-        layers = (layer for module in self._state.modules.values() for layer in module.modules())
-        even = any(isinstance(layer, dist.SyncBatchNorm) for layer in layers)
-        fixed = fixed_micro_batch or bool(args.deterministic)
+        if "resume_info" not in args:
+            raise misuse("Run needs the `args` that training.setup(parser) returns.")
+        self.args, self._info, self._device = args, args.resume_info, args.device
+        self._data, self._val, self._state, self._worst_loss = data, val, State(state), worst_loss
+        check_data_flags(args, self._info.typed, data, val)
         self.plan = plan = make_plan(
-            args.batch, args.micro_batch, dist.get_world_size(), max_micro_batch, group, fixed, even
+            args.batch,
+            args.micro_batch,
+            dist.get_world_size(),
+            max_micro_batch,
+            group,
+            fixed=fixed_micro_batch or bool(args.deterministic),
+            even=bool(self._state.sync_norms),
         )
-        smaller = (
-            f"--micro_batch {' or '.join(map(str, plan.smaller[:2]))}, " if plan.smaller else ""
-        )
-        script.memory_advice = f"It ran {plan.micro_batch} samples at a time. Try {smaller}--amp bf16 or a smaller --size."
+        self.micro_batch = plan.micro_batch
+        cures = [f"--micro_batch {' or '.join(map(str, plan.smaller[:2]))}"] * bool(plan.smaller)
+        cures += ["--amp bf16"] * (args.amp == "off") + ["a smaller --size"] * ("size" in args)
+        cures += ["a smaller model"]
+        script.memory_advice = f"It ran {plan.micro_batch} samples at once. Try {', '.join(cures)}."
 
-        self._keeper = keeper = Keeper(args, data, val, self._state, snapshot, measure)
-        keeper.health.worst = worst_loss
-        self._step, self.images = keeper.step, keeper.images
-        self.total_steps = total_steps(args, len(data), self._step, self.images)
-        self._updater = Updater(plan, args.deterministic, args.amp == "fp16", keeper.phases)
-        self._checks, self._feed = Checks(self._state), Feed(iter(()), 0, 0)
-        self._stopping: bool | None = (
-            None  # None until this step's gradients have carried the ranks' wishes
-        )
+        self._checkpointer = Checkpointer(args, data, val, self._state, snapshot, measure)
+        self.data_record = self._checkpointer.data
+        resumed, progress = self._info.resumed, self._info.resumed.get("run", {})
+        self._step, self.images = resumed.get("step", 0), resumed.get("images", 0)
+        self.total_steps = args.iter or self._step + self._steps_left()
+        self._means = Means(progress.get("means", {}), progress.get("skipped", 0))
+        self._updater = Updater(plan, args.deterministic, args.amp, progress.get("phases", {}))
+        self._logger: Logger | None = None
+        self._generator, self._seeded = torch.Generator(self._device), False
+
         self._batches: list[Any] = []
-        self._occasions: Counter[str] = Counter()
-        self._loop: str | None = None  # "train" or "val", inside a loop over this rank's share
-        self._place: tuple[object, int] = (
-            "",
-            0,
-        )  # the loop over micro-batches, and which of the batch's this one is
-        self._shared, self._shared_seeded = torch.Generator(self._device), False
-        self._over = False  # the last step is done, or the run has been stopped
-        self._cut_short: str | None = None  # the line of such a loop that was left before its end
-        keeper.describe(plan, self.total_steps)
+        self._calls: Counter[str] = Counter()  # how often this step has called each method
+        self._loop: str | None = None  # "train" or "val", inside a loop over this rank's batches
+        self._position: tuple[object, int] = ("", 0)  # the micro-batch loop, and the index in it
+        self._in_step = self._over = False
+        self._stopping: bool | None = None  # None until an all-reduce says whether a rank asked
+        self._stepped: set[str] = set()  # the optimisers of this step
+        self._expected: set[str] = set()  # and of all earlier ones
+        self._versions: dict[str, object] | None = None  # of the state, when the loop was left
+        self._phases: set[str] = set()
+        self._warned: set[str] = set()
+        self._new_phase = self._cut_short = False
+
+        self._print_plan()
         if args.dry_run:
             sys.exit(0)
+        if script.on_success is not None:
+            script.on_success.append(self.finish)
+
+    def _steps_left(self) -> int:
+        args = self.args
+        wanted = round(args.kimg * 1000 if args.kimg else args.epoch * len(self._data))
+        return math.ceil((max(wanted, 1) - self.images) / args.batch)  # --batch may have changed
+
+    def _print_plan(self) -> None:
+        args, data, val, cached = self.args, self._data, self._val, 0
+        if not args.workers or multiprocessing.get_start_method() == "fork":
+            cached = ask(data, "keep_decoded", 0, args.decoded_gb * 2**30) / 2**20
+        if dist.is_primary():
+            for dataset in (data,) if val is None else (data, val):
+                self._means.failures += check_readable(dataset)
+            notes = [*getattr(data, "notes", []), *getattr(val, "notes", [])]
+            for note in dict.fromkeys([*notes, *data_warnings(data, self.data_record)]):
+                notice(note)
+        self._means.gather()
+
+        about = describe_data(data, self.data_record)
+        about += f" ({cached:,.0f} MB, kept in memory)" if cached >= 1 else ""
+        about += f", and {len(val):,} held out in {args.val}" if val else ""
+        modules = self._state.modules
+        sizes = {name: sum(p.numel() for p in x.parameters()) for name, x in modules.items()}
+        device = f"{args.device.type}, {'float32' if args.amp == 'off' else args.amp}"
+        device += ", deterministic" if args.deterministic else ""
+        if args.device.type == "cuda" and self.plan.world_size > 1 and c10d.get_backend() == "gloo":
+            device += "; ranks share a GPU, so they communicate through gloo, which is slow"
+        epochs = (self.images + max(0, self.total_steps - self._step) * args.batch) / len(data)
+        origin = f", resuming from {self._info.resumed['path']}" if self._info.resumed else ""
+        notice(
+            f"data   {about}\n"
+            f"model  {', '.join(f'{n:,} parameters ({name})' for name, n in sizes.items() if n)}\n"
+            f"batch  {self.plan} ({device})\n"
+            f"steps  {self._step} to {self.total_steps} ({epochs:.4g} epochs){origin}\n"
+            f"out    {args.out}{' (a dry run: nothing is written)' if args.dry_run else ''}"
+        )
 
     def steps(self) -> Iterator[int]:
-        """The steps still to do, counted from 1. After each: logging, saving, and stopping if anyone asked.
+        """The steps still to do, counted from 1. After each it logs, saves, and stops if asked.
 
-        A `break`, on all ranks, saves the step too. The data is read ahead, so the loop must not change the dataset.
+        The data is read ahead, so the loop must not change the dataset.
         """
-        self._held = Loop(
-            self._steps
-        )  # so that a script which calls `next` has its last step saved as it ends
-        return self._held
-
-    def _steps(self) -> Iterator[int]:
-        unfinished.save()
-        args, plan, keeper = self.args, self.plan, self._keeper
-        if self._over:
-            return None
-        if self._step >= self.total_steps:
-            self._over = True
-            return (
-                None
-                if self._step > keeper.step
-                else keeper.changes.nothing_to_do(args, self.checkpoint, self._step)
-            )
-        own, first = len(plan.indices(dist.get_rank())), self._step + 1
-        tasks = batch_indices(
-            len(self._data),
-            args.seed,
-            self.images,
-            self.total_steps - self._step,
-            plan,
-            dist.get_rank(),
-        )
-        workers, pin = args.workers if own else 0, self._device.type == "cuda"
-        reader, ahead = Reader(self._data, replace=True), 2 * math.ceil(own / (workers or 1))
-
-        with ExitStack() as stack:
-            stack.enter_context(
-                stop.listening(args.time_limit and self._start.began + args.time_limit)
-            )
-            loader = stack.enter_context(in_workers(reader, tasks, workers, ahead, pin))
-            stack.enter_context(keeper.open(self._step))
-            self._bar = stack.enter_context(progress_bar(self.total_steps, "step", self._step))
-            self._feed = feed = Feed(loader, own, plan.micro_batch)
-            if dist.any_rank(feed.empty):
-                return notice(f"Stopped by {feed.reason()} before any data arrived.")
-            self._checks.before_training()
+        self.finish()  # in case an earlier loop was left with `break`
+        args, first = self.args, self._step + 1
+        if self._step >= self.total_steps and self._step == self._info.resumed.get("step"):
+            self._checkpointer.nothing_to_train()
+        if self._over or self._step >= self.total_steps:
+            return
+        with self._training() as prefetcher:
+            if dist.any_rank(prefetcher.starved):
+                notice(f"Stopped by {prefetcher.stop_reason()} before any data arrived.")
+                return
             self._row_start = time.monotonic(), self.images
-
             for step in range(first, self.total_steps + 1):
-                self._step, self._stopping, self._batches = (
-                    step,
-                    None,
-                    self.receive(step < self.total_steps),
-                )
-                self._occasions.clear()
+                self._step, self._batches = step, self.receive(more=step < self.total_steps)
+                self._in_step, self._stopping, self._stepped = True, None, set()
+                self._calls.clear()
                 self._seed("step")
-                unfinished.begin(self._save_where_left)
                 try:
                     with dist.extra_time(_COMPILE_SECONDS if args.compile and step == first else 0):
                         yield step
-                except GeneratorExit:
-                    unfinished.loop_closed()
+                except GeneratorExit:  # a `break` or an exception: only `finish` tells which
+                    self._versions = self._state.versions(by_value=False)
+                    if script.on_success is None and not sys.is_finalizing():
+                        notice(f"Step {step} is not saved until the script calls run.finish().")
                     raise
-                unfinished.forget()
                 if self._stopping is None:
-                    self._stopping = dist.any_rank(feed.stopping)
+                    self._stopping = dist.any_rank(prefetcher.stopping)
                 self._end_step(last=self._stopping)
                 if self._stopping and step < self.total_steps:
+                    reason = prefetcher.stop_reason()
                     notice(
-                        f"Stopped by {feed.reason()} and saved at step {step}. The same command goes on from there."
+                        f"Stopped by {reason} and saved at step {step}. The same command resumes."
                     )
                     break
         self._batches, self._over = [], True
+        self.finish()
+
+    @contextmanager
+    def _training(self) -> Iterator[Prefetcher]:
+        """The signal handlers, loader workers and progress bar, for as long as the loop runs."""
+        args, plan, rank, watchdog = self.args, self.plan, dist.get_rank(), job.watchdog
+        assert watchdog is not None
+        own, left = len(plan.indices(rank)), self.total_steps - self._step
+        indices = batch_indices(len(self._data), args.seed, self.images, left, plan, rank)
+        workers, reader = args.workers if own else 0, Reader(self._data, replace=True)
+        ahead, pin = 2 * math.ceil(own / (workers or 1)), self._device.type == "cuda"
+        with ExitStack() as stack:
+            deadline = args.time_limit and self._info.start_time + args.time_limit
+            stack.enter_context(stop.listening(deadline))
+            loader = stack.enter_context(in_workers(reader, indices, workers, ahead, pin))
+            self._checkpointer.begin(self._step)
+            if dist.is_primary():
+                flags = self._checkpointer.flags
+                self._logger = Logger(
+                    Path(args.out), self._step, flags, args.tensorboard, args.wandb
+                )
+            watchdog.folder, watchdog.strict = Path(args.out), True
+            stack.callback(setattr, watchdog, "strict", False)
+            self._bar = stack.enter_context(progress_bar(self.total_steps, "step", self._step))
+            self._prefetcher = Prefetcher(loader, own, plan.micro_batch)
+            yield self._prefetcher
 
     def receive(self, more: bool) -> list[Any]:
-        taken = self._feed.take(more)
-        self._keeper.means.failures += [failure for _, failures in taken for failure in failures]
-        return [to_device(batch, self._device) for batch, _ in taken]
+        """This step's micro-batches, on the device."""
+        results = self._prefetcher.take(more)
+        self._means.failures += [failure for *_, failures in results for failure in failures]
+        return [to_device(batch, self._device) for batch, *_ in results]
+
+    def finish(self) -> None:
+        """Save the step at which the script left `steps()` with `break`, and close the log.
+
+        `@command` calls this when `main` returns. Half a step is never saved.
+        """
+        if self._in_step:
+            self._in_step, self._loop = False, None
+            missing = (self._expected or self._state.optimizers.keys()) - self._stepped
+            if self._stepped and missing:
+                raise UserError(
+                    f"the loop was left in step {self._step} before `{min(missing)}` was stepped, "
+                    "so that half step was not saved. Put `break` at the end of the loop."
+                )
+            if dist.any_rank(self._versions not in (None, self._state.versions(by_value=False))):
+                raise UserError(
+                    f"step {self._step} was not saved, because the script changed the state after "
+                    "it left the loop. Call run.finish() right after the loop."
+                )
+            if self._stepped:
+                self._end_step(last=True)
+            else:
+                self._step -= 1
+                self._save(regular=True, best=False, final=True)
+            notice(f"The script left its loop, so step {self._step} is saved.")
+        self._versions = None
+        if self._logger:
+            self._logger.close()
 
     def _end_step(self, last: bool) -> None:
-        args, row = self.args, {}
-        self.images += args.batch
-        self._checks.after_step(self._updater.pending)
-        if self._due(args.log_every) or self.eval_due:
-            (began, images), self._row_start = self._row_start, (time.monotonic(), self.images)
-            row = self._keeper.log_row(
-                self._step, self.images, (self.images - images) / (time.monotonic() - began)
+        self._in_step, self._expected = False, self._expected | self._stepped
+        self.images += self.args.batch
+        if self._updater.pending:
+            self._warn(
+                "a step ends with gradients that no run.step has used, and a save would lose them. "
+                "For gradient accumulation, raise --batch: it is split into micro-batches."
             )
-            self._bar.set_postfix({name: row[name] for name in list(row)[:3]}, refresh=False)
-        if regular := last or self._due(args.save_every):
-            self._checks.look_for_unsaved()
-        self._keeper.save(
-            self._step, self.images, row, regular, final=last or self._step == self.total_steps
-        )
+        if self._new_phase:  # refuse ranks that drift apart now, and not at the first save
+            self._new_phase = False
+            self._state.compare_ranks(self._state.objects)
+        row = self._log_row() if self._due(self.args.log_every) or self.eval_due else {}
+        regular = last or self._due(self.args.save_every)
+        if (best := self._checkpointer.is_best(row.get("val_loss"))) or regular:
+            self._save(regular, best, final=last or self._step == self.total_steps)
         self._bar.update()
 
-    def _save_where_left(self) -> None:
-        self._loop = None
-        if self._occasions["run.step"]:
-            self._end_step(last=True)
-        else:  # no gradient of this step was used
-            self._step -= 1
-            self._keeper.save(self._step, self.images, {}, regular=True, final=True)
-        notice(f"The script left its loop, so step {self._step} is saved.")
+    def _gather(self) -> None:
+        """Collect what the ranks have logged, and check the losses for divergence."""
+        health, was_diverged = self._checkpointer.health, "diverged" in self._warned
+        for step, loss in self._means.gather().items():
+            health.update(step, loss / self.plan.count, self._worst_loss)
+        if health.diverged and not was_diverged:
+            advice = self._checkpointer.recovery_advice()
+            notice(f"warning: the loss has exploded, or updates keep being skipped. {advice}")
+        (self._warned.add if health.diverged else self._warned.discard)("diverged")
+
+    def _log_row(self) -> Row:
+        self._gather()
+        (began, images), self._row_start = self._row_start, (time.monotonic(), self.images)
+        speed = (self.images - images) / (self._row_start[0] - began)
+        row = self._means.take() | {"images": self.images, "images_per_second": speed}
+        if self._logger:
+            self._logger.write(self._step, row)
+        self._bar.set_postfix({name: row[name] for name in list(row)[:3]}, refresh=False)
+        return row
+
+    def _save(self, regular: bool, best: bool, final: bool) -> None:
+        self._gather()
+        if self._logger:
+            self._logger.sync(self._step)
+        progress = {"phases": self._updater.phases, **self._means.state_dict()}
+        with self._advising():
+            self._checkpointer.save(self._step, self.images, progress, regular, best)
+        self._checkpointer.prune(self._step, final)
+
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        """Add to a DivergedError, which all ranks raise together, how to recover."""
+        try:
+            yield
+        except DivergedError as error:
+            self._warned.add("diverged")
+            self._gather()
+            advice = dist.broadcast(self._checkpointer.recovery_advice())
+            raise UserError(f"{error} {advice}") from error
+
+    def _warn(self, text: str, line: str = "") -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            notice(f"warning: {line or script_line()}: {text}")
 
     def _seed(self, *place: object) -> None:
         seed_all(self._device, self.args.seed, self._step, *place)
 
-    def _occasion(self, name: str) -> tuple[str, int]:
-        """Tells apart the loops and draws of one step, which all ranks make in the same order."""
-        self._outside_loop(name)
-        self._occasions[name] += 1
-        return name, self._occasions[name]
-
-    def _outside_loop(self, name: str) -> None:
+    def _count_call(self, name: str) -> tuple[str, int]:
+        """A key for this call within the step, which is the same on all ranks."""
         if self._loop is not None:
             raise misuse(
-                f"{name} is inside a micro-batch loop, which ranks go round unequally often. Move it out."
+                f"{name} is inside a micro-batch loop, which ranks repeat unequally often. "
+                "Move it after the loop."
             )
-        if line := self._cut_short:
-            text = "this loop is left before its last micro-batch, so what is trained on depends on the ranks. "
-            self._checks.warn(line, text + "To pass over a micro-batch, use `continue`.", line)
+        self._calls[name] += 1
+        return name, self._calls[name]
 
     def micro_batches(self, phase: str = "main") -> Iterator[Any]:
-        """This rank's share of the step's batch, each under its own seed. Every phase sees the same batch."""
-        caller = sys._getframe(1)
+        """This rank's share of the step's batch. Every phase of a step sees the same batch."""
         if self._over:
-            raise misuse(
-                "run.steps() has ended, so there is no batch. Go through it lazily, and not as a list."
-            )
-        loop = partial(
-            self._micro_batches,
-            phase,
-            f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}",
-        )
-        return Loop(
-            lambda: loop() if self._batches else iter(list(loop()))
-        )  # `zip` would never start an idle rank's
+            raise misuse("run.steps() has ended. Iterate over it lazily, and not as a list.")
+        loop = self._micro_batches(phase, "" if phase in self._phases else script_line())
+        return loop if self._batches else iter(list(loop))  # `zip` would not start an empty loop
 
-    def _micro_batches(self, phase: str, line: str) -> Iterator[Any]:
-        occasion, left = self._occasion(f"run.micro_batches({phase!r})"), len(self._batches)
+    def _micro_batches(self, phase: str, first_use: str) -> Iterator[Any]:
+        """`first_use` is the script's line, on a phase's first pass, when the rules are checked."""
+        call, left = self._count_call(f"run.micro_batches({phase!r})"), len(self._batches)
         self._updater.begin(phase, self._state.parameters())
-        self._checks.before_loop(phase)
+        self._phases.add(phase)
+        self._new_phase |= bool(first_use)
+        before = self._state.versions(by_value=True) if first_use and dist.is_primary() else {}
         self._loop = "train"
         try:
             for index, batch in zip(self.plan.indices(dist.get_rank()), self._batches):
-                self._seed(occasion, index)
-                self._place, self._shared_seeded, left = (occasion, index), False, left - 1
+                self._seed(call, index)
+                self._position, self._seeded, left = (call, index), False, left - 1
                 try:
                     yield batch
-                finally:  # `zip` and `break` close the loop instead of going on with it
+                finally:  # `zip` and `break` close the generator here
                     self._updater.end_micro_batch(index)
         finally:
-            self._loop, self._cut_short = None, line if left else None
+            self._loop, self._cut_short = None, left > 0
             if not sys.is_finalizing():
-                self._seed(occasion, "after")
-                self._checks.after_loop(line)
+                self._seed(call, "after")
+        after = self._state.versions(by_value=True) if before else {}
+        if changed := [name for name, version in after.items() if before.get(name) != version]:
+            self._warn(
+                f"this micro-batch loop changes {changed[0]}, so the result depends on the number "
+                "of ranks. Use dist.SyncBatchNorm in place of BatchNorm, and run.sum after the "
+                "loop for statistics. For spectral norm, see docs/editing.md.",
+                first_use,
+            )
 
     def rand(self, *shape: int) -> Tensor:
-        """As `torch.rand` on the device, but each sample gets the same numbers however the batch is cut.
+        """Like `torch.rand` on the device, but a sample's numbers do not depend on micro-batching.
 
-        The first axis must go through this micro-batch's samples in order, with equally many rows for each.
+        The first axis must go through the micro-batch's samples in order, with equally many rows
+        for each.
         """
-        return self._by_place(torch.rand, shape)
+        return self._random(torch.rand, shape)
 
     def randn(self, *shape: int) -> Tensor:
         """The same for `torch.randn`."""
-        return self._by_place(torch.randn, shape)
+        return self._random(torch.randn, shape)
 
-    def _by_place(self, draw: Callable[..., Tensor], shape: Sequence[int]) -> Tensor:
+    def _random(self, draw: Callable[..., Tensor], shape: Sequence[int]) -> Tensor:
         if self._loop != "train":
             return draw(*shape, device=self._device)
-        (occasion, index), count = self._place, self.plan.count
-        if (
-            not self._shared_seeded
-        ):  # every micro-batch draws the whole batch's numbers, and keeps its own
-            self._shared.manual_seed(derive(self.args.seed, self._step, occasion, "by place"))
-            self._shared_seeded = True
-        whole = draw(count * shape[0], *shape[1:], device=self._device, generator=self._shared)
+        (call, index), count = self._position, self.plan.count
+        if not self._seeded:  # every micro-batch draws the whole batch's numbers, and keeps its own
+            self._generator.manual_seed(derive(self.args.seed, self._step, call, "by place"))
+            self._seeded = True
+        whole = draw(count * shape[0], *shape[1:], device=self._device, generator=self._generator)
         return whole if count == 1 else whole[index * shape[0] : (index + 1) * shape[0]].clone()
 
     def val_batches(self) -> Iterator[Any]:
-        """This rank's share of the validation data. Log `val_loss` here; the lowest mean is kept as best.pt."""
+        """This rank's share of the validation data. The lowest mean `val_loss` becomes best.pt."""
         if self._val is None:
-            raise misuse(
-                "run.val_batches needs validation data. Give Run(...) a `val`, and ask run.eval_due first."
-            )
-        occasion, args = self._occasion("run.val_batches"), self.args
+            raise misuse("run.val_batches needs a `val` in Run(...). Check run.eval_due first.")
+        call, args = self._count_call("run.val_batches"), self.args
         batches = read_in_order(
-            self._val,
-            self.plan.micro_batch,
-            self._device,
-            args.workers,
-            self._keeper.means.failures,
+            self._val, self.micro_batch, self._device, args.workers, self._means.failures
         )
         self._loop = "val"
         try:
@@ -300,7 +400,7 @@ class Run:
                 yield batch
         finally:
             self._loop = None
-            self._seed(occasion, "after")
+            self._seed(call, "after")
 
     def autocast(self) -> AbstractContextManager:
         dtype = torch.float16 if self.args.amp == "fp16" else torch.bfloat16
@@ -309,58 +409,57 @@ class Run:
     def backward(self, loss: Tensor, **options: Any) -> None:
         """`loss` is the mean over this micro-batch. `options` go to `Tensor.backward`."""
         if self._loop != "train":
-            raise misuse(
-                "run.backward belongs inside `for ... in run.micro_batches()`, or every rank would add it."
-            )
+            raise misuse("run.backward belongs inside `for ... in run.micro_batches()`.")
         if loss.numel() != 1:
-            raise misuse(
-                f"run.backward takes the mean over the micro-batch, not a loss of shape {list(loss.shape)}."
-            )
+            raise misuse(f"run.backward takes a mean, not a loss of shape {list(loss.shape)}.")
         self._updater.backward(loss, **options)
-        self._keeper.note_loss(self._step, loss.detach().float(), self.plan.count)
+        self._means.add_loss(self._step, loss.detach().float())
 
     def average_gradients(self, *modules: nn.Module | Tensor) -> None:
-        """After this, every rank holds the same, unscaled gradient of the mean loss over the global batch."""
-        self._outside_loop("run.average_gradients")
+        """Give every rank the unscaled gradient of the mean loss over the global batch."""
+        self._count_call("run.average_gradients")
+        if self._cut_short:
+            self._warn(
+                "the micro-batch loop before this line was left early, so the gradient depends on "
+                "the number of ranks. To skip a micro-batch, use `continue`."
+            )
         everything = (
-            p
-            for module in modules
-            for p in ([module] if isinstance(module, Tensor) else module.parameters())
+            p for x in modules for p in ([x] if isinstance(x, Tensor) else x.parameters())
         )
         if parameters := [p for p in dict.fromkeys(everything) if p.requires_grad]:
-            self._stopping = self._updater.average(parameters, self._feed.stopping)
+            self._stopping = self._updater.average(parameters, self._prefetcher.stopping)
 
     def step(self, optimizer: Optimizer) -> bool:
-        """Update and clear the gradients. If they were not finite, every rank skips the update and gets False."""
-        self._occasion("run.step")
-        self._checks.stepped(optimizer)
-        with self._keeper.advising(self._step):
+        """Update the weights and clear the gradients. If those are not finite, skip the update."""
+        self._count_call("run.step")
+        names = {name for name, x in self._state.optimizers.items() if x is optimizer}
+        if not names:
+            raise misuse(
+                "this optimiser is not named in Run(...), so a resume would lose its state."
+            )
+        self._stepped |= names
+        with self._advising():
             done, searching = self._updater.step(optimizer)
-        if not done:
-            self._keeper.skipped += 1
-            if not searching:
-                self._keeper.skipped_steps.add(self._step)
-                notice(f"step {self._step}: a gradient is not finite, so the update is skipped")
+        self._means.skipped += not done
+        if not (done or searching):
+            self._means.add_loss(self._step, math.nan)
+            notice(f"step {self._step}: a gradient is not finite, so the update is skipped")
         return done
 
     def sum(self, parts: Sequence[Tensor], shape: Sequence[int] = ()) -> Tensor:
-        """The float32 sum over all ranks of `parts`, tensors of `shape` collected in a micro-batch loop."""
-        self._outside_loop("run.sum")
+        """The float32 sum, over all ranks, of tensors that a micro-batch loop has collected."""
+        self._count_call("run.sum")
         return sum_parts(parts, shape, self._device, self.plan, self.args.deterministic)
 
     def draw(self, parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-        """`shape[0]` random rows out of all ranks' `parts`, the same ones however the batch is cut."""
-        seed = derive(self.args.seed, self._step, self._occasion("run.draw"))
+        """`shape[0]` random rows from all ranks' `parts`, whatever the micro-batching."""
+        seed = derive(self.args.seed, self._step, self._count_call("run.draw"))
         return draw_rows(parts, torch.zeros(tuple(shape), device=self._device), self.plan, seed)
 
     def log(self, **values: Tensor | float) -> None:
-        """A row of the log holds each name's mean over all elements, ranks and steps since the row before."""
-        if (
-            self._loop is not None or dist.is_primary()
-        ):  # outside a loop, all ranks hold the same value
-            self._keeper.means.add(values, drop_non_finite=self._loop != "val")
-        if "val_loss" in values:
-            self._keeper.scored_with = names_in_caller(1)
+        """The log gets each name's mean over all elements, ranks and steps since its last row."""
+        if self._loop is not None or dist.is_primary():  # outside a loop, all ranks have the same
+            self._means.add(values, drop_non_finite=self._loop != "val")
 
     def _due(self, every: int) -> bool:
         return self._step == self.total_steps or (every > 0 and self._step % every == 0)
@@ -374,33 +473,36 @@ class Run:
         return self._val is not None and self._due(self.args.eval_every)
 
     @property
-    def micro_batch(self) -> int:
-        return self.plan.micro_batch
-
-    @property
     def checkpoint(self) -> Path:
-        """Where the latest step is saved, once the loop is over."""
-        if resumed := self._step == self._keeper.step and self._start.resumed:
-            return Path(resumed["path"])
-        return self._keeper.folder.checkpoint(self._step)
+        """After the loop, the file of the last whole step."""
+        step, resumed = self._step - (self._in_step and not self._stepped), self._info.resumed
+        return (
+            Path(resumed["path"])
+            if step == resumed.get("step")
+            else self._info.folder.checkpoint(step)
+        )
 
-    @property
-    def usual_labels(self) -> Tensor | None:
-        """Some of the data's label vectors, or the classes that have samples in it. None if it does not say."""
-        return usual_labels(self._keeper.data.record)
+    def sample_command(self, *arguments: object) -> str:
+        """The `sample.py` command for this run's checkpoint, to print at the end."""
+        kinds = ["--kinds", self.args.kinds_file] if self.args.kinds_file else []
+        return script.command_line("sample", *kinds, "--ckpt", self.checkpoint, *arguments)
 
     def preview(self, count: int) -> Any:
-        """A fixed batch of up to `count` samples to show, from the validation data if there is any."""
+        """A fixed batch of up to `count` samples, from the validation data if there is any."""
         data = self._data if self._val is None else self._val
-        batch, *_ = Reader(data, replace=True)[
-            [(index, index) for index in spread(len(data), count)]
-        ]
+        batch, *_ = Reader(data, replace=True)[[(n, n) for n in spread(len(data), count)]]
         return to_device(batch, self._device)
 
     @dist.primary_only
     def save_image(self, images: Tensor, columns: int | None = None, name: str = "sample") -> None:
-        """Write images or clips in [-1, 1] as `<name>/<step>.png` in the run folder. Clips get a GIF too."""
-        path = self._keeper.folder.path / name / f"{self._step:06d}.png"
-        save_sheet(images, path, columns)
-        if self._keeper.log:
-            self._keeper.log.show(self._step, name, path)
+        """Write a grid of images in [-1, 1] as `<name>/<step>.png`. Clips also get a GIF."""
+        path = self._info.folder.path / name / f"{self._step:06d}.png"
+        if images.dim() == 5 and images.shape[2] > 1:
+            from video import save_video
+
+            save_video(media.grid(images, columns).unbind(1), path.with_suffix(".gif"), fps=10)
+            columns = images.shape[2]  # in the PNG, each clip is a row of frames
+        frames = images.transpose(1, 2).flatten(0, 1) if images.dim() == 5 else images
+        media.save_image(frames, path, columns)
+        if self._logger:
+            self._logger.add_image(self._step, name, path)

@@ -1,12 +1,29 @@
-"""Learning rates are functions of the step, so they have no state to save."""
+"""Learning-rate schedules. They are functions of the step, so they have no state to save."""
 
 import math
 
 from torch.optim import Optimizer
 
+# The factor on the learning rate at step t of n.
+_DECAYS = {
+    "none": lambda t, n: 1,
+    "linear": lambda t, n: 1 - t / (n + 1),
+    "cosine": lambda t, n: (1 + math.cos(math.pi * t / (n + 1))) / 2,
+    "late_linear": lambda t, n: min(1, 2 - 2 * (t - 1) / n),
+}
+SCHEDULES = (*_DECAYS, "cycle")
+
+
+def learning_rate(
+    lr: float, step: int, total: int, sched: str, warmup: int = 0, peak: float = 0.3
+) -> float:
+    """The rate at `step` (from 1) of `total`. `peak` is the part of the run where `cycle` rises."""
+    decay = cycle(step, total, peak) if sched == "cycle" else _DECAYS[sched](step, total)
+    return lr * min(1, step / max(1, warmup)) * decay
+
 
 def cycle(step: int, total: int, warmup: float) -> float:
-    """Upstream's factor for `step` (from 1): up in a line from 1/25 for the share `warmup`, then down a half cosine."""
+    """The one-cycle factor: a linear rise from 1/25 over the fraction `warmup`, then a cosine."""
     low, peak = 1 / 25, int(total * warmup)
     if step <= peak:
         return low + (1 - low) * step / peak

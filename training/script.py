@@ -1,7 +1,8 @@
-"""How a script ends, early or on a mistake, and how messages name its lines and the other scripts."""
+"""`@command`, which wraps a script's `main`, and helpers for messages about scripts."""
 
 import functools
 import io
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -16,41 +17,32 @@ from distributed.report import PLUMBING, without_plumbing
 from errors import UserError
 from runtime.loader import WorkerDiedError
 
-from .loop import unfinished
-
 ROOT = Path(__file__).resolve().parent.parent
-PLUMBING.update(
-    str(ROOT / name) for name in ("training", "runtime", "sampling", "metrics", "sources")
-)
+LIBRARY_FOLDERS = ("training", "runtime", "sampling", "metrics", "sources", "upstream")
+PLUMBING.update(str(ROOT / name) for name in LIBRARY_FOLDERS)
 
-memory_advice = "Try a smaller --batch or --size."  # `Run` knows better once it has a plan
+memory_advice = "Try a smaller --batch or --size."  # `Run` replaces this once it has a plan
+on_success: list[Callable[[], None]] | None = None  # called if `main` ends without an error
 
 
 def command(main: Callable[[], None]) -> Callable[[], None]:
-    """Wraps a script's `main`: a user's mistake on any rank ends all ranks, with one message and no traceback.
-
-    If its parser refuses a command that is one of upstream's, `main` starts again with the translation.
-    """
+    """Wrap a script's `main`. A UserError on any rank then ends all ranks with one message."""
 
     @functools.wraps(main)
     def wrapper() -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")  # any file name can be printed
+            sys.stdout.reconfigure(errors="backslashreplace")  # so any file name can be printed
         try:
-            return _to_the_end(main)
+            return _run(main)
         except WorkerDiedError as error:
             if job.watchdog is None or not job.watchdog.running:
                 raise
             job.watchdog.confess("lost", str(error), error.__traceback__)
         except (UserError, dist.CheckpointError) as error:
-            message = (
-                str(error).rpartition("UserError: ")[2].rstrip()
-            )  # a loader worker adds its traceback
+            message = str(error).rpartition("UserError: ")[2].rstrip()  # drop a worker's traceback
         except (MemoryError, RuntimeError) as error:
-            if not (
-                isinstance(error, MemoryError | torch.OutOfMemoryError)
-                or "can't allocate memory" in str(error)
-            ):
+            on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+            if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
                 raise
             message = f"rank {dist.get_rank()} ran out of memory. {memory_advice}"
         except KeyboardInterrupt:
@@ -62,17 +54,19 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
     return wrapper
 
 
-def _to_the_end(main: Callable[[], None]) -> None:
+def _run(main: Callable[[], None]) -> None:
+    global on_success
+    callbacks = on_success = list[Callable[[], None]]()
     try:
         main()
-    except SystemExit as exit:
-        if not exit.code:
-            unfinished.save(even_if_torn=True)  # it was this exit that unwound the loop
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            callbacks.clear()
         raise
-    else:
-        unfinished.save()
     finally:
-        unfinished.forget()  # after an error a step may be half done
+        on_success = None
+        for callback in callbacks:
+            callback()
 
 
 def script_line() -> str:
@@ -84,12 +78,18 @@ def misuse(text: str) -> UserError:
     return UserError(f"{script_line()}: {text}")
 
 
+def quoted(*arguments: object) -> str:
+    """Arguments as they must be typed. A path that starts with a dash gets `./` in front."""
+    looks_like_flag = re.compile(r"-(?!-[\w-]+(=.*)?$|[\d.,e-]+$)")
+    words = map(str, arguments)
+    return shlex.join(f"./{word}" if looks_like_flag.match(word) else word for word in words)
+
+
 def command_line(script: str, *arguments: object) -> str:
-    """The command that runs one of our scripts from here, in a checkout or installed. A user's own has a full path."""
-    installed = ROOT.parent.name.endswith("-packages")
+    """The command that runs `script` from the current folder, in a checkout or installed."""
     path = ROOT / f"{script}.py"
     name = path.name if Path.cwd() == path.parent else str(path)
-    program = (
-        ["-m", "lockstep", path.stem if path.parent == ROOT else name] if installed else [name]
-    )
-    return shlex.join(["python", *program, *map(str, arguments)])
+    program = shlex.quote(name)
+    if ROOT.parent.name.endswith("-packages"):
+        program = f"-m lockstep {path.stem if path.parent == ROOT else program}"
+    return f"python {program} {quoted(*arguments)}"

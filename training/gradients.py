@@ -1,4 +1,4 @@
-"""From micro-batches' losses to one update that is the same on every rank."""
+"""Gradient accumulation, the all-reduce and loss scaling: one update, the same on every rank."""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ import distributed as dist
 from distributed.collective import sum_in_place
 from distributed.gradients import FlatGradients
 
+from .batches import Plan
 from .health import DivergedError
-from .plan import Plan
 from .script import misuse
 
 _FIRST_SCALE, _GROWTH_STEPS = 2.0**16, 2000  # for fp16, as in torch's GradScaler
@@ -22,34 +22,31 @@ _MAX_SKIPS = 20
 
 
 class Updater:
-    def __init__(self, plan: Plan, deterministic: bool, fp16: bool, saved: dict[str, Any]) -> None:
-        self._plan, self._deterministic, self._fp16 = plan, deterministic, fp16
-        # For each phase: fp16's loss scale, the updates since it changed, and the updates skipped in a row.
+    def __init__(self, plan: Plan, deterministic: bool, amp: str, saved: dict[str, Any]) -> None:
+        self._plan, self._deterministic, self._fp16 = plan, deterministic, amp == "fp16"
+        # For each phase: fp16's loss scale, the updates since it changed, and the skips in a row.
         self.phases: dict[str, dict[str, float]] = saved
-        self._phase: str | None = None  # the first phase of the update under way
+        self._phase: str | None = None  # the first phase of the current update
         self._touched: dict[Tensor, None] = {}  # parameters that may hold a gradient
-        self._shelf: list[
-            dict[Tensor, Tensor] | None
-        ] = []  # if deterministic, each micro-batch's own gradients
-        self._finite: dict[
-            Tensor, bool
-        ] = {}  # for the parameters whose gradients have been averaged
-        self._judged = False
-        self.pending = False  # whether a backward's gradients await their update
+        # Under --deterministic, each micro-batch's own gradients.
+        self._stored: list[dict[Tensor, Tensor] | None] = []
+        self._finite: dict[Tensor, bool] = {}  # for each parameter whose gradient is averaged
+        self._applied = False  # whether `step` has been called for the current update
+        self.pending = False  # whether there are gradients that no `step` has used
 
     def begin(self, phase: str, parameters: Sequence[Tensor]) -> None:
-        """Start a loop over micro-batches. Two loops with no update between them add up."""
-        if self._finite and not self._judged:
+        """Start a micro-batch loop. The gradients of two loops with no update between add up."""
+        if self._finite and not self._applied:
             raise misuse(
                 "run.average_gradients must come after the last micro-batch loop of an update."
             )
-        if self._phase is None or self._judged:
+        if self._phase is None or self._applied:
             for parameter in self._touched:  # such as a critic's, from the generator's loss
                 parameter.grad = None
-            self._phase, self._shelf, self._finite, self._judged = phase, [], {}, False
+            self._phase, self._stored, self._finite, self._applied = phase, [], {}, False
             self.phases.setdefault(phase, {"scale": _FIRST_SCALE, "good": 0, "skips": 0})
         self._touched.update(dict.fromkeys(parameters))
-        self._shelf += [None] * self._plan.count
+        self._stored += [None] * self._plan.count
 
     def _scale(self) -> float:
         return self.phases[self._phase]["scale"] if self._fp16 and self._phase is not None else 1.0
@@ -65,7 +62,7 @@ class Updater:
                 for parameter in self._touched
                 if parameter.grad is not None
             }
-            self._shelf[index - self._plan.count] = gradients
+            self._stored[index - self._plan.count] = gradients
             for parameter in gradients:
                 parameter.grad = None
 
@@ -77,11 +74,13 @@ class Updater:
             )
         if any(parameter not in self._touched for parameter in parameters):
             raise misuse(
-                "run.average_gradients needs a micro-batch loop before it, and modules named in Run(...)."
+                "run.average_gradients needs a micro-batch loop before it, and modules that are "
+                "named in Run(...)."
             )
         if self._deterministic:
             flat = FlatGradients(parameters, [None] * len(parameters), [False])
-            for own in self._shelf:  # in global order; adding the other ranks' zeros rounds nothing
+            # In global order; adding the other ranks' zeros rounds nothing.
+            for own in self._stored:
                 part = FlatGradients(
                     parameters, [(own or {}).pop(p, None) for p in parameters], [stop]
                 )
@@ -93,22 +92,21 @@ class Updater:
             flat.values /= self._scale()  # after the sum, so that all ranks see the same overflow
 
         bounds = [bound[None] for bound in flat.values.aminmax()]
-        *used, stops, low, high = torch.cat(
-            [flat.flags, *bounds]
-        ).tolist()  # the one wait for the device
+        # The one wait for the device.
+        *used, stops, low, high = torch.cat([flat.flags, *bounds]).tolist()
         flat.assign(used)
         self._finite.update(dict.fromkeys(parameters, math.isfinite(low) and math.isfinite(high)))
         return bool(stops)
 
     def step(self, optimizer: Optimizer) -> tuple[bool, bool]:
-        """Returns whether the update was made, and if not whether that is just fp16's search for a scale."""
+        """Returns whether it updated, and whether fp16 is still lowering its loss scale."""
         parameters = [
             p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
         ]
         if self._phase is None or not all(parameter in self._finite for parameter in parameters):
             raise misuse(
-                "run.step got gradients that were not averaged, so the ranks would drift apart. Call "
-                "run.average_gradients on every module that this optimiser trains, after the micro-batch loop."
+                "run.step got gradients that were not averaged, so the ranks would drift apart. "
+                "Call run.average_gradients on every module that this optimiser trains."
             )
         finite, searching = (
             all(self._finite[parameter] for parameter in parameters),
@@ -117,12 +115,12 @@ class Updater:
         if finite:
             optimizer.step()
         optimizer.zero_grad()
-        if not self._judged:
-            self._judge(self.phases[self._phase], all(self._finite.values()), searching)
-        self._judged, self.pending = True, False
+        if not self._applied:
+            self._update_scale(self.phases[self._phase], all(self._finite.values()), searching)
+        self._applied, self.pending = True, False
         return finite, searching
 
-    def _judge(self, record: dict[str, float], finite: bool, searching: bool) -> None:
+    def _update_scale(self, record: dict[str, float], finite: bool, searching: bool) -> None:
         if finite:
             record["skips"], record["good"] = 0, record["good"] + 1
             if self._fp16 and record["good"] >= _GROWTH_STEPS:
@@ -163,7 +161,7 @@ def sum_parts(
 
 
 def draw_rows(parts: Sequence[Tensor], zero: Tensor, plan: Plan, seed: int) -> Tensor:
-    """Rows chosen by their position in the global batch. Each one's owner fills it in, and the others add zeros."""
+    """Rows chosen by position in the global batch. The rank that has a row fills it in."""
     places = np.random.RandomState(divmod(seed, 2**32)).random_sample(len(zero)) * plan.count
     for index, own in by_micro_batch(parts, plan).items():
         rows = own[0] if len(own) == 1 else torch.cat(list(own))
@@ -179,6 +177,7 @@ def by_micro_batch(parts: Sequence[Tensor], plan: Plan) -> dict[int, Sequence[Te
     each, left = divmod(len(parts), len(indices) or 1)
     if left:
         raise misuse(
-            f"{len(parts)} tensors came from {len(indices)} micro-batches. Collect equally many from each."
+            f"{len(parts)} tensors came from {len(indices)} micro-batches. "
+            "Collect equally many from each."
         )
     return {index: parts[n * each : (n + 1) * each] for n, index in enumerate(indices) if each}

@@ -1,10 +1,9 @@
-"""Means over ranks and steps, and where they go: log.jsonl, TensorBoard and wandb."""
+"""Averages logged values over ranks and steps, and writes log.jsonl, TensorBoard and wandb."""
 
 import json
 import math
 import os
 import uuid
-from argparse import Namespace
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -24,100 +23,99 @@ Row = dict[str, float | None]
 
 
 class Means:
-    """Values wait on their device until a row is due, so logging them never holds up the GPU."""
+    """Values stay on their device until a row is due, so that logging never stalls the GPU."""
 
-    def __init__(self, totals: dict[Any, list[float]]) -> None:
-        self.totals = totals  # for each name, the sum and count over all ranks since the last row
+    def __init__(self, totals: dict[Any, list[float]], skipped: int) -> None:
+        self._totals = totals  # for each name, the sum and count over all ranks since the last row
+        self.skipped = skipped  # updates, since the last row
         self.failures: list[str] = []  # unreadable samples that this rank has met
-        self._named: set[str] = set()
+        self._reported: set[str] = set()
         self._entries: list[tuple[Any, Tensor | float, float, bool]] = []
 
-    def add(self, values: dict[Any, Tensor | float], drop_non_finite: bool) -> None:
-        """A tensor is copied, since the script may change it later. One kernel copies all the single numbers."""
-        singles: dict[torch.device, dict[Any, Tensor]] = defaultdict(dict)
+    def state_dict(self) -> dict[str, Any]:
+        return {"means": self._totals, "skipped": self.skipped}
+
+    def add(self, values: dict[str, Tensor | float], drop_non_finite: bool) -> None:
+        """Tensors are copied, as the script may change them. One kernel copies all the scalars."""
+        scalars: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
         for name, x in values.items():
-            self.totals.setdefault(name, [0, 0])  # in the order of the script
+            self._totals.setdefault(name, [0, 0])  # keeps the script's order
             if not isinstance(x, Tensor):
                 self._entries.append((name, float(x), 1, drop_non_finite))
             elif x.dim():
-                self.keep(name, x.detach().sum(dtype=torch.float32), x.numel(), drop_non_finite)
+                total = x.detach().sum(dtype=torch.float32)
+                self._entries.append((name, total, x.numel(), drop_non_finite))
             else:
-                singles[x.device][name] = x.detach().float()
-        for group in singles.values():
-            for name, copy in zip(group, torch.stack(list(group.values()))):
-                self.keep(name, copy, 1, drop_non_finite)
+                scalars[x.device][name] = x.detach().float()
+        for group in scalars.values():
+            copies = torch.stack(list(group.values()))
+            self._entries += [(name, x, 1, drop_non_finite) for name, x in zip(group, copies)]
 
-    def keep(self, name: Any, total: Tensor, count: float, drop_non_finite: bool) -> None:
-        """One float32 number that nothing will change."""
-        self._entries.append((name, total.reshape(()), count, drop_non_finite))
+    def add_loss(self, step: int, loss: Tensor | float) -> None:
+        self._entries.append(
+            (step, loss.reshape(()) if isinstance(loss, Tensor) else loss, 1, False)
+        )
 
-    def gather(self) -> bool:
-        """Add up what all ranks have logged, and name each unreadable sample once. Did any give up on its data?"""
-        remote = [x for _, x, _, _ in self._entries if isinstance(x, Tensor) and not x.is_cpu]
-        read, mine = (
-            iter(torch.stack(remote).tolist() if remote else ()),
-            defaultdict(list),
-        )  # one wait for them all
-        for name, x, count, drop in self._entries:
-            if (
-                math.isfinite(
-                    total := next(read) if isinstance(x, Tensor) and not x.is_cpu else float(x)
-                )
-                or not drop
-            ):
-                mine[name].append((total, count))
-        ranks = dist.all_gather((mine, set(self.failures), stop.gave_up))
+    def gather(self) -> dict[int, float]:
+        """Add up what all ranks have logged. Returns the sum of each step's losses."""
+        on_gpu = [x for _, x, _, _ in self._entries if isinstance(x, Tensor) and not x.is_cpu]
+        copied = iter(torch.stack(on_gpu).tolist() if on_gpu else ())  # one wait for all of them
+        own = defaultdict(list)
+        for name, x, count, drop_non_finite in self._entries:
+            total = next(copied) if isinstance(x, Tensor) and not x.is_cpu else float(x)
+            if math.isfinite(total) or not drop_non_finite:
+                own[name].append((total, count))
+        values, failures, gave_up = zip(*dist.all_gather((own, set(self.failures), stop.gave_up)))
         self._entries.clear()
         self.failures.clear()
 
-        for name in dict.fromkeys(
-            [*self.totals, *(name for values, *_ in ranks for name in values)]
-        ):
-            pairs = [
-                self.totals.get(name, (0, 0)),
-                *(pair for values, *_ in ranks for pair in values.get(name, [])),
-            ]
+        for name in dict.fromkeys(name for rank in values for name in rank):
+            pairs = [self._totals.get(name, (0, 0)), *(x for rank in values for x in rank[name])]
             # fsum is exact, so the result does not depend on which rank had which value.
             total = math.fsum(x if math.isfinite(x) else math.nan for x, _ in pairs)
-            self.totals[name] = [total, sum(count for _, count in pairs)]
-        for failure in sorted(
-            {failure for _, failures, _ in ranks for failure in failures} - self._named
-        ):
-            self._named.add(failure)
+            self._totals[name] = [total, sum(count for _, count in pairs)]
+        for failure in sorted(set().union(*failures) - self._reported):
+            self._reported.add(failure)
             notice(f"{failure}; it is not used")
-        return any(gave_up for *_, gave_up in ranks)
+        if any(gave_up):  # a stop cut the validation short, so its scores are incomplete
+            self._totals = {k: x for k, x in self._totals.items() if not str(k).startswith("val_")}
+        steps = sorted(name for name in self._totals if isinstance(name, int))
+        return {step: self._totals.pop(step)[0] for step in steps}
 
     def take(self) -> Row:
         """The means since the last call. JSON has no NaN, so a mean that is not finite is None."""
-        totals, self.totals = self.totals, {}
-        return {
+        row: Row = {
             name: total / count if count and math.isfinite(total) else None
-            for name, (total, count) in totals.items()
+            for name, (total, count) in self._totals.items()
         }
+        row |= {"skipped": self.skipped} if self.skipped else {}
+        self._totals, self.skipped = {}, 0
+        return row
 
 
-def check_extras(args: Namespace) -> None:
-    if args.tensorboard and dist.is_primary():
-        import_extra("tensorboard", "tensorboard", "--tensorboard")
-    if args.wandb and dist.is_primary():
-        import_extra("wandb", "wandb", "--wandb")
+@dist.primary_only
+def check_extras(tensorboard: bool, wandb: bool) -> None:
+    for name in ["tensorboard"] * tensorboard + ["wandb"] * wandb:
+        import_extra(name, name, f"--{name}")
 
 
-class Log:
-    """The primary rank's writers. Opening drops the rows after `step`, which are about to be made again."""
+class Logger:
+    """Rank 0's writers. Opening one drops the rows after `step`, which will be made again."""
 
-    def __init__(self, folder: Path, step: int, args: Namespace, flags: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, step: int, flags: dict[str, Any], tensorboard: bool, wandb: bool
+    ) -> None:
         self._path = folder / "log.jsonl"
         with as_write_error(self._path):
             lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
         with replacing(self._path) as file:
             file.writelines(line.rstrip(b"\n") + b"\n" for line in lines if _step_of(line) <= step)
 
-        self._board = self._wandb = None
-        if args.tensorboard:
+        self._board, self._wandb = None, _open_wandb(folder, flags) if wandb else None
+        if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            # It may have missed rows, so those from the last step that it is known to have are written again.
+            # Earlier launches may have run without it, so it gets the rows that it lacks.
             self._known = folder / "tensorboard" / "last_step.txt"
             known = 0
             with suppress(OSError, ValueError):
@@ -126,14 +124,14 @@ class Log:
             for line in lines:
                 if known < _step_of(line) <= step:
                     self._to_board(json.loads(line))
-        if args.wandb:
-            self._wandb = _open_wandb(folder, flags)
 
     def write(self, step: int, row: Row) -> None:
         row = {name: float(f"{x:.7g}") if isinstance(x, float) else x for name, x in row.items()}
         with as_write_error(self._path), open(self._path, "a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **row}) + "\n")
         numbers = {name: value for name, value in row.items() if value is not None}
+        if scores := [f"{name} {x:.4g}" for name, x in numbers.items() if name.startswith("val_")]:
+            notice(f"step {step}: {', '.join(scores)}")
         self._to_board({"step": step, **row})
         if self._wandb:
             self._wandb.log({"step": step, **numbers})
@@ -143,7 +141,7 @@ class Log:
             if self._board and name != "step" and isinstance(value, int | float):
                 self._board.add_scalar(name, value, row["step"])
 
-    def show(self, step: int, name: str, image: Path) -> None:
+    def add_image(self, step: int, name: str, image: Path) -> None:
         if self._board:
             self._board.add_image(name, media.to_tensor(media.decode(image.read_bytes())), step)
         if self._wandb:
@@ -152,7 +150,7 @@ class Log:
             self._wandb.log({"step": step, name: wandb.Image(str(image))})
 
     def sync(self, step: int) -> None:
-        """Before a checkpoint: its rows must survive a power cut if it does."""
+        """Call before a save, so that the log survives any power cut that the checkpoint does."""
         with as_write_error(self._path), open(self._path, "ab") as file:
             os.fsync(file.fileno())
         if self._board:

@@ -1,0 +1,230 @@
+"""What the tokenizers' training scripts share: quantiser flags, the GAN loss, and validation."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import Adam
+
+import training
+from model import adversarial
+from model.quantize import QUANTIZERS, Quantized
+from training import Run, flags
+
+# For each --gan_loss: the discriminator's loss and the generator's, from real and fake logits.
+_GAN_LOSSES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    "relativistic": (
+        adversarial.relativistic_loss,
+        lambda real, fake: adversarial.relativistic_loss(fake, real),
+    ),
+    "logistic": (
+        adversarial.d_logistic_loss,
+        lambda _, fake: adversarial.g_nonsaturating_loss(fake),
+    ),
+    "hinge": (adversarial.d_hinge_loss, lambda _, fake: -fake.mean()),
+}
+_GAN_FLAGS = {  # name: (type, default, help)
+    "gan_start": (flags.natural, None, "the step at which the discriminator joins"),
+    "gan_weight": (flags.weight, 2.0, "its gradient, relative to the other losses'; 0 is no GAN"),
+    "gan_weight_max": (flags.weight, 1.0, "upper bound on the adaptive weight"),
+    "gan_ramp": (flags.natural, 400, "steps over which the adversarial loss ramps up"),
+    "fooling": (flags.fraction, 0.03, "weight of the GAN loss; the rest is feature matching"),
+    "r1": (flags.weight, 0.003, "weight of the gradient penalty; 0 turns it off"),
+    "d_reg_every": (flags.positive, 8, "steps between gradient penalties"),
+    "lecam": (flags.weight, 0.001, "weight of the LeCam regulariser"),
+}
+_FLAG_TYPES = {int: flags.up_to(2**24), float: flags.weight, tuple: flags.list_of(flags.positive)}
+
+
+def add_tokenizer_flags(parser: flags.TrainingParser) -> None:
+    """Flags for the quantisers and the losses. Change their defaults with `set_defaults`."""
+    parser.architecture.add_argument(
+        "--quantizer", choices=QUANTIZERS, default="vq", help="how vectors become codes"
+    )
+    for name, row in QUANTIZERS.items():
+        weights = {
+            f"{k}_weight": (x, f"weight of the {k} loss") for k, x in row.loss_weights.items()
+        }
+        groups = {parser.architecture: row.architecture, parser.recipe: row.recipe | weights}
+        for group, options in groups.items():
+            for option, (default, text) in options.items():
+                kind = _FLAG_TYPES.get(type(default), type(default))
+                how: Any = {"action": flags.Switch} if kind is bool else {"type": kind}
+                group.add_argument(f"--{option}", default=default, help=f"{name}: {text}", **how)
+
+    add = parser.recipe.add_argument
+    add("--perceptual", default="none", help="perceptual loss: lpips, a timm name, a file, or none")
+    add("--perceptual_weight", type=flags.weight, default=0.1, help="weight of the perceptual loss")
+    add("--clip", type=flags.weight, default=0.0, help="gradient clipping norm; 0 does not clip")
+    add("--ema_decay", type=flags.fraction, default=0.0, help="decay of the EMA; 0 keeps no EMA")
+    add("--n_sample", type=flags.samples, default=12, help="samples in each sample grid")
+
+    add = parser.add_argument_group("adversarial loss, for sharper reconstructions").add_argument
+    add("--gan_loss", choices=_GAN_LOSSES, default="relativistic", help="the GAN objective")
+    for name, (kind, default, text) in _GAN_FLAGS.items():
+        add(f"--{name}", type=kind, default=default, help=text)
+
+
+def quantizer_recipe(args: Namespace) -> dict[str, Any]:
+    """The chosen quantiser's training options. Warns about typed flags of the other quantisers."""
+    options = {
+        name: {*row.architecture, *row.recipe, *(f"{loss}_weight" for loss in row.loss_weights)}
+        for name, row in QUANTIZERS.items()
+    }
+    unused = set().union(*options.values()) - options[args.quantizer]
+    training.warn_unused(args, f"with --quantizer {args.quantizer}", *sorted(unused))
+    return {name: getattr(args, name) for name in QUANTIZERS[args.quantizer].recipe}
+
+
+def quantizer_losses(run: Run, levels: Mapping[str, Quantized]) -> dict[str, Tensor]:
+    """The quantiser's own losses, summed over the levels. Its statistics are logged."""
+
+    def summed(first: Mapping[str, Tensor], *others: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: sum((other[name] for other in others), x) for name, x in first.items()}
+
+    run.log(**summed(*(level.stats for level in levels.values())))
+    return summed(*(level.losses for level in levels.values()))
+
+
+def weighted_sum(args: Namespace, losses: Mapping[str, Tensor]) -> Tensor:
+    """Each loss times its flag `--NAME_weight`, or times 1 if the script has no such flag."""
+    weights = {name: getattr(args, f"{name}_weight", 1) for name in losses}
+    first, *others = (x if weights[name] == 1 else weights[name] * x for name, x in losses.items())
+    return sum(others, first)
+
+
+def open_perceptual(args: Namespace) -> Callable[[Tensor, Tensor], Tensor] | None:
+    if args.perceptual == "none":
+        training.warn_unused(args, "without --perceptual", "perceptual_weight")
+        return None
+    from metrics import load_perceptual
+
+    return load_perceptual(args.perceptual, args.device)
+
+
+class Adversary:
+    """A tokenizer's discriminator and its updates. Without --gan_start it does nothing.
+
+    `build()` makes the discriminator, whose forward returns logits and a list of features.
+    """
+
+    def __init__(self, args: Namespace, build: Callable[[], nn.Module]) -> None:
+        self.args, self._fakes = args, list[Tensor]()
+        self.state: dict[str, Any] = {}  # to name in Run(...)
+        if args.gan_start is None or not args.gan_weight:
+            when, cause = "with --gan_weight 0", "gan_weight"
+            if args.gan_weight:
+                when, cause = "without --gan_start", "gan_start"
+            training.warn_unused(args, when, "gan_loss", *(x for x in _GAN_FLAGS if x != cause))
+            return
+        self.discriminator = build().to(args.device)
+        self.optimizer = Adam(self.discriminator.parameters(), args.lr, (0.0, 0.99), fused=True)
+        self.lecam = adversarial.LeCam(args.device)
+        self.weight = adversarial.AdaptiveWeight(args.device, args.gan_weight, args.gan_weight_max)
+        self.state = {"discriminator": self.discriminator, "d_optimizer": self.optimizer}
+        self.state |= {"lecam": self.lecam, "adaptive": self.weight}
+        if args.compile:
+            self.discriminator.compile()
+
+    def active(self, step: int) -> bool:
+        return bool(self.state) and step >= self.args.gan_start
+
+    def generator_loss(
+        self, run: Run, step: int, out: Tensor, real: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """`out` as the other losses must use it, and the adversarial loss, which weights itself."""
+        if not self.active(step):
+            return out, {}
+        args = self.args
+        # An untrained discriminator would wreck the codes, so its loss ramps up.
+        ramp = min(1, (step - args.gan_start) / args.gan_ramp) ** 2 if args.gan_ramp else 1
+        out, fake = self.weight.split(out, ramp)
+        self.discriminator.requires_grad_(False)
+        fake_logits, fake_features = self.discriminator(fake.clamp(-1, 1))
+        needs_real = args.gan_loss == "relativistic" or args.fooling < 1
+        real_logits, real_features = self.discriminator(real) if needs_real else (None, None)
+        self.discriminator.requires_grad_(True)
+
+        loss = _GAN_LOSSES[args.gan_loss][1](real_logits, fake_logits)
+        if args.fooling < 1:
+            loss = adversarial.feature_loss(fake_features, real_features).lerp(loss, args.fooling)
+        # A decoder gives pure black or white only by overshooting, so that is not penalised.
+        # Otherwise the discriminator could win on the background alone.
+        out = torch.where((real.abs() == 1) & (out * real > 1), real, out)
+        self._fakes.append(out.detach())
+        run.log(gan_weight=self.weight.value)
+        return out, {"g": loss}
+
+    def update(self, run: Run, step: int, lr: float, generator_updated: bool) -> None:
+        """Train the discriminator on this step's batch and reconstructions."""
+        if not self.active(step):
+            return
+        args, fakes, self._fakes = self.args, self._fakes, []
+        self.weight.update(run.sum, generator_updated)
+        penalize = args.r1 > 0 and step % args.d_reg_every == 0
+        for batch, fake in zip(run.micro_batches("d"), fakes):
+            both = torch.cat([_pixels(batch), fake.clamp(-1, 1)]).requires_grad_(penalize)
+            # The penalty's inner gradient has no loss scale, so it needs float32. It also calls
+            # `forward` directly, because compiled code has no second derivative.
+            with nullcontext() if penalize else run.autocast():
+                logits, _ = (self.discriminator.forward if penalize else self.discriminator)(both)
+            d_loss = _GAN_LOSSES[args.gan_loss][0](*logits.chunk(2))
+            penalty: Tensor | float = 0
+            if penalize:
+                r1 = adversarial.r1_penalty(logits, both)
+                penalty = args.r1 / 2 * args.d_reg_every * r1 / logits[0].numel()
+                run.log(r1=r1)
+            lecam = self.lecam(*logits.chunk(2))
+            run.backward(d_loss + args.lecam * lecam + penalty)
+            run.log(d=d_loss, lecam=lecam)
+
+        run.average_gradients(self.discriminator)
+        if args.clip:
+            clip_grad_norm_(self.discriminator.parameters(), args.clip)
+        training.set_lr(self.optimizer, lr)
+        self.lecam.update(run.sum, run.step(self.optimizer))
+
+
+def _pixels(batch: Any) -> Tensor:
+    """Images come with labels, and clips without."""
+    return batch if isinstance(batch, Tensor) else batch[0]
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    with torch.no_grad():
+        model.eval()
+        yield
+        model.train(was_training)
+
+
+class Validator:
+    """Scores a tokenizer on --val. `val_loss` is MSE + `latent_weight` x the commitment loss."""
+
+    def __init__(self, args: Namespace, val: Any, latent_weight: float = 0) -> None:
+        self.latent_weight = latent_weight
+        if val is not None:
+            from metrics import Scorer
+
+            self.scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
+
+    def __call__(self, run: Run, model: Any) -> None:
+        scores = self.scorer.reconstructions(model.n_embed)
+        with _evaluating(model):
+            for real in map(_pixels, run.val_batches()):
+                out, levels = model(real)
+                mse = (out - real).square().flatten(1).mean(1)  # by sample: batches differ in size
+                latent = sum(level.loss for level in levels.values())
+                run.log(val_loss=mse + self.latent_weight * latent, val_mse=mse)
+                scores.add(out, real, **{name: level.codes for name, level in levels.items()})
+        run.log(**scores.finish("val_"))
+
+
+def reconstruct(model: nn.Module, real: Tensor, chunk: int) -> Tensor:
+    with _evaluating(model):
+        return torch.cat([model(part)[0] for part in real.split(chunk)])
