@@ -48,8 +48,8 @@ def test_every_other_format_decodes(shared):
         else:
             rgba = np.asarray(image.convert("RGBA")).astype(float)
             wanted = rgba[..., :3] * rgba[..., 3:] / 255 + 255 - rgba[..., 3:]
-        assert media.is_image(path.name) and np.abs(pixels(path.read_bytes()) - wanted).max() <= 1, path.name
-    assert set(np.unique(pixels((folder / "tiff/16bit.cropped.tif").read_bytes()))) <= {1, 2, 3}
+        decoded = np.asarray(media.decode(path.read_bytes(), 3, (0, 65535)), float)
+        assert media.is_image(path.name) and np.abs(decoded - wanted).max() <= 1, path.name
 
 
 def test_all_eight_exif_orientations_come_out_upright(shared):
@@ -74,7 +74,7 @@ def test_modes_give_one_channel_count():
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "not an image"),
         (encoded(Image.effect_noise((64, 64), 50), "JPEG")[:-600], "truncated"),
         (encoded(Image.new("1", (10000, 10000))), "limit"),
-        (encoded(Image.new("F", (2, 2), 300), "TIFF"), "rescale"),
+        (encoded(Image.new("F", (2, 2), 300), "TIFF"), "--range=0,300"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -103,6 +103,13 @@ def test_crops():
     assert media.to_tensor(media.fit(ramp, (4, 6), "pad"))[0, :, 0].tolist() == [255, 0, 0, 255]
     random.seed(0)
     assert {media.fit(ramp, (2, 2), "random").getpixel((0, 0)) for _ in range(60)} == set(range(5))
+
+
+def test_adms_crop_halves_then_resizes_bicubically_and_rounds_the_offset_down():
+    image = Image.effect_noise((75, 141), 80)
+    wanted = image.resize((37, 70), Image.BOX).resize((18, 35), Image.BOX).resize((16, 31), Image.BICUBIC)
+    assert media.fit(image, (16, 16), "adm", "nearest") == wanted.crop((0, 7, 16, 23))
+    assert media.fixed_crop("adm") == "adm"
 
 
 def test_saving_clamps_and_loses_no_level(tmp_path):
