@@ -5,11 +5,9 @@ import functools
 import itertools
 import os
 import random
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -17,8 +15,10 @@ import media
 from errors import UnreadableError, UserError
 from sources import stats
 from sources.cache import SampleCache
+from sources.clip_reader import ClipReader, Fitting, read_frames
+from sources.options import DEFAULT_OPTIONS, ReadOptions
 from sources.video_index import Videos
-from sources.video_reader import Video, back_off
+from sources.video_reader import Video
 
 _MAX_NOTES = 20  # unusable videos that are named one by one
 _MAX_CLIP_PIXELS = 2**27  # 2,048 frames of 256 px; a clip is held in memory
@@ -36,6 +36,7 @@ class Clips(Dataset[Tensor]):
     labels: look for labels, as `Pictures` does.
     together: every rank makes this call, and they share the reading of the movies' headers.
     held_out: leave out the files that the data at this path has too.
+    options: the data flags. `frame_rate` is `options.fps`, or by default the data's commonest.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Clips(Dataset[Tensor]):
         labels: bool = False,
         hop: int | None = None,
         held_out: str | os.PathLike[str] | None = None,
+        options: ReadOptions = DEFAULT_OPTIONS,
     ) -> None:
         if frames * size[0] * size[1] > _MAX_CLIP_PIXELS:
             raise UserError(
@@ -65,8 +67,9 @@ class Clips(Dataset[Tensor]):
         self._stride, self._shift, self._hop = stride, shift, hop
         self._span = span = (frames - 1) * stride + 1
         self._found = Videos(
-            self.path, size, frames == 1, together, labels, os.fspath(held_out or "")
+            self.path, size, frames == 1, together, labels, os.fspath(held_out or ""), options
         )
+        self.frame_rate = self._found.fps
         self._videos = [video for video in self._found.videos if video.length >= span]
         self.classes, self.notes = self._found.classes, self._found.notes + self._unusable()
         counts = (
@@ -75,6 +78,8 @@ class Clips(Dataset[Tensor]):
         )
         self._first_samples = list(itertools.accumulate(counts, initial=0))
         self._fingerprint = self._found.fingerprint()
+        fitting = Fitting(size, channels, crop, resample)
+        self._reader = ClipReader(self.path, self._videos, fitting, in_order=not shift)
         self._cache = SampleCache()
         self._first_slots: dict[Video, int] = {}  # in the cache, which has a slot for each start
 
@@ -107,7 +112,8 @@ class Clips(Dataset[Tensor]):
         start = random.choice(starts) if self._shift else starts[len(starts) // 2]
         flip = self.mirror and random.random() < 0.5
         slot = self._first_slots.get(video, 0) + start if self._shift else index
-        clip = self._cache.get(slot, lambda: self._decode(video, start))
+        numbers = range(start, start + self._span, self._stride)
+        clip = self._cache.get(slot, lambda: self._reader.read(video, numbers))
         return clip.flip(3) if flip else clip
 
     def keep_decoded(self, budget: float) -> int:
@@ -115,21 +121,11 @@ class Clips(Dataset[Tensor]):
         starts = (video.length - self._span + 1 for video in self._videos)
         slots = list(itertools.accumulate(starts, initial=0))
         count, shape = slots[-1] if self._shift else len(self), (self.frames, *self.size)
-        budget = 0 if self.crop == "random" else budget
+        used = self._reader.cache_animations(budget)
+        budget = 0 if self.crop == "random" else budget - used
         self._cache = SampleCache(count, (self.channels, *shape), budget)
         self._first_slots = dict(zip(self._videos, slots)) if self._cache.size else {}
-        return self._cache.size
-
-    def _decode(self, video: Video, start: int) -> Tensor:
-        fitting = (self.size, self.channels, self.crop, self.resample)
-        for first in back_off(start):  # a movie may decode to fewer frames than it lists
-            with closing(_read(video, f" in {self.path}", *fitting, first, self._stride)) as frames:
-                clip = list(itertools.islice(frames, self.frames))
-            if len(clip) == self.frames:
-                return torch.stack(clip, 1)
-        raise UnreadableError(
-            f"{video.name} in {self.path} has fewer than the {self._span} frames that a clip spans"
-        )
+        return used + self._cache.size
 
     def _locate(self, index: int) -> tuple[Video, range]:
         """A sample's video, and the frames at which its clip can start."""
@@ -184,10 +180,13 @@ class Clips(Dataset[Tensor]):
 
 
 def read_video(
-    path: str | os.PathLike[str], size: tuple[int, int], channels: int = 3
+    path: str | os.PathLike[str], size: tuple[int, int], channels: int = 3, fps: float | None = None
 ) -> Iterator[Tensor]:
-    """Stream the frames of one file or folder as [C, H, W] in [-1, 1], resized to `size`."""
-    found = Videos(os.fspath(path), size, stills=False)
+    """Stream the frames of one file or folder as [C, H, W] in [-1, 1], resized to `size`.
+
+    With `fps`, frames are dropped or repeated to reach that rate.
+    """
+    found = Videos(os.fspath(path), size, stills=False, options=ReadOptions(fps=fps))
     if found.broken:
         raise UnreadableError("cannot read {}: {}".format(*min(found.broken.items())))
     if len(found.videos) > 1:
@@ -204,29 +203,7 @@ def play(
 ) -> Iterator[Tensor]:
     """Stream a whole video as frames [C, H, W] in [-1, 1]."""
     frame = None
-    for frame in _read(video, "", size, channels, crop, resample):
+    for frame in read_frames(video, range(video.length), Fitting(size, channels, crop, resample)):
         yield frame / 127.5 - 1
     if frame is None:
         raise UnreadableError(f"cannot read {video.name}: none of its frames can be decoded")
-
-
-def _read(
-    video: Video,
-    where: str,
-    size: tuple[int, int],
-    channels: int,
-    crop: str,
-    resample: str,
-    start: int = 0,
-    stride: int = 1,
-) -> Generator[Tensor, None, None]:
-    """Resized uint8 frames [C, H, W]. `where` follows the video's name in an error."""
-    state = random.getstate() if crop == "random" else None
-    try:
-        with closing(video.frames(start, stride, size, channels)) as images:
-            for image in images:
-                if state:
-                    random.setstate(state)  # the same crop for every frame
-                yield media.to_tensor(media.fit(image, size, crop, resample))
-    except ValueError as error:
-        raise UnreadableError(f"cannot read {video.name}{where}: {error}") from error

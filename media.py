@@ -35,7 +35,8 @@ _SUFFIXES = (
 )
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # The colour primaries and the transfer function, in the header of a HEIC, an AVIF or a PNG.
-_COLOUR_TAG = re.compile(rb"colrnclx\0(.)\0(.)|\0\0\0\x04cICP(.)(.)", re.DOTALL)
+_NCLX, _CICP = rb"(?s)colrnclx\0(.)\0(.)", rb"(?s)\0\0\0\x04cICP(.)(.)"
+_COLOUR_TAGS: dict[str | None, bytes] = {"HEIF": _NCLX, "AVIF": _NCLX, "PNG": _CICP}
 _TAG = ExifTags.Base
 
 Range = tuple[float, float]  # the stored values of black and of white
@@ -141,9 +142,9 @@ def decode(
             raise ValueError(
                 f"it is a stack of {pages} pages; save each page as a file, or use it as a video"
             )
-        is_tagged = image.format in ("PNG", "AVIF", "HEIF") and not image.info.get("icc_profile")
-        if is_tagged and not raw and (tag := _COLOUR_TAG.search(data, 0, 4096)):
-            check_colour_space(*b"".join(tag.groups(b"")))
+        pattern = None if raw or image.info.get("icc_profile") else _COLOUR_TAGS.get(image.format)
+        if pattern and (tag := re.search(pattern, data[:4096])):
+            check_colour_space(*map(ord, tag.groups()))
         return decode_frame(image, channels, value_range, raw)
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import struct
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,21 +13,30 @@ from PIL import Image
 import media
 from errors import import_extra
 
+from .options import ReadOptions
 from .video_reader import Frames, Opener, Video, back_off
 
 # An allow list, because a playlist would send FFmpeg to other files and to the network.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf"
 # Colour matrices, by their numbers in H.273. FFmpeg can convert these to RGB.
-_UNTAGGED, _RESERVED, _MATRICES = 2, 3, (0, 1, 2, 3, 4, 5, 6, 7, 9)
+_MATRICES = (0, 1, 2, 3, 4, 5, 6, 7, 9)
+_BT709, _BT601, _UNTAGGED = 1, 6, (2, 3)
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's alpha
+_SEEK_AFTER = 100  # frames; over a shorter gap, decoding on is faster than seeking
 _TRUNCATED = "it is truncated; copy or download it again"
 
 
 class Movie(Video):
     """Times are counted in ticks, the units of the stream's time base."""
 
-    def __init__(self, name: str, opener: Opener) -> None:
+    has_rate = True
+
+    def __init__(self, name: str, opener: Opener, options: ReadOptions) -> None:
         self.name, self.opener = name, opener
         with self._open() as (container, stream):
+            if not options.raw_pixels:
+                codec = stream.codec_context
+                media.check_colour_space(codec.color_primaries, codec.color_trc)
             if not (rate := stream.average_rate or stream.guessed_rate):
                 raise ValueError("it has no frame rate")
             ticks = float(1 / (rate * stream.time_base))  # per frame, according to the header
@@ -44,11 +53,14 @@ class Movie(Video):
         if is_mpeg and any(x.is_corrupt for x, _ in self._decode_from(max(0, self.length - 8))):
             raise ValueError(_TRUNCATED)
 
+    @property
+    def _av(self) -> Any:
+        return import_extra("av", "av", f"reading {self.name}")
+
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
         """PyAV's container and its video stream."""
-        av = import_extra("av", "av", f"reading {self.name}")
-        options = {"format_whitelist": _CONTAINERS}
+        av, options = self._av, {"format_whitelist": _CONTAINERS}
         with media.decoder_errors(), self.opener(self.name) as file:
             try:
                 with av.open(file, container_options=options, metadata_errors="ignore") as movie:
@@ -87,30 +99,52 @@ class Movie(Video):
     ) -> Iterator[tuple[float, Any]]:
         """Each frame with its number. Where a timestamp is missing or repeated, count instead."""
         number, previous = math.inf if after_seek else -1, None
-        for frame in container.decode(stream):
+        for frame in self._decode(container, stream):
             # An AVI's timestamps follow the order of decoding, so only a key frame's is right.
             trusted = after_seek and (container.format.name != "avi" or number == math.inf)
             has_time = trusted and frame.pts not in (None, previous)
             number, previous = self._number(frame.pts) if has_time else number + 1, frame.pts
             yield number, frame
 
-    def frames(self, start: int, stride: int, size: tuple[int, int], channels: int) -> Frames:
-        scaler = import_extra(
-            "av", "av", f"reading {self.name}"
-        ).video.reformatter.VideoReformatter()
-        for frame, aspect in itertools.islice(self._decode_from(start), 0, None, stride):
-            # Shrinking to twice `size` is several times faster before the conversion to RGB.
-            sides = (frame.width * aspect, frame.height)
-            scale = min(1, 2 * max(size) / min(sides))
-            width, height = (max(1, round(side * scale)) for side in sides)
-            if frame.colorspace == _RESERVED:
-                frame.colorspace = _UNTAGGED
+    def _decode(self, container: Any, stream: Any) -> Iterator[Any]:
+        has_alpha = any(key.lower() == "alpha_mode" for key in stream.metadata)
+        if not (has_alpha and (codec := _ALPHA_DECODERS.get(stream.codec_context.name))):
+            return container.decode(stream)
+        decoder = self._av.CodecContext.create(codec, "r")
+        decoder.options, decoder.thread_count = _decoder_options(), 1
+        return (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
+
+    def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
+        scaler, position = self._av.video.reformatter.VideoReformatter(), math.inf
+        for wanted in numbers:
+            if not position <= wanted <= position + _SEEK_AFTER:
+                decoded, position = self._decode_from(wanted), wanted - 1
+            while position < wanted:
+                frame, aspect = next(decoded, (None, 1))
+                if frame is None:
+                    return
+                position += 1
+                self.drifts |= frame.pts is not None and self._number(frame.pts) != position
             with media.decoder_errors():
-                media.check_pixels(width, height)  # the aspect ratio can be anything
-                rgb = scaler.reformat(
-                    frame, width, height, "rgb24", interpolation="AREA", threads=1
-                )
-            yield media.with_channels(_upright(Image.fromarray(rgb.to_ndarray()), frame), channels)
+                image = self._to_rgb(frame, aspect, size, scaler)
+            yield media.with_channels(_upright(image, frame), channels)
+
+    def _to_rgb(self, frame: Any, aspect: float, size: tuple[int, int], scaler: Any) -> Image.Image:
+        has_alpha = any(component.is_alpha for component in frame.format.components)
+        # Shrinking to twice `size` is several times faster before the conversion to RGB. It would
+        # mix the colours of transparent pixels into their neighbours, though.
+        sides = (frame.width * aspect, frame.height)
+        scale = 1 if has_alpha else min(1, 2 * max(size) / min(sides))
+        width, height = (max(1, round(side * scale)) for side in sides)
+        media.check_pixels(width, height)  # the aspect ratio can be anything
+        if frame.colorspace in _UNTAGGED:  # as players decide
+            frame.colorspace = _BT709 if frame.height >= 720 or frame.width >= 1280 else _BT601
+        # Without these two flags, FFmpeg's fast conversion is one or two levels too dark.
+        flags = self._av.video.reformatter.Interpolation
+        method = flags.AREA | flags.ACCURATE_RND | flags.FULL_CHR_H_INT
+        layout = "rgba" if has_alpha else "rgb24"
+        rgb = scaler.reformat(frame, width, height, layout, interpolation=method, threads=1)
+        return Image.fromarray(rgb.to_ndarray())
 
 
 def _video_stream(container: Any) -> Any:
@@ -121,11 +155,14 @@ def _video_stream(container: Any) -> Any:
         raise ValueError(
             f"its colour matrix, number {matrix} in H.273, is not supported; convert it to BT.709"
         )
-    # Later frames can be larger than the header says, so the decoder gets the limit too.
-    limit = min(Image.MAX_IMAGE_PIXELS or 2**31, 2**31 - 1)
-    stream.codec_context.options = {"max_pixels": str(limit)}
+    stream.codec_context.options = _decoder_options()
     stream.thread_count = 1  # the loader's workers already run in parallel
     return stream
+
+
+def _decoder_options() -> dict[str, str]:
+    """Later frames can be larger than the header says, so the decoder gets the limit too."""
+    return {"max_pixels": str(min(Image.MAX_IMAGE_PIXELS or 2**31, 2**31 - 1))}
 
 
 def _upright(image: Image.Image, frame: Any) -> Image.Image:

@@ -3,11 +3,13 @@
 import os
 import posixpath
 import re
+import statistics
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from typing import Any
 
 from PIL import Image
 
@@ -22,10 +24,11 @@ from .demo import Demo
 from .held_out import leave_out
 from .labels import Labels, lookalikes
 from .listing import Listing, probe
+from .options import DEFAULT_OPTIONS, ReadOptions
 from .packed import is_packed, open_packed
 from .pyav_reader import Movie
 from .tree import Tree, check_exists, is_table, path_order, portable
-from .video_reader import MOVIES, Animation, DemoVideo, Stills, Video
+from .video_reader import ANIMATED, MOVIES, Animation, DemoVideo, Retimed, Stills, Video, at_rate
 
 _DEMO_VIDEOS, _DEMO_FRAMES = 256, 33
 _SIGN = r"(?:(?<![^\0_= ])-)?"  # a dash is a minus sign only if it does not join two words
@@ -33,12 +36,16 @@ _INTEGER = re.compile(rf"({_SIGN}[0-9]+)")
 # This does not take v1.2 or 1.2.3 for a decimal.
 _DECIMAL = re.compile(rf"({_SIGN}(?<![vV.0-9])[0-9]+\.[0-9]+(?!\.?[0-9])|{_SIGN}[0-9]+)")
 
+# The numbers in a frame's name, but not the 0 of cam0_001, which names a series.
+_COUNTER = re.compile(r"([A-Za-z][0-9]+(?=[_-]\D*[0-9]))|[-0-9.]+")
+
 
 class Videos:
     """The videos at `path`, in `videos`, and why the other files cannot be read, in `broken`.
 
     Each folder of images is one video. With `stills`, each image is a video of one frame.
     With `together`, every rank must make this call, and they share the reading of headers.
+    All videos get the frame rate `fps`, unless that is 0. It is `options.fps` or the commonest.
     """
 
     def __init__(
@@ -49,7 +56,9 @@ class Videos:
         together: bool = False,
         labels: bool = False,
         held_out: str | None = None,
+        options: ReadOptions = DEFAULT_OPTIONS,
     ) -> None:
+        self._options = options
         self.videos: list[Video] = []
         self.broken: dict[str, str] = {}
         self.notes: list[str] = []
@@ -63,9 +72,7 @@ class Videos:
                 raise UserError(f"{path} holds single images, not videos. Use it with --frames 1.")
             self._source = rows = open_packed(path, size, None if labels else False)
             self.classes = rows.classes if labels else []
-            self.videos = [Stills(rows.name(n), [n], rows.read) for n in range(len(rows))]
-            for index, video in enumerate(self.videos if self.classes else ()):
-                video.label = rows.label(index)
+            self.videos = [Stills(rows.name(n), [n], self._decode) for n in range(len(rows))]
         else:
             check_exists(path, "a video, a folder or zip of them")
             not_zip = f"is neither a complete zip nor a video ({', '.join(MOVIES)}, .gif, .webp)."
@@ -76,20 +83,41 @@ class Videos:
                 names = [portable(video.name) for video in self.videos]
                 table = Labels(self._tree, names, needed=None, gaps=True)
                 self.classes, self.notes = table.classes, self.notes + table.notes
-                for index, video in enumerate(self.videos):
-                    video.label = table[index]
         self.notes += lookalikes(path, self.classes)
+        self.fps = self._set_rate(path, 0 if stills and options.fps is None else options.fps)
+        for index, video in enumerate(self.videos if self.classes and path != "demo" else ()):
+            video.label = table[index] if self._source is None else self._source.label(index)
+
+    def _decode(self, file: Any, channels: int) -> Image.Image:
+        data = (self._tree if self._source is None else self._source).read(file)
+        return media.decode(data, channels, self._options.range, bool(self._options.raw_pixels))
+
+    def _set_rate(self, path: str, fps: float | None) -> float:
+        if fps is None:
+            rates = [video.fps for video in self.videos if video.has_rate] or [Video.fps]
+            commonest = statistics.multimode(f"{rate:.2g}" for rate in rates)  # 29.97 counts as 30
+            fps = round(statistics.median_low(x for x in rates if f"{x:.2g}" in commonest), 3)
+        self.videos = [at_rate(video, fps) for video in self.videos] if fps else self.videos
+        if changed := [video.original for video in self.videos if isinstance(video, Retimed)]:
+            self.notes.append(
+                f"{path}: frames are dropped or repeated to reach {fps:g} a second in "
+                f"{len(changed):,} video(s), such as {changed[0].name} ({changed[0].fps:.4g})"
+            )
+        return fps
 
     def _search(self, tree: Tree, stills: bool, together: bool) -> None:
         files, folders, others = sorted(tree.files), defaultdict(list), Counter[str]()
-        candidates = [file for file in files if file.lower().endswith((*MOVIES, ".gif", ".webp"))]
+        candidates = [file for file in files if file.lower().endswith((*MOVIES, *ANIMATED))]
         movies = {os.path.splitext(file)[0] for file in candidates if file.lower().endswith(MOVIES)}
-        headers = _read_headers(tree, candidates, together)
+        headers = _read_headers(tree, candidates, self._options, together)
+        # A bad TIFF among still ones is a bad frame. Leaving it out would make a jump in the video.
+        of_frames = {posixpath.dirname(file) for file, video in headers.items() if video is None}
         for file in (file for file in files if not is_table(file)):
             video, (stem, suffix) = headers.get(file), os.path.splitext(file)
-            if isinstance(video, str):
+            is_frame = suffix.lower() in (".tif", ".tiff") and posixpath.dirname(file) in of_frames
+            if isinstance(video, str) and not is_frame:
                 self.broken[file] = video
-            elif video:
+            elif isinstance(video, Video):
                 self.videos.append(video)
             elif not media.is_image(file):
                 others[suffix.lower() or "no extension"] += 1
@@ -100,7 +128,14 @@ class Videos:
         for folder, frames in folders.items():
             name = portable(frames[0]) if len(frames) == 1 else folder
             name = name or os.path.basename(os.path.abspath(tree.path))
-            self.videos.append(Stills(name, [frames[n] for n in _natural_order(frames)], tree.read))
+            if series := _several_series(frames):
+                self.broken[name] = (
+                    f"it mixes several series of frames ({series}); give each a folder"
+                )
+            else:
+                self.videos.append(
+                    Stills(name, [frames[n] for n in _natural_order(frames)], self._decode)
+                )
         if stills:  # the order of `Pictures`, so that reconstructions pair up with their inputs
             self.videos.sort(key=lambda video: path_order(video.name))
         else:
@@ -120,7 +155,11 @@ class Videos:
         if self._source is not None:
             return self._source.listing()
         rows = [
-            (file, 1 if isinstance(video, Stills) else video.length, video.label)
+            (
+                file,
+                1 if isinstance(video, Stills) else getattr(video, "original", video).length,
+                video.label,
+            )
             for video in self.videos
             for file in (video.files if isinstance(video, Stills) else [video.name])
         ]
@@ -136,6 +175,18 @@ class Videos:
 
 def _is_sample(file: str) -> bool:
     return media.is_image(file) or file.lower().endswith(MOVIES)
+
+
+def _several_series(frames: list[str]) -> str:
+    """Names such as "img_#.png, flow_#.png" if a folder's images are not all one sequence."""
+    names = (os.path.splitext(posixpath.basename(portable(frame))) for frame in frames)
+    series = Counter(_COUNTER.sub(lambda x: x[1] or "#", stem) + end.lower() for stem, end in names)
+    # If no two names are alike, they are not numbered in a way that tells.
+    return (
+        ", ".join(name for name, _ in series.most_common(4))
+        if 1 < len(series) < len(frames)
+        else ""
+    )
 
 
 def _natural_order(names: list[str]) -> list[int]:
@@ -155,11 +206,11 @@ def _natural_order(names: list[str]) -> list[int]:
     return sorted(range(len(names)), key=lambda index: (parts[index], names[index]))
 
 
-def _read_header(tree: Tree, file: str) -> Movie | Animation | str | None:
+def _read_header(tree: Tree, file: str, options: ReadOptions) -> Movie | Animation | str | None:
     """The video in `file`, or the reason why it cannot be read, or None for a still image."""
     try:
         if file.lower().endswith(MOVIES):
-            return Movie(file, tree.open)
+            return Movie(file, tree.open, options)
         if file.lower().endswith(".webp"):
             # Pillow would read the whole file and allocate its canvas, so look at the header.
             head = tree.read(file, 30)
@@ -169,24 +220,26 @@ def _read_header(tree: Tree, file: str) -> Movie | Animation | str | None:
                 media.check_pixels(
                     *(1 + int.from_bytes(head[n : n + 3], "little") for n in (24, 27))
                 )
-        animation = Animation(file, tree.open)
+        animation = Animation(file, tree.open, options)
         return animation if animation.length > 1 else None
     except ValueError as error:
         return str(error)
 
 
 def _read_headers(
-    tree: Tree, files: list[str], together: bool
+    tree: Tree, files: list[str], options: ReadOptions, together: bool
 ) -> dict[str, Movie | Animation | str | None]:
     headers = {}
     if together:
-        own = _read_headers(tree, [files[n] for (n,) in shares(len(files))], together=False)
+        own = _read_headers(
+            tree, [files[n] for (n,) in shares(len(files))], options, together=False
+        )
         headers = {file: video for part in dist.all_gather(own) for file, video in part.items()}
         for video in (video for video in headers.values() if isinstance(video, Video)):
             video.opener = tree.open  # another rank may have the data at another path
     rest = [file for file in files if file not in headers]
     bar = progress_bar(len(rest), "file", aside="reading headers")
     with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool, bar:
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we reject such a file
-        found = list(counted(pool.map(lambda file: _read_header(tree, file), rest), bar))
+        warnings.simplefilter("ignore")  # Pillow's, about odd metadata and files that we reject
+        found = list(counted(pool.map(lambda file: _read_header(tree, file, options), rest), bar))
     return headers | dict(zip(rest, found))

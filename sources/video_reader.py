@@ -1,8 +1,8 @@
-"""Read the frames of one video: a GIF, a WebP or a folder of images. Movies: see pyav_reader.py."""
+"""Read the frames of one video: an animation, a TIFF stack or a folder of images."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import IO, Any
 
@@ -12,12 +12,15 @@ import media
 
 from .base import Label
 from .demo import Demo
+from .options import ReadOptions
 
 MOVIES = (
     *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".divx"),
     *(".flv", ".wmv", ".asf", ".mpg", ".mpeg", ".mpe", ".vob", ".ts", ".mts", ".m2ts", ".m2t"),
     *(".ogv", ".mxf"),
 )
+
+ANIMATED = (".gif", ".webp", ".apng", ".avif", ".tif", ".tiff")  # each can also be a still image
 
 Opener = Callable[[str], IO[bytes]]
 Frames = Generator[Image.Image, None, None]
@@ -28,16 +31,22 @@ class Video(ABC):
 
     name: str
     length: int  # in frames
-    fps = 25.0  # unless the file has its own rate
+    fps = 25.0
+    has_rate = False  # whether `fps` comes from the file
+    can_seek = True  # whether a frame can be reached without decoding all the earlier ones
+    drifts = False  # whether counting its frames has ever disagreed with their timestamps
     label: Label = 0
 
     @abstractmethod
-    def frames(self, start: int, stride: int, size: tuple[int, int], channels: int) -> Frames:
-        """Every `stride`th frame from `start` on. They may be shrunk, but still cover `size`."""
+    def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
+        """The frames with these numbers. They may be shrunk, but still cover `size`.
+
+        `numbers` is read one at a time. The frames end early if a movie has fewer than it lists.
+        """
 
     def sides(self) -> tuple[int, int]:
         """The height and width of the first frame."""
-        with closing(self.frames(0, 1, (media.LONGEST_SIDE, media.LONGEST_SIDE), 1)) as frames:
+        with closing(self.frames([0], (media.LONGEST_SIDE, media.LONGEST_SIDE), 1)) as frames:
             for frame in frames:
                 return frame.height, frame.width
         raise ValueError("none of its frames can be decoded")
@@ -46,13 +55,15 @@ class Video(ABC):
 class Stills(Video):
     """A video with an image file for each frame."""
 
-    def __init__(self, name: str, files: Sequence[Any], read: Callable[[Any], bytes]) -> None:
-        self.name, self.length, self.files, self._read = name, len(files), files, read
+    def __init__(
+        self, name: str, files: Sequence[Any], decode: Callable[[Any, int], Image.Image]
+    ) -> None:
+        self.name, self.length, self.files, self._decode = name, len(files), files, decode
 
-    def frames(self, start: int, stride: int, size: tuple[int, int], channels: int) -> Frames:
-        for index in range(start, self.length, stride):
+    def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
+        for index in numbers:
             try:
-                yield media.decode(self._read(self.files[index]), channels)
+                yield self._decode(self.files[index], channels)
             except ValueError as error:
                 prefix = f"{self.files[index]}: " if self.length > 1 else ""
                 raise ValueError(f"{prefix}{error}") from error
@@ -65,10 +76,10 @@ class DemoVideo(Video):
         self.name, self.length, self._index = f"{index:03d}", length, index
         self.label = index % len(Demo.classes)
 
-    def frames(self, start: int, stride: int, size: tuple[int, int], channels: int) -> Frames:
+    def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
         height, width = size
         image = Demo((3 * height, 3 * width)).image(self._index, channels)
-        for index in range(start, self.length, stride):
+        for index in numbers:
             angle = self._index + (-1) ** self._index * index / 6
             left, top = width * (1 + math.cos(angle)) / 2, height * (1 + math.sin(angle)) / 2
             right, bottom = min(left + 2 * width, image.width), min(top + 2 * height, image.height)
@@ -80,37 +91,67 @@ class DemoVideo(Video):
 
 
 class Animation(Video):
-    """A GIF or WebP. It has no key frames, so Pillow decodes every frame up to the wanted one."""
+    """A GIF, WebP, APNG, AVIF or TIFF stack, read through Pillow."""
 
-    def __init__(self, name: str, opener: Opener) -> None:
-        self.name, self.opener = name, opener
+    can_seek = False
+
+    def __init__(self, name: str, opener: Opener, options: ReadOptions) -> None:
+        self.name, self.opener, self._options = name, opener, options
         with self._open() as image:
-            self.length = getattr(image, "n_frames", 1)
-            if self.length > 1:
+            self.length = media.count_frames(image)
+            if self.length > 1 and image.format != "TIFF":
                 # Durations are rounded, so the rate needs several. Players take 0 as 100 ms.
-                frames = self._seek(image, range(min(self.length, 30)))
-                durations = [frame.info.get("duration") or 100 for frame in frames]
-                self.fps = 1000 * len(durations) / sum(durations)
+                durations = []
+                for frame in self._seek(image, range(min(self.length, 30))):
+                    frame.load()
+                    durations.append(frame.info.get("duration") or 100)
+                self.fps, self.has_rate = 1000 * len(durations) / sum(durations), True
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
         with media.decoder_errors(), self.opener(self.name) as file:
-            image = Image.open(file, formats=("GIF", "WEBP"))
-            media.check_pixels(*image.size)
-            yield image
+            yield media.open_image(file)
 
     @staticmethod
-    def _seek(image: Image.Image, numbers: range) -> Frames:
+    def _seek(image: Image.Image, numbers: Iterable[int]) -> Frames:
         for number in numbers:
             image.seek(number)
             media.check_pixels(*image.size)  # a later frame can enlarge a GIF
-            image.load()
             yield image
 
-    def frames(self, start: int, stride: int, size: tuple[int, int], channels: int) -> Frames:
+    def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
+        value_range, raw = self._options.range, bool(self._options.raw_pixels)
         with self._open() as image:
-            for frame in self._seek(image, range(start, self.length, stride)):
-                yield media.with_channels(frame, channels)
+            for frame in self._seek(image, numbers):
+                yield media.decode_frame(frame, channels, value_range, raw)
+
+
+class Retimed(Video):
+    """A video at another frame rate. Frames are dropped or repeated, never blended."""
+
+    def __init__(self, original: Video, fps: float, step: float) -> None:
+        self.original, self.fps, self._step = original, fps, step  # original frames per frame
+        self.name, self.can_seek = original.name, original.can_seek
+        self.length = math.ceil(original.length / step - 1e-6)
+
+    def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
+        originals = (math.floor(number * self._step + 1e-9) for number in numbers)
+        with closing(self.original.frames(originals, size, channels)) as frames:
+            for frame in frames:
+                self.drifts = self.original.drifts
+                yield frame
+
+
+def at_rate(video: Video, fps: float) -> Video:
+    """`video` at `fps`. One with no rate of its own is taken to have this one."""
+    step = video.fps / fps if video.has_rate else 1
+    # Playing 24 or 29.97 frames a second as 25 or 30 is smoother than repeating a frame at times.
+    if abs(round(step) / step - 1) < 0.05:
+        step = round(step)
+    if step != 1:
+        return Retimed(video, fps, step)
+    video.fps = fps
+    return video
 
 
 def back_off(start: int) -> list[int]:

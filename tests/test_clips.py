@@ -16,6 +16,7 @@ from clips import Clips, read_video
 from dataset import Pictures
 from errors import UnreadableError, UserError
 from runtime.loader import Reader, in_workers
+from sources.options import ReadOptions
 from video import save_video
 
 CODECS = {".avi": "mpeg4", ".webm": "libvpx-vp9", ".wmv": "wmv2"} | dict.fromkeys(
@@ -175,7 +176,7 @@ def test_workers_read_the_same_batches_from_a_zip_of_every_kind(tmp_path):
 
 
 def test_real_clips_are_measured_exactly(shared):
-    videos = Clips(shared / "data" / "clips", (16, 16))._videos
+    videos = Clips(shared / "data" / "clips", (16, 16), options=ReadOptions(fps=0))._videos
     assert [(x.length, round(x.fps)) for x in videos] == [(132, 25), (1189, 30), (280, 20), (48, 10)]
 
 
@@ -211,10 +212,10 @@ def test_ranks_share_a_scan_of_headers_that_outlasts_the_timeout(jobs):
 
         probe, one_at_a_time, opened = videos._read_header, threading.Lock(), []
 
-        def slow(tree, file):
+        def slow(*arguments):
             with one_at_a_time:
                 opened.append(time.sleep(0.3 * dist.get_rank()))
-                return probe(tree, file)
+                return probe(*arguments)
 
         videos._read_header = slow
         dist.init(timeout=2)

@@ -131,6 +131,15 @@ def test_a_colour_profile_is_applied_once_unless_pixels_are_raw(case):
     assert np.array_equal(pixels(encoded(image.quantize(), icc_profile=profile)), pixels(data))
 
 
+def test_a_grey_profile_is_applied():
+    header = struct.pack(
+        ">I4xI4s4s4s12x4s28x3I48x", 156, 2 << 24, b"mntr", b"GRAY", b"XYZ ", b"acsp", 63190, 65536, 54061
+    )
+    linear = header + struct.pack(">I4sII4s8x", 1, b"kTRC", 144, 12, b"curv")
+    srgb = 255 * (1.055 * (55 / 255) ** (1 / 2.4) - 0.055)
+    assert abs(pixels(encoded(Image.new("L", (1, 1), 55), icc_profile=linear), 1)[0, 0] - srgb) <= 1
+
+
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_an_srgb_or_damaged_profile_changes_nothing(mode):
     image = Image.fromarray(np.random.RandomState(0).randint(0, 256, (16, 16, 3), np.uint8)).convert(mode)
