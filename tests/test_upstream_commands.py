@@ -45,7 +45,7 @@ def native(monkeypatch, tmp_path, write_images):
             raise ParsedError
 
         monkeypatch.setattr(sys, "argv", [module.__file__, *words])
-        for first_step in ("training.join", "training.start.join", f"{name}.open_source", f"{name}.open_model"):
+        for first_step in ("training.join", "training.resume.join", f"{name}.open_source", f"{name}.open_model"):
             monkeypatch.setattr(first_step, stop, raising=False)
         with pytest.raises(ParsedError):
             main()
@@ -88,6 +88,14 @@ def test_half_precision_is_the_default_on_a_gpu(native, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     for given, amp in (("", "fp16"), ("--fp32=0", "fp16"), ("--fp32=1", "off"), ("--device cpu", "off")):
         assert recipe(native(f"train_gan --outdir=runs --data=cats {given}"))["amp"] == amp
+
+
+def test_commands_that_start_together_each_get_a_folder(native):
+    def folder(flags):  # no run has begun in it, as when jobs or ranks start together
+        return recipe(native(f"train_gan --outdir=runs --data=cats {flags}"))["out"].removesuffix("-cats-auto1")
+
+    seeds = ["--seed=1", "--seed=2", "--seed=3 -n", "--seed=1", "--seed=4", "--seed=2"]
+    assert [folder(x) for x in seeds] == [f"runs/0000{n}" for n in (0, 1, 2, 0, 2, 1)]
 
 
 def test_a_subset_is_the_one_that_nvlabs_seed_chooses(native, tmp_path):

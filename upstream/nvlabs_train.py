@@ -1,10 +1,12 @@
 """Translates the command of NVlabs' train.py: its recipe, its run folders and its subsets."""
 
 import fcntl
+import hashlib
 import math
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +81,10 @@ def _train(command: Command) -> Native:
     command.ignore("kernels and memory layout are automatic", "nhwc", "nobench", "allow_tf32")
     if command.subset not in (None, len(source)):
         native["path"] = _subset(command)
-    out = None if "out" in own else _run_folder(command, native)
-    return native | {"--out": out} | ranks(command.gpus)
+    if "out" not in own:
+        with nullcontext() if _is_dry_run(command) else _locked(command):
+            native["--out"] = _run_folder(command, native)
+    return native | ranks(command.gpus)
 
 
 def _auto(size: tuple[int, int], gpus: int) -> Native:
@@ -119,21 +123,31 @@ def _subset(command: Command) -> str:
     path = Path(command.outdir, name)
     if path.resolve().is_relative_to(data):
         raise UserError(f"--outdir {command.outdir} lies inside --data. Choose another folder.")
-    if not path.exists() and (command.dry_run or "dry_run" in command.own):
+    if not path.exists() and _is_dry_run(command):
         notice(f"--subset: a dry run does not write {path}, so this plan is for all of the data")
         return command.data
     chosen = np.random.RandomState(seed % 2**32).permutation(len(source))[:count]
-    with as_write_error(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # The ranks have not met yet, so whichever comes first writes the zip.
-        with open(path.with_name(".subset.lock"), "w") as lock:
-            with suppress(OSError):
-                fcntl.lockf(lock, fcntl.LOCK_EX)
-            if not path.exists():
-                with writing_pngs(str(path), True, source.classes) as add, as_user_error(data):
-                    for index in sorted(chosen.tolist()):
-                        add(index, source.read(index), source.label(index))
+    with _locked(command):
+        if not path.exists():
+            with writing_pngs(str(path), True, source.classes) as add, as_user_error(data):
+                for index in sorted(chosen.tolist()):
+                    add(index, source.read(index), source.label(index))
     return str(path)
+
+
+def _is_dry_run(command: Command) -> bool:
+    return command.dry_run or "dry_run" in command.own
+
+
+@contextmanager
+def _locked(command: Command) -> Iterator[None]:
+    """One process at a time writes in --outdir: other jobs, and ranks that have not met yet."""
+    with as_write_error(Path(command.outdir)) as folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / ".outdir.lock", "w") as lock:
+            with suppress(OSError):  # not every file system has locks
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+            yield
 
 
 def _run_name(command: Command) -> str:
@@ -163,7 +177,7 @@ def _run_name(command: Command) -> str:
 
 
 def _run_folder(command: Command, native: Native) -> Path:
-    """The next numbered folder in --outdir, unless this very run already has one there."""
+    """Claim the next numbered folder in --outdir, unless this very run already has one there."""
 
     def identity(words: list[str]) -> list[Any]:
         """What can differ between two runs of the same name."""
@@ -172,6 +186,7 @@ def _run_folder(command: Command, native: Native) -> Path:
         return [*files, typed.get("seed", 0), typed.get("amp") == "off"]
 
     name, wanted = _run_name(command), identity(command.words(native))
+    claim = f".run-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:16]}"  # an empty file
     numbers = {
         path: int(match[0])
         for path in Path(command.outdir).glob("*/")
@@ -179,9 +194,14 @@ def _run_folder(command: Command, native: Native) -> Path:
     }
     for path in sorted((x for x in numbers if x.name.partition("-")[2] == name), reverse=True):
         with suppress(UserError):  # an older version of the script may have had other flags
-            if any(identity(words[1:]) == wanted for words in RunFolder(path).commands()):
+            earlier = (identity(words[1:]) for words in RunFolder(path).commands())
+            if (path / claim).exists() or wanted in earlier:
                 return path
-    return Path(command.outdir, f"{max(numbers.values(), default=-1) + 1:05d}-{name}")
+    path = Path(command.outdir, f"{max(numbers.values(), default=-1) + 1:05d}-{name}")
+    if not _is_dry_run(command):
+        path.mkdir()
+        (path / claim).touch()
+    return path
 
 
 TRAIN = Dialect(
