@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .decoding import check_options, labels_for, streams
 from .tokenizer import Levels
-from .transformer_sampler import Sampler, default_steps
+from .transformer_sampler import Sampler
 
 _MAX_LENGTH = 2**16  # codes in a sample
 _SCORING_STEPS = 8
@@ -32,8 +32,26 @@ class TransformerConfig:
     depth: int = 12
     heads: int = 12
     max_digit: int = 4096  # a larger vocabulary is split into digits; see `radices`
+    style: str = "lockstep"  # or "llamagen", for its published files (docs/published.md)
 
     def __post_init__(self) -> None:
+        if isinstance(self.grids, int):  # as in `--config grids=24`
+            object.__setattr__(self, "grids", ((self.grids, self.grids),))
+        if self.heads is None:  # from an importer
+            raise ValueError(
+                "heads is not stored in LlamaGen's files, and this is none of the published sizes. "
+                "Give --config heads=N, or with --finetune, --heads N."
+            )
+        if self.style == "llamagen" and (self.objective, len(self.grids), self.frames) != (
+            "ar",
+            1,
+            1,
+        ):
+            raise ValueError(
+                "objective must be ar for LlamaGen's GPT, on one level of image codes."
+            )
+        if self.style == "llamagen" and (self.heads < 1 or self.width % (4 * self.heads)):
+            raise ValueError(f"heads must split LlamaGen's width {self.width} into multiples of 4.")
         if self.objective not in ("ar", "masked"):
             raise ValueError(f"objective must be ar or masked, not {self.objective}.")
         if self.width % (2 * self.heads) or self.width < 8 * self.heads:
@@ -97,9 +115,48 @@ def _rotary_angles(config: TransformerConfig) -> Tensor:
     return places[:, pairs % axes] * 100 ** (-(pairs // axes * axes) / len(pairs)) * math.pi / 2
 
 
-def _mlp(width: int) -> nn.Sequential:
+def _rotation(config: TransformerConfig) -> tuple[Tensor, Tensor]:
+    """Factors for each position's query and key, and for their copies with each pair swapped."""
+    if config.style == "llamagen":
+        # Half the pairs turn by the input code's row and half by its column. The first input is
+        # the class, whose query and key are zeroed.
+        quarter = config.width // config.heads // 4
+        cells = torch.cartesian_prod(*map(torch.arange, config.grids[0][-2:]))
+        angles = (cells[..., None] * 10000 ** (-torch.arange(quarter) / quarter)).flatten(1)
+        cos, sin = (
+            F.pad(x, (0, 0, 1, -1))[:, None, None, :, None] for x in (angles.cos(), angles.sin())
+        )
+        return cos, torch.cat([-sin, sin], 4)
+    # An autoregressive model's input is the previous code. So its key is rotated to that code's
+    # position, and its query to the position that it predicts.
+    queries = _rotary_angles(config)
+    keys = queries.roll(1, 0) if config.objective == "ar" else queries
+    angles = torch.stack([queries, keys], 1)[:, :, None, None]
+    return angles.cos(), torch.cat([-angles.sin(), angles.sin()], 3)
+
+
+def _norm(config: TransformerConfig) -> nn.Module:
+    return (nn.RMSNorm if config.style == "llamagen" else nn.LayerNorm)(config.width, eps=1e-5)
+
+
+def _linear(config: TransformerConfig, inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=config.style != "llamagen")
+
+
+class _SwiGLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, -1)
+        return F.silu(gate) * value
+
+
+def _mlp(config: TransformerConfig) -> nn.Sequential:
+    width, gated = config.width, config.style == "llamagen"
+    inner = 256 * math.ceil(8 * width // 3 / 256) if gated else 4 * width
     return nn.Sequential(
-        nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        _norm(config),
+        _linear(config, width, 2 * inner if gated else inner),
+        _SwiGLU() if gated else nn.GELU(),
+        _linear(config, inner, width),
     )
 
 
@@ -107,16 +164,19 @@ class _Block(nn.Module):
     def __init__(self, config: TransformerConfig, dropout: float) -> None:
         super().__init__()
         width, self.heads, self.causal = config.width, config.heads, config.objective == "ar"
-        self.norm = nn.LayerNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp, self.dropout = _mlp(width), nn.Dropout(dropout)
+        # LlamaGen rotates neighbouring channels together. We pair a head's two halves.
+        self.pairs, self.pair_axis = ((-1, 2), 5) if config.style == "llamagen" else ((2, -1), 4)
+        self.norm = _norm(config)
+        self.qkv, self.out = _linear(config, width, 3 * width), _linear(config, width, width)
+        self.mlp, self.dropout = _mlp(config), nn.Dropout(dropout)
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor | None, start: int
     ) -> Tensor:
         """`cache` [2, N, heads, length, head width] holds the keys and values before `start`."""
-        pair, value = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, 2, -1)).split([2, 1], 2)
-        rotated = torch.addcmul(pair * cos, pair.flip(4), sin).to(value.dtype)
+        qkv = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, *self.pairs))
+        pair, value = qkv.split([2, 1], 2)
+        rotated = torch.addcmul(pair * cos, pair.flip(self.pair_axis), sin).to(value.dtype)
         query, key, value = (
             part.flatten(3).transpose(1, 2) for part in (*rotated.unbind(2), value.squeeze(2))
         )
@@ -151,26 +211,22 @@ class Transformer(nn.Module):
         # Each level has its own codebook, so embeddings and heads have separate rows for each.
         rows = [len(config.levels) * radix for radix in self.radices]
         self.embed = nn.ModuleList(nn.Embedding(count, width) for count in rows)
-        self.unknown = nn.Parameter(torch.zeros(width))  # the mask token, and the start token
-        self.place = nn.Embedding(sum(self.cells), width)
-        self.time = nn.Embedding(config.frames, width)
+        if config.style != "llamagen":
+            self.unknown = nn.Parameter(torch.zeros(width))  # the mask token, and the start token
+            self.place = nn.Embedding(sum(self.cells), width)
+            self.time = nn.Embedding(config.frames, width)
         self.label = nn.Embedding(config.n_class + 1, width)
         self.blocks = nn.ModuleList(_Block(config, dropout) for _ in range(config.depth))
         # These two feed each digit of a code into the prediction of the next digit.
         self.earlier = nn.ModuleList(nn.Embedding(count, width) for count in rows[:-1])
-        self.mix = nn.ModuleList(_mlp(width) for _ in rows[:-1])
+        self.mix = nn.ModuleList(_mlp(config) for _ in rows[:-1])
         self.heads = nn.ModuleList(
-            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, count)) for count in rows
+            nn.Sequential(_norm(config), _linear(config, width, count)) for count in rows
         )
         self._initialise()
 
-        # An autoregressive model's input is the previous code. So its key is rotated to that
-        # code's position, and its query to the position that it predicts.
-        queries = _rotary_angles(config)
-        keys = queries.roll(1, 0) if config.objective == "ar" else queries
-        angles = torch.stack([queries, keys], 1)[:, :, None, None]
-        self.register_buffer("cos", angles.cos(), persistent=False)
-        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], 3), persistent=False)
+        for name, factor in zip(("cos", "sin"), _rotation(config)):
+            self.register_buffer(name, factor, persistent=False)
         level = [number for number, count in enumerate(self.cells) for _ in range(count)]
         self.register_buffer("level", torch.tensor(level * config.frames), persistent=False)
 
@@ -183,7 +239,8 @@ class Transformer(nn.Module):
                 if name.endswith((".out", ".3")):  # the last layer of a residual branch
                     gain = (2 * self.config.depth) ** -0.5
                 nn.init.normal_(layer.weight, std=0.5 * gain / math.sqrt(layer.in_features))
-                nn.init.zeros_(layer.bias)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
 
     def sequence(self, codes: Levels) -> Tensor:
         """The codes of all levels as one sequence [N, length]. `unflatten` is the inverse."""
@@ -241,9 +298,12 @@ class Transformer(nn.Module):
             table(digit + level * radix)
             for table, digit, radix in zip(self.embed, digits, self.radices)
         )
-        x = torch.where((seen < 0 if hidden is None else hidden)[..., None], self.unknown, x)
-        cells = sum(self.cells)
-        x = x + (self.place(positions % cells) + self.time(positions // cells)) + condition[:, None]
+        missing, cells = (seen < 0 if hidden is None else hidden)[..., None], sum(self.cells)
+        if self.config.style == "llamagen":  # the class is the first input, and enters nowhere else
+            x = torch.where(missing, condition[:, None], x)
+        else:
+            place = self.place(positions % cells) + self.time(positions // cells)
+            x = torch.where(missing, self.unknown, x) + place + condition[:, None]
         cos, sin = self.cos[span], self.sin[span]
         for number, block in enumerate(self.blocks):
             x = block(x, cos, sin, caches[number] if caches else None, span.start)
@@ -287,6 +347,14 @@ class Transformer(nn.Module):
         )
         return self.unflatten(sum(parts, torch.zeros((), device=sequence.device)))
 
+    @property
+    def generate_defaults(self) -> dict[str, Any]:
+        """What `generate` uses for the options that are None."""
+        if self.config.objective == "ar":
+            return {"temperature": 1.0}
+        # Codes that are sampled together cannot see each other, so a lower temperature is safer.
+        return {"temperature": 0.8, "steps": min(64, 2 * math.isqrt(self.config.length))}
+
     @torch.no_grad()
     def generate(
         self,
@@ -306,8 +374,8 @@ class Transformer(nn.Module):
         `turn` gives the same seeds fresh noise, for the next window of a long clip.
         """
         config, device, masked = self.config, self.level.device, self.config.objective == "masked"
-        if temperature is None:  # codes that are sampled together cannot see each other
-            temperature = 0.8 if masked else 1.0
+        defaults = self.generate_defaults
+        temperature = defaults["temperature"] if temperature is None else temperature
         check_options(seeds, temperature, top_k, top_p)
         if steps is not None and (not masked or steps < 1):
             raise ValueError("steps of parallel decoding are for a masked model, from 1 up")
@@ -337,9 +405,7 @@ class Transformer(nn.Module):
             if not count:
                 return self.unflatten(codes)
             if masked:
-                x = sampler.parallel(
-                    hidden.to(device), count, steps or default_steps(config.length)
-                )
+                x = sampler.parallel(hidden.to(device), count, steps or defaults["steps"])
             else:
                 x = sampler.autoregressive(config.length - count)
         if not x.isfinite().all():

@@ -12,11 +12,6 @@ from .decoding import gumbel, truncate
 _NOISE_CHUNK = 2**14  # random numbers generated at a time for each sample
 
 
-def default_steps(length: int) -> int:
-    """The number of parallel decoding steps for a sample of this many codes."""
-    return min(64, 2 * math.isqrt(length))
-
-
 class Sampler:
     """Fills in one batch of `codes` [N, length] in place, with one random stream for each sample.
 
