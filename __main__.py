@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 _SCRIPTS = (
     "train_vqvae",
+    "train_vqgan",
     "train_pixelsnail",
     "train_transformer",
     "train_gan",

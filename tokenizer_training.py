@@ -12,7 +12,7 @@ from torch.optim import Adam
 
 import training
 from model import adversarial
-from model.quantize import QUANTIZERS, Quantized
+from model.quantize import QUANTIZERS, Quantized, Quantizer
 from training import Run, flags
 
 # For each --gan_loss: the discriminator's loss and the generator's, from real and fake logits.
@@ -37,15 +37,16 @@ _GAN_FLAGS = {  # name: (type, default, help)
     "d_reg_every": (flags.positive, 8, "steps between gradient penalties"),
     "lecam": (flags.weight, 0.001, "weight of the LeCam regulariser"),
 }
+_Table = Mapping[str, type[Quantizer]]
 _FLAG_TYPES = {int: flags.up_to(2**24), float: flags.weight, tuple: flags.list_of(flags.positive)}
 
 
-def add_tokenizer_flags(parser: flags.TrainingParser) -> None:
+def add_tokenizer_flags(parser: flags.TrainingParser, quantizers: _Table = QUANTIZERS) -> None:
     """Flags for the quantisers and the losses. Change their defaults with `set_defaults`."""
     parser.architecture.add_argument(
-        "--quantizer", choices=QUANTIZERS, default="vq", help="how vectors become codes"
+        "--quantizer", choices=quantizers, default="vq", help="how vectors become codes"
     )
-    for name, row in QUANTIZERS.items():
+    for row in quantizers.values():
         weights = {
             f"{k}_weight": (x, f"weight of the {k} loss") for k, x in row.loss_weights.items()
         }
@@ -54,7 +55,8 @@ def add_tokenizer_flags(parser: flags.TrainingParser) -> None:
             for option, (default, text) in options.items():
                 kind = _FLAG_TYPES.get(type(default), type(default))
                 how: Any = {"action": flags.Switch} if kind is bool else {"type": kind}
-                group.add_argument(f"--{option}", default=default, help=f"{name}: {text}", **how)
+                users = ", ".join(k for k, x in quantizers.items() if option in _options(x))
+                group.add_argument(f"--{option}", default=default, help=f"{users}: {text}", **how)
 
     add = parser.recipe.add_argument
     add("--perceptual", default="none", help="perceptual loss: lpips, a timm name, a file, or none")
@@ -69,15 +71,16 @@ def add_tokenizer_flags(parser: flags.TrainingParser) -> None:
         add(f"--{name}", type=kind, default=default, help=text)
 
 
-def quantizer_recipe(args: Namespace) -> dict[str, Any]:
+def _options(row: type[Quantizer]) -> set[str]:
+    return {*row.architecture, *row.recipe, *(f"{loss}_weight" for loss in row.loss_weights)}
+
+
+def quantizer_recipe(args: Namespace, quantizers: _Table = QUANTIZERS) -> dict[str, Any]:
     """The chosen quantiser's training options. Warns about typed flags of the other quantisers."""
-    options = {
-        name: {*row.architecture, *row.recipe, *(f"{loss}_weight" for loss in row.loss_weights)}
-        for name, row in QUANTIZERS.items()
-    }
-    unused = set().union(*options.values()) - options[args.quantizer]
+    chosen = quantizers[args.quantizer]
+    unused = set().union(*map(_options, quantizers.values())) - _options(chosen)
     training.warn_unused(args, f"with --quantizer {args.quantizer}", *sorted(unused))
-    return {name: getattr(args, name) for name in QUANTIZERS[args.quantizer].recipe}
+    return {name: getattr(args, name) for name in chosen.recipe}
 
 
 def quantizer_losses(run: Run, levels: Mapping[str, Quantized]) -> dict[str, Tensor]:

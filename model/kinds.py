@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import asdict, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 from .decoding import usual_labels
 from .importers import read
 from .magvit import MagViT, MagViTConfig
+from .migrate import FORMAT
 from .pixelsnail import PixelSNAIL, PriorConfig
 from .stylegan2 import GANConfig, Generator
 from .transformer import Transformer, TransformerConfig
+from .vqgan import VQGAN, VQGANConfig
 from .vqvae import VQVAE, VQVAEConfig
 
 
@@ -25,11 +28,18 @@ class Kind(NamedTuple):
 
 KINDS = {
     "vqvae": Kind(VQVAEConfig, VQVAE),
+    "vqgan": Kind(VQGANConfig, VQGAN),
     "magvit": Kind(MagViTConfig, MagViT),
     "pixelsnail": Kind(PriorConfig, lambda config: PixelSNAIL(config, dropout=0)),
     "transformer": Kind(TransformerConfig, Transformer),
     "gan": Kind(GANConfig, Generator, "g"),
 }
+
+# The training flags that sampling and scoring read. None of them can hold a path or a secret.
+_PUBLIC_FLAGS = (
+    *("crop", "resample", "range", "raw_pixels"),
+    *("frames", "frame_stride", "fps", "label_dropout"),
+)
 
 
 def load(path: str | os.PathLike[str], state: str | None = None, **changes: Any) -> Any:
@@ -89,6 +99,28 @@ def build(
     if isinstance(network, Generator) and not checkpoint.get("upstream"):
         network.recentre()  # ours followed the live mapping, not the averaged one
     return network, names
+
+
+def weights_only(network: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of just this network, to share. It has no path, and nothing of any sample."""
+    config, kind = getattr(network, "config", None), checkpoint["kind"]
+    flags, data = checkpoint.get("flags", {}), checkpoint.get("data", {})
+    public = {key: data[key] for key in ("classes", "used") if key in data}
+    if made_by := data.get("tokenizer"):
+        public["tokenizer"] = {x: made_by[x] for x in ("id", "kind", "size") if x in made_by}
+    weights = {key: tensor.cpu() for key, tensor in network.state_dict().items()}
+    return {
+        "format": FORMAT,
+        "kind": kind,
+        "step": None,
+        "upstream": kind == "gan" and checkpoint.get("upstream", False),  # to keep its mean w
+        "architecture": asdict(network.config)
+        if is_dataclass(config)
+        else checkpoint["architecture"],
+        "flags": {name: flags[name] for name in _PUBLIC_FLAGS if name in flags},
+        "data": public,
+        "state": {KINDS[kind].state: weights},
+    }
 
 
 def _weights(saved: Any, keys: list[str]) -> dict[str, Tensor] | None:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,10 +19,12 @@ class Tokenizer(nn.Module):
     Clips and their codes also have a time axis. A subclass sets `n_embed`, and a `config` with
     `size` and `channels`. It then implements either `to_codes` and `from_codes`, or `code_stream`
     and `frame_stream`; the other pair is derived.
+
+    A tokenizer with continuous latents returns floats [N, D, h, w] in place of codes.
     """
 
     config: Any
-    n_embed: int  # the vocabulary: every code is below it
+    n_embed: int = 0  # the vocabulary: every code is below it
     video = False  # whether a frame's codes depend on the frames before it
     time_compression = 1  # frames that share their codes. The first frame always has its own
 
@@ -41,9 +44,16 @@ class Tokenizer(nn.Module):
     @property
     def grids(self) -> dict[str, tuple[int, ...]]:
         """The height and width of each level's codes, at the config's size."""
-        blank = next(self.parameters()).new_zeros(1, self.config.channels, *self.config.size)
-        with torch.no_grad():
-            return {level: tuple(codes.shape[1:]) for level, codes in self.to_codes(blank).items()}
+        return {level: tuple(codes.shape[-2:]) for level, codes in self._blank_codes().items()}
+
+    @cached_property
+    def continuous(self) -> bool:
+        return any(codes.is_floating_point() for codes in self._blank_codes().values())
+
+    @torch.no_grad()
+    def _blank_codes(self) -> Levels:
+        config = self.config
+        return self.to_codes(next(self.parameters()).new_zeros(1, config.channels, *config.size))
 
 
 def codes_of(tokenizer: Tokenizer, x: Tensor) -> Levels:
@@ -58,7 +68,11 @@ def codes_of(tokenizer: Tokenizer, x: Tensor) -> Levels:
 def pixels_of(tokenizer: Tokenizer, codes: Levels, length: int | None = None) -> Tensor:
     """`from_codes` for images and clips alike. A clip's true `length` cuts off its padding."""
     frames = list(itertools.islice(tokenizer.frame_stream(unstacked(codes)), length))
-    return frames[0] if next(iter(codes.values())).dim() == 3 else torch.stack(frames, 2)
+    return torch.stack(frames, 2) if _has_time(next(iter(codes.values()))) else frames[0]
+
+
+def _has_time(codes: Tensor) -> bool:
+    return codes.dim() == (5 if codes.is_floating_point() else 4)
 
 
 def stacked(stream: Iterable[Levels]) -> Levels:
@@ -68,7 +82,7 @@ def stacked(stream: Iterable[Levels]) -> Levels:
 
 def unstacked(codes: Levels) -> Iterator[Levels]:
     """A clip's codes a frame at a time. An image is a clip of one frame."""
-    columns = (x.unbind(1) if x.dim() == 4 else [x] for x in codes.values())
+    columns = (x.unbind(1) if _has_time(x) else [x] for x in codes.values())
     return (dict(zip(codes, frame)) for frame in zip(*columns))
 
 

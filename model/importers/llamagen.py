@@ -1,0 +1,85 @@
+"""Imports the class-conditional GPT of FoundationVision/LlamaGen as our transformer."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..transformer import Transformer, TransformerConfig
+from .weights import Weights, count, imported, unwrapped
+
+_CLASS_TABLE = "cls_embedding.embedding_table.weight"
+_BLOCK = {  # our layers and theirs; `mlp.1` is their `w1` and `w3`, joined
+    "norm": "attention_norm",
+    "qkv": "attention.wqkv",
+    "out": "attention.wo",
+    "mlp.0": "ffn_norm",
+    "mlp.3": "feed_forward.w2",
+}
+
+
+def _state_dict(content: dict[str, Any]) -> dict[str, Any]:
+    """Files from FSDP have the weights at the top level."""
+    return unwrapped(
+        next((content[x] for x in ("model", "module", "state_dict") if x in content), content)
+    )
+
+
+def matches(content: dict[str, Any]) -> bool:
+    return {"tok_embeddings.weight", _CLASS_TABLE} <= _state_dict(content).keys()
+
+
+def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """No file stores its heads or its grid, so they default to those of the published files."""
+    states = {"model": _state_dict(content), "ema": unwrapped(content.get("ema"))}
+    weights = Weights(states["model"])
+    n_embed, width = weights.shape("tok_embeddings.weight", 2)
+    heads = 32 if width == 3200 else None if width % 64 else width // 64
+
+    # Training's files have their flags. The published ones have the image size in their name.
+    args, named = (
+        getattr(content.get("args"), "__dict__", {}),
+        re.search(r"_(256|384)\b", path.name),
+    )
+    side = args.get("image_size", int(named[1]) if named else 256) // args.get(
+        "downsample_size", 16
+    )
+    config = TransformerConfig(
+        style="llamagen",
+        levels=("code",),
+        grids=((side, side),),
+        n_embed=n_embed,
+        max_digit=n_embed,
+        n_class=weights.shape(_CLASS_TABLE, 2)[0] - 1,
+        width=width,
+        depth=count(states["model"], r"layers\.(\d+)"),
+        heads=heads or 1,
+    )
+    with torch.device("meta"):
+        network = Transformer(config)
+    converted = {name: _convert(state, network) for name, state in states.items() if state}
+    file = imported("transformer", config, converted, flags={"crop": "adm"})
+    file["data"] = {"tokenizer": None}  # it needs one, and does not say which
+    file["architecture"]["heads"] = heads
+    if not (named or "image_size" in args):
+        file["notes"] = [
+            "it stores no grid. The default is 16x16, and --config grids=24 sets another."
+        ]
+    return file
+
+
+def _convert(state: dict[str, Any], network: Transformer) -> dict[str, torch.Tensor]:
+    names = {
+        "embed.0.weight": "tok_embeddings.weight",
+        "label.weight": _CLASS_TABLE,
+        "heads.0.0.weight": "norm.weight",
+        "heads.0.1.weight": "output.weight",
+    }
+    weights, shapes = Weights(state, names), network.state_dict()
+    for n in range(network.config.depth):
+        names |= {f"blocks.{n}.{a}.weight": f"layers.{n}.{b}.weight" for a, b in _BLOCK.items()}
+        half = shapes[f"blocks.{n}.mlp.3.weight"].T.shape
+        halves = [weights.take(f"layers.{n}.feed_forward.{x}.weight", half) for x in ("w1", "w3")]
+        weights.tensors[f"blocks.{n}.mlp.1.weight"] = torch.cat(halves)
+    return weights.state_for(network)

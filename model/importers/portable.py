@@ -1,0 +1,53 @@
+"""Reads and writes .safetensors files, including our weights-only format (docs/published.md)."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+_KEY = "lockstep"  # in the metadata: the checkpoint as JSON, without its tensors
+
+
+def write_safetensors(file: dict[str, Any], path: Path) -> None:
+    """Write what `weights_only` returns. Its entry `tokenizer` may hold another such dict."""
+    tensors: dict[str, Any] = {}
+
+    def without_tensors(part: dict[str, Any], prefix: str) -> dict[str, Any]:
+        ((name, weights),) = part["state"].items()
+        tensors.update({prefix + key: x.contiguous().clone() for key, x in weights.items()})
+        return part | {"state": name}
+
+    header = without_tensors(file, "model.")
+    if "tokenizer" in file:
+        header["tokenizer"] = without_tensors(file["tokenizer"], "tokenizer.")
+    save_file(tensors, path, {_KEY: json.dumps(header), "format": "pt"})
+
+
+def read_safetensors(path: Path) -> dict[str, Any]:
+    """One of our files as a checkpoint, or anyone else's as a state dict."""
+    path.open("rb").close()  # an OSError with the reason, which the library's lacks
+    try:
+        with safe_open(path, "pt") as file:
+            header = (file.metadata() or {}).get(_KEY)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"it is damaged, or is not a safetensors file ({error})") from error
+    if header is None:
+        return tensors
+
+    def with_tensors(part: dict[str, Any], prefix: str) -> dict[str, Any]:
+        own = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+        architecture = {name: _tuples(x) for name, x in part["architecture"].items()}
+        return part | {"architecture": architecture, "state": {part["state"]: own}}
+
+    checkpoint = with_tensors(json.loads(header), "model.")
+    if "tokenizer" in checkpoint:
+        checkpoint["tokenizer"] = with_tensors(checkpoint["tokenizer"], "tokenizer.")
+    return checkpoint
+
+
+def _tuples(value: Any) -> Any:
+    """JSON has turned the config's tuples into lists."""
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

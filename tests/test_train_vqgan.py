@@ -1,0 +1,64 @@
+"""train_vqgan.py: the three promises, every quantiser, and fine-tuning from published files."""
+
+import pytest
+import torch
+from jobs import assert_same_bits, log_rows
+from test_published import FILES, close, expected
+from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
+
+import model
+from model.vqgan import QUANTIZERS, VQGAN, VQGANConfig
+
+TINY = "--size 8 --widths 4,8 --groups 2 --z_channels 4 --embed_dim 4 --attn_levels 1 --d_width 4 --batch 6"
+TINY += " --log_every 1 --n_sample 2 --gan_start 1 --gan_ramp 2 --d_reg_every 2 --sched none"
+
+
+def train(jobs, out, *flags, ranks=1):
+    assert_no_alarm(jobs.run("train_vqgan.py", "demo", TINY, "--out", out, *flags, ranks=ranks).ok().text)
+    return max((jobs.cwd / out / "checkpoint").glob("0*.pt"))
+
+
+def test_the_same_bits_on_any_ranks_and_across_a_resume(jobs, write_images):
+    write_images("val")
+    flags = "--deterministic --n_embed 16 --ema_decay 0.5 --val val"
+    one = train(jobs, "one", flags, "--eval_every 2 --iter 4")
+    train(jobs, "resumed", flags, "--eval_every 2 --iter 2", ranks=2)
+    assert_same_bits(one, train(jobs, "resumed", flags, "--iter 4", ranks=3))
+    rows = losses(jobs.cwd / "one")
+    assert rows == losses(jobs.cwd / "resumed") and {"l1", "codebook", "g", "d", "val_loss"} <= rows[-1].keys()
+
+
+def test_a_kl_models_noise_does_not_depend_on_the_ranks(jobs):
+    assert_one_step_agrees([train(jobs, f"on{n}", "--quantizer kl --iter 1", ranks=n) for n in (1, 2)])
+    assert log_rows(jobs.cwd / "on1")[0]["kl"] > 0
+
+
+def test_a_rank_that_stalls_is_named(jobs):
+    anchor = "        run.average_gradients(model)\n"
+    stall = "        if dist.get_rank() == 1 and step == 2:\n            __import__('time').sleep(99)\n"
+    script = jobs.edited("train_vqgan.py", (anchor, stall + anchor))
+    result = jobs.run(script, "demo", TINY, "--iter 3 --timeout 3", ranks=2)
+    assert len(result.culprits) == 1 and "rank 1" in result.culprits[0]
+
+
+@pytest.mark.parametrize("quantizer", QUANTIZERS)
+def test_every_quantizer_passes_gradients_to_all_weights(quantizer):
+    torch.manual_seed(0)
+    sizes = {"widths": (4, 8), "groups": 2, "z_channels": 4, "embed_dim": 4, "attn_levels": (1,)}
+    network, image = VQGAN(VQGANConfig(quantizer=quantizer, **sizes)), torch.randn(2, 3, 8, 8)
+    out, levels = network(image)
+    (out - image).abs().mean().backward(retain_graph=True)
+    assert network.encoder.conv_in.weight.grad.any()  # through the quantiser, by the pixel loss alone
+    sum(levels["code"].losses.values(), out.mean()).backward()
+    assert all(parameter.grad is not None for parameter in network.parameters())
+    close(network.eval().from_codes(network.to_codes(image)), out)
+
+
+@pytest.mark.parametrize("name", ["ibq", "open_magvit2", "diffusers_kl"])
+def test_fine_tuning_starts_from_the_published_average(jobs, shared, name):
+    published = shared / "upstream/published"
+    flags = "--size 32 --batch 1 --iter 1 --lr 1e-12 --sample_every 0 --d_width 4 --out run --finetune"
+    text = jobs.run("train_vqgan.py", "demo", flags, published / name / FILES.get(name, "")).ok().text
+    assert "model." not in text.partition("did not fit")[2]
+    golden, tuned = expected(published, name), model.load(jobs.cwd / "run/checkpoint/000001.pt")
+    close(tuned(golden["pictures"])[0], golden["reconstruction"])

@@ -1,0 +1,155 @@
+"""Train a VQGAN image tokenizer, or fine-tune a published one (docs/published.md).
+
+Running the same command again resumes the run.
+
+Examples:
+  torchrun --nproc_per_node=2 train_vqgan.py photos.zip --cfg small
+  torchrun --nproc_per_node=8 train_vqgan.py photos.zip --finetune vq_ds16_c2i.pt --iter 20000
+"""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
+
+import distributed as dist
+import tokenizer_training as shared
+import training
+from dataset import Pictures
+from errors import as_user_error
+from media import fixed_crop
+from model.adversarial import PatchDiscriminator
+from model.average import make_average, update_average
+from model.quantize import Quantized
+from model.vqgan import QUANTIZERS, VQGAN, VQGANConfig
+from training import Run, flags
+
+# fmt: off
+SMALL = {  # for a few minutes on a CPU, with the VQ-VAE's gentler adversarial loss
+    "size": (32, 32), "widths": (8, 16, 32), "n_res_block": 1, "attn_levels": (), "groups": 4,
+    "z_channels": 32, "n_embed": 512, "d_width": 32, "batch": 32, "iter": 1500, "lr": 3e-3,
+    "beta1": 0.9, "beta2": 0.99, "sched": "cycle", "perceptual": "none", "gan_start": 500,
+    "gan_loss": "relativistic", "gan_weight": 2.0, "gan_weight_max": 1.0, "gan_ramp": 400,
+    "fooling": 0.03, "r1": 0.003, "lecam": 0.001,
+}
+# fmt: on
+
+
+def tokenizer_losses(
+    run: Run, out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: Any
+) -> dict[str, Tensor]:
+    """Each loss is logged under its name, and weighted by the flag `--NAME_weight`, if any."""
+    losses = {"l1": F.l1_loss(out, image), "commit": levels["code"].loss}
+    if perceptual is not None:
+        losses["perceptual"] = perceptual(out, image)
+    return losses | shared.quantizer_losses(run, levels)
+
+
+def train(args: Namespace, data: Any, val: Any, model: VQGAN) -> Run:
+    perceptual = shared.open_perceptual(args)
+    validate = shared.Validator(args, val)
+    optimizer = torch.optim.Adam(model.parameters(), args.lr, (args.beta1, args.beta2), fused=True)
+    ema = make_average(model) if args.ema_decay else None
+    adversary = shared.Adversary(
+        args, lambda: PatchDiscriminator(args.channels, args.size, args.d_width)
+    )
+    if args.compile:
+        model.compile()
+
+    state = {"model": model, "optimizer": optimizer, "ema": ema, **adversary.state}
+    cap = 2**26 // (args.size[0] * args.size[1] * args.widths[0])  # 8 images with the defaults
+    fixed = model.quantizer.couples_samples
+    run = Run(args, data, val=val, max_micro_batch=cap, fixed_micro_batch=fixed, **state)
+    preview, _ = run.preview(args.n_sample)
+    noise = {"randn": run.randn} if model.continuous else {}  # a KL model samples its latents
+
+    for step in run.steps():
+        lr = training.learning_rate(args.lr, step, run.total_steps, args.sched, args.warmup, 0.05)
+        training.set_lr(optimizer, lr)
+
+        outputs = []
+        for image, _ in run.micro_batches():  # this rank's share of the batch
+            with run.autocast():
+                out, levels = model(image, **noise)
+                out, gan_losses = adversary.generator_loss(run, step, out, image)
+                losses = tokenizer_losses(run, out, image, levels, perceptual) | gan_losses
+            run.backward(shared.weighted_sum(args, losses))
+            run.log(**losses)
+            outputs.append(levels["code"])
+
+        run.average_gradients(model)
+        if args.clip:
+            clip_grad_norm_(model.parameters(), args.clip)
+        updated = run.step(optimizer)  # False if the gradient was not finite
+        if updated:
+            run.log(**model.quantizer.update(outputs, run), lr=lr)
+        adversary.update(run, step, lr, updated)
+        if ema is not None:
+            update_average(ema, model, args.ema_decay, step)
+
+        if run.eval_due:
+            validate(run, ema or model)
+        if run.sample_due and dist.is_primary():
+            out = shared.reconstruct(ema or model, preview, run.micro_batch)
+            run.save_image(torch.cat([preview, out]), columns=len(preview))
+    return run
+
+
+def level_numbers(text: str) -> tuple[int, ...]:
+    return () if text == "none" else flags.list_of(flags.natural)(text)
+
+
+def make_parser() -> flags.TrainingParser:
+    demo = SMALL | {"iter": 200, "gan_start": 150, "sample_every": 100}
+    parser = flags.TrainingParser(__doc__, "vqgan", demo, batch=128, lr=1e-4, epoch=40)
+    parser.add_presets(["small"], lambda args: SMALL if args.cfg else {})
+    parser.add_picture_flags(resample="bicubic")
+    parser.add_schedule_flags()
+
+    add, widths = parser.architecture.add_argument, flags.list_of(flags.width)
+    add("--widths", type=widths, default="128,128,256,256,512", help="each level halves the size")
+    add("--n_res_block", type=flags.depth, default=2, help="residual blocks on each level")
+    add("--attn_levels", type=level_numbers, help="from 0, or none (default: the last level)")
+    add("--groups", type=flags.width, default=32, help="of each group norm")
+    add("--z_channels", type=flags.width, default=256, help="width of the encoder's output")
+    add("--embed_dim", type=flags.width, default=8, help="width of a code's vector")
+
+    add = parser.recipe.add_argument
+    add("--beta1", type=flags.fraction, default=0.5, help="Adam's")
+    add("--beta2", type=flags.fraction, default=0.9, help="Adam's")
+    add("--commit_weight", type=flags.weight, default=0.25, help="weight of the commitment loss")
+    add("--d_width", type=flags.up_to(2**16, 4), default=64, help="base width of the discriminator")
+
+    # LlamaGen's network and schedule, with VQGAN's losses.
+    shared.add_tokenizer_flags(parser, QUANTIZERS)
+    parser.set_defaults(quantizer="cosine", n_embed=16384, perceptual="lpips", perceptual_weight=1)
+    parser.set_defaults(gan_start=20_000, gan_loss="hinge", gan_weight=0.8, gan_weight_max=1e4)
+    parser.set_defaults(fooling=1.0, r1=0.0, lecam=0.0, gan_ramp=1000)
+    parser.add_defaults(lambda args: {"attn_levels": (len(args.widths) - 1,)})
+    # Without the adversarial loss, a trained decoder would first learn to blur.
+    parser.add_defaults(lambda args: {"gan_start": 1} if args.finetune else {})
+    return parser
+
+
+@training.command
+def main() -> None:
+    args = training.setup(make_parser())
+    with as_user_error():
+        config = VQGANConfig(**args.architecture)
+        model = VQGAN(config, **shared.quantizer_recipe(args, QUANTIZERS))
+
+    fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
+    data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, held_out=args.val)
+    val = Pictures(args.val, **fit, crop=fixed_crop(args.crop)) if args.val else None
+    run = train(args, data, val, model.to(args.device))
+
+    sample = run.sample_command("--input", args.path, Path(args.out, "result.png"))
+    training.notice(f"To see its reconstructions:\n  {sample}")
+
+
+if __name__ == "__main__":
+    main()
