@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .dropout import Dropout
+
 N_HEAD = 8
 _MAX_EMBED = 2**14
 REACH = 2  # columns that a causal layer sees to either side
@@ -154,7 +156,7 @@ class CausalAttention(nn.Module):
 
     def __init__(self, dropout: float) -> None:
         super().__init__()
-        self.dropout = dropout
+        self.dropout = Dropout(dropout)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         size = query.shape[3] // N_HEAD
@@ -163,10 +165,11 @@ class CausalAttention(nn.Module):
         q, k, v = (x.unflatten(2, (N_HEAD, size)).transpose(1, 2) for x in inputs)
         if size % 8:  # the fused CUDA kernels need aligned heads
             q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
-        dropout = self.dropout if self.training else 0.0
-        out = F.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=True, scale=size**-0.5
-        )
+        # Dropping a head's value for all queries at once keeps the fused kernel. Each query sees
+        # the same distribution as with dropout on the attention weights.
+        if self.training and self.dropout.p:
+            v = v * self.dropout(v.new_ones(*v.shape[:3], 1))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=size**-0.5)
         return F.pad(out[..., :size].transpose(1, 2).flatten(2), (0, 0, 1, -1)).reshape(query.shape)
 
 
@@ -190,7 +193,7 @@ class _Gated(nn.Module):
         self.to_gate = layer(hidden, 2 * channel)
         self.from_side = Dense(side, hidden) if side else None
         self.from_context = Dense(context, 2 * channel, bias=False) if context else None
-        self.dropout = dropout
+        self.dropout = Dropout(dropout)
 
     def forward(
         self, x: Tensor, side: Tensor | None = None, context: Tensor | None = None
@@ -198,7 +201,7 @@ class _Gated(nn.Module):
         hidden = self.to_hidden(F.elu(x))
         if self.from_side is not None and side is not None:
             hidden = hidden + self.from_side(F.elu(side))
-        gate = self.to_gate(F.dropout(F.elu(hidden), self.dropout, self.training))
+        gate = self.to_gate(self.dropout(F.elu(hidden)))
         if self.from_context is not None:
             gate = gate + self.from_context(context)
         return x + F.glu(gate)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from jobs import assert_same_bits, log_rows
 from PIL import Image
-from test_ranks import assert_no_alarm, losses
+from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
 from test_ranks import train as train_vqvae
 
 import media
@@ -133,6 +133,11 @@ def test_same_bits_with_dropout_on_any_ranks_and_across_a_resume(jobs, hier):
     train(jobs, "demo", "resumed", flags, "--iter 2", ranks=2)
     assert_same_bits(one, train(jobs, "demo", "resumed", flags, "--iter 4", ranks=3))
     assert losses(jobs.cwd / "one") == losses(jobs.cwd / "resumed")
+
+
+@pytest.mark.parametrize("hier", ["top", "bottom"])
+def test_with_no_flag_a_step_with_dropout_agrees_to_rounding_on_1_2_and_3_ranks(jobs, hier):
+    assert_one_step_agrees([train(jobs, "demo", f"on{n}", "--iter 1 --hier", hier, ranks=n) for n in (1, 2, 3)])
 
 
 def test_the_codes_follow_the_label(jobs):

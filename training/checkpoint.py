@@ -15,9 +15,10 @@ from runtime.console import notice
 
 from . import restore
 from .data import ask, data_record, fingerprint
-from .flags import LENGTHS
+from .flags import LENGTHS, UNSTORED
 from .folder import SourceFiles
 from .health import Health
+from .redact import is_secret
 from .resume import ResumeInfo, changed_flags, check_architecture, show, storable
 from .script import LIBRARY_FOLDERS, quoted
 from .state import State
@@ -48,6 +49,13 @@ class Checkpointer:
         self._best: float | None = None  # the val_loss of best.pt, once that has been read
         self.health = Health(**self._resumed.get("run", {}).get("health", {}))
 
+        self._secrets = [
+            k for k, x in self._info.typed.items() if is_secret(k, x) and k not in UNSTORED
+        ]
+        for name in set(self._resumed.get("run", {}).get("secrets", ())) - self._info.typed.keys():
+            raise UserError(
+                f"--{name} may be a secret, so the run did not store it. Type it again."
+            )
         self._check_data()
         if self._info.checkpoint and dist.is_primary():
             self._restore(self._info.checkpoint)
@@ -210,6 +218,7 @@ class Checkpointer:
             }
             run = progress | self._state.initial | self._code.hashes()
             run |= {"origin": self._info.origin, "defaults": self._info.defaults}
+            run |= {"secrets": self._secrets}
             run |= {"health": asdict(self.health), "val": self._val, "best": self._best}
             # best.pt comes first, because a resume from the other would not score this step again.
             for path in [self._folder.best] * best + [self._folder.checkpoint(step)] * regular:

@@ -25,6 +25,7 @@ from distributed.report import is_users
 from errors import UserError, as_write_error
 from runtime.console import notice
 
+from .redact import redacted
 from .script import ROOT
 
 _LOCK_WAIT = 5  # seconds; the ranks of a killed launcher need a moment to exit
@@ -194,8 +195,11 @@ class RunFolder:
             f"# {time.strftime('%Y-%m-%d %H:%M:%S')}, from step {step}, {dist.get_world_size()} "
             f"ranks, commit {commit or 'unknown'}, torch {torch.__version__}"
         )
+        # A launcher may have made the script's path absolute, and the user's folders are private.
+        script = sys.argv[0] if sys.argv[0] in sys.orig_argv else os.path.basename(sys.argv[0])
+        command = shlex.join(redacted([script, *sys.argv[1:]]))
         with as_write_error(self.path / "commands.txt") as record, open(record, "ab") as file:
-            file.write(os.fsencode(f"{header}\n{shlex.join(sys.argv)}\n"))
+            file.write(os.fsencode(f"{header}\n{command}\n"))
 
     def keep_code(self, code: SourceFiles, names: Collection[str], step: int) -> None:
         """Copy the script, and each other file that differs from the checkout's commit."""

@@ -21,6 +21,7 @@ from .flags import LENGTHS, UNSTORED, TrainingParser
 from .folder import RunFolder
 from .launch import choose_kernels, join
 from .logger import check_extras
+from .redact import is_secret
 from .state import PLAIN
 
 
@@ -220,9 +221,10 @@ def check_architecture(
 
 
 def storable(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that a checkpoint keeps. They must load without running code."""
+    """The flags that a checkpoint keeps. They load without running code, and hold no secret."""
 
     def plain(value: Any) -> bool:
         return all(map(plain, value)) if type(value) in (tuple, list) else type(value) in PLAIN
 
-    return {name: x for name, x in flags.items() if name not in UNSTORED and plain(x)}
+    kept = {name: x for name, x in flags.items() if name not in UNSTORED and plain(x)}
+    return {name: x for name, x in kept.items() if not is_secret(name, x)}

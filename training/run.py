@@ -33,6 +33,7 @@ from .data import ask, check_data_flags, data_warnings, describe_data
 from .gradients import Updater, draw_rows, sum_parts
 from .health import DivergedError
 from .logger import Logger, Means, Row
+from .noise import SampleRandom
 from .script import misuse, script_line
 from .state import State
 
@@ -95,12 +96,11 @@ class Run:
         self._means = Means(progress.get("means", {}), progress.get("skipped", 0))
         self._updater = Updater(plan, args.deterministic, args.amp, progress.get("phases", {}))
         self._logger: Logger | None = None
-        self._generator, self._seeded = torch.Generator(self._device), False
+        self._noise = SampleRandom(plan, self._device, self._state.modules.values())
 
         self._batches: list[Any] = []
         self._calls: Counter[str] = Counter()  # how often this step has called each method
         self._loop: str | None = None  # "train" or "val", inside a loop over this rank's batches
-        self._position: tuple[object, int] = ("", 0)  # the micro-batch loop, and the index in it
         self._in_step = self._over = False
         self._stopping: bool | None = None  # None until an all-reduce says whether a rank asked
         self._stepped: set[str] = set()  # the optimisers of this step
@@ -345,9 +345,10 @@ class Run:
         try:
             for index, batch in zip(self.plan.indices(dist.get_rank()), self._batches):
                 self._seed(call, index)
-                self._position, self._seeded, left = (call, index), False, left - 1
+                left -= 1
                 try:
-                    yield batch
+                    with self._noise.micro_batch((self.args.seed, self._step, call), index):
+                        yield batch
                 finally:  # `zip` and `break` close the generator here
                     self._updater.end_micro_batch(index)
         finally:
@@ -378,12 +379,7 @@ class Run:
     def _random(self, draw: Callable[..., Tensor], shape: Sequence[int]) -> Tensor:
         if self._loop != "train":
             return draw(*shape, device=self._device)
-        (call, index), count = self._position, self.plan.count
-        if not self._seeded:  # every micro-batch draws the whole batch's numbers, and keeps its own
-            self._generator.manual_seed(derive(self.args.seed, self._step, call, "by place"))
-            self._seeded = True
-        whole = draw(count * shape[0], *shape[1:], device=self._device, generator=self._generator)
-        return whole if count == 1 else whole[index * shape[0] : (index + 1) * shape[0]].clone()
+        return self._noise.generate(draw, shape)
 
     def val_batches(self) -> Iterator[Any]:
         """This rank's share of the validation data. The lowest mean `val_loss` becomes best.pt."""
