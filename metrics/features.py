@@ -109,13 +109,20 @@ class Features(nn.Module):
 
 
 def _clip_vectors(rows: Tensor) -> Tensor:
-    """One vector for each clip, from its frames' vectors [N, T, width].
+    """One vector for each clip, from the path that its frames' vectors [N, T, width] trace.
 
-    It holds the mean and the distance travelled along some fixed directions. Frames that flicker
-    or are out of order travel too far, and frozen ones too little.
+    The path's mean is the content. Its length is too large if frames flicker, and too small if
+    they freeze. Its displacement and the signed area that it sweeps tell the direction of time,
+    the second also for motion that ends where it began.
     """
     path = rows.double() @ _directions(rows.shape[2]).to(rows.device)
-    return torch.cat([path.mean(1), path.diff(dim=1).abs().sum(1)], 1)
+    mean, steps = path.mean(1), path.diff(dim=1)
+    offsets = path[:, :-1] - mean[:, None]
+    area = (offsets * steps.roll(1, 2) - offsets.roll(1, 2) * steps).sum(1)
+    side = area.sign() * area.abs().sqrt()  # a length, like the other three
+    # Fewer and smaller than the others, since each adds noise to a distance between small sets.
+    arrow = torch.cat([steps.sum(1)[:, ::2], side[:, ::2]], 1) / 2
+    return torch.cat([mean, steps.abs().sum(1), arrow], 1)
 
 
 @cache

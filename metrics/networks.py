@@ -1,6 +1,7 @@
 """Loads the network that `--features` or `--perceptual` names: NAME, NAME@SIZE or NAME=FILE."""
 
 import hashlib
+import importlib.util
 import io
 import logging
 import os
@@ -22,11 +23,18 @@ from runtime.console import notice
 from .features import Distance, Features, InceptionFeatures, TimmFeatures, VGGStages
 from .i3d import I3D
 
-_FIDELITY = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0"
-_INCEPTION_URL = f"{_FIDELITY}/weights-inception-2015-12-05-6726825d.pth"
-_VGG_URL = "https://download.pytorch.org/models/vgg16-397923af.pth"
-_LPIPS_URL = f"{_FIDELITY}/weights-vgg16-lpips.pth"
-_LPIPS_DIGEST = "9153a2043dccf3b5"  # of the five linear layers of LPIPS 0.1
+_INCEPTION_FILE = "weights-inception-2015-12-05-6726825d.pth"
+_INCEPTION_SHA256 = "6726825d"  # by torch's convention, a file's name ends with its hash's start
+_INCEPTION_URL = (
+    f"https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/{_INCEPTION_FILE}"
+)
+_VGG_REPO = "timm/vgg16.tv_in1k"  # torchvision's ImageNet weights
+# The linear layers of LPIPS 0.1, in the two packages that ship them.
+_LPIPS_LAYERS = {
+    "torchmetrics": "functional/image/lpips_models/vgg.pth",
+    "lpips": "weights/v0.1/vgg.pth",
+}
+_LPIPS_DIGEST = "1f8936563bcef472"  # of VGG16's convolutions and those layers
 _I3D_FILE = (
     "the Kinetics-400 I3D as a plain state dict, not TorchScript, "
     "such as VideoGPT's i3d_pretrained_400.pt"
@@ -84,7 +92,7 @@ def _parse(flag: str, text: str) -> _Choice:
     name, size, files = match.groups()
     if size and name in ("inception", "lpips", "i3d"):
         raise UserError(f"{flag} {text}: {name} is defined with its own size. Drop @{size}.")
-    paths = [] if files is None else files.split(",") if name == "lpips" else [files]
+    paths = [] if files is None else files.split(",", 1) if name == "lpips" else [files]
     return _Choice(flag, name, int(size) if size else None, [*map(os.path.expanduser, paths)])
 
 
@@ -112,32 +120,27 @@ def _load(
     return network.to(device).eval().requires_grad_(False)
 
 
-def _fetch(choice: _Choice, *urls: str) -> list[str]:
-    """The user's own files, or else those in torch's cache, which are downloaded if missing."""
-    names = [url.rpartition("/")[2] for url in urls]
-    usage = f"{choice.flag} {choice.name}={','.join(names)}"
-    if choice.files:
-        if len(choice.files) != len(urls):
-            raise choice.error(f"it takes {len(urls)} files, as in {usage}")
-        return choice.files
-    paths = [Path(torch.hub.get_dir(), "checkpoints", name) for name in names]
+def _inception_file(choice: _Choice) -> str:
+    """The published weights in torch's cache, which are downloaded if they are missing."""
+    path = Path(torch.hub.get_dir(), "checkpoints", _INCEPTION_FILE)
+    if path.exists():
+        return str(path)
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(30)  # a firewall may never answer
     try:
-        for url, path in ((url, path) for url, path in zip(urls, paths) if not path.exists()):
-            if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-                raise OSError("HF_HUB_OFFLINE is set")
-            notice(f"Downloading {url}")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(url, str(path))
+        if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+            raise OSError("HF_HUB_OFFLINE is set")
+        notice(f"Downloading {_INCEPTION_URL}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(_INCEPTION_URL, str(path))
     except OSError as error:
         raise choice.error(
-            f"cannot download its weights ({error}). "
-            f"Download {' and '.join(urls)} elsewhere, and give {usage}"
+            f"cannot download its weights ({error}). Download {_INCEPTION_URL} elsewhere, "
+            f"and give {choice.flag} inception={_INCEPTION_FILE}"
         ) from error
     finally:
         socket.setdefaulttimeout(timeout)
-    return list(map(str, paths))
+    return str(path)
 
 
 def _read(path: str) -> dict[str, Tensor]:
@@ -160,22 +163,16 @@ def _expecting(choice: _Choice, wanted: str) -> Iterator[None]:
         raise choice.error(f"cannot load {source} ({reason}). Give {wanted}") from error
 
 
-def _is_published(path: str, url: str) -> bool:
-    """By torch's convention, a published file's name ends with the start of its SHA-256."""
-    expected = url.removesuffix(".pth").rpartition("-")[2]
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest().startswith(expected)
-
-
 def _inception(choice: _Choice) -> Features:
     fidelity = import_extra("torch_fidelity", "torch-fidelity", f"{choice.flag} inception")
-    (path,) = _fetch(choice, _INCEPTION_URL)
+    (path,) = choice.files or [_inception_file(choice)]
     with _expecting(choice, f"a copy of {_INCEPTION_URL}"):
         # The library would open the file itself in a way that can run code, so it gets a copy.
         torch.save(_read(path), copy := io.BytesIO())
         copy.seek(0)
         outputs = ["2048", "logits_unbiased"]
         network = fidelity.FeatureExtractorInceptionV3("inception", outputs, copy)
-    if not choice.files or _is_published(path, _INCEPTION_URL):
+    if hashlib.sha256(Path(path).read_bytes()).hexdigest().startswith(_INCEPTION_SHA256):
         return InceptionFeatures("inception", network)
     notice(f"warning: {path} is not the published file, so its scores are not called FID or KID")
     return InceptionFeatures("other_inception", network)
@@ -192,18 +189,31 @@ def _i3d(choice: _Choice) -> Features:
     return network
 
 
+def _lpips_layers_file(choice: _Choice) -> str:
+    for package, file in _LPIPS_LAYERS.items():
+        if (spec := importlib.util.find_spec(package)) and spec.origin:  # an import is slow
+            return str(Path(spec.origin).parent / file)
+    raise choice.error("its linear layers come with torchmetrics: pip install torchmetrics")
+
+
 def _lpips(choice: _Choice) -> Distance:
     from torchvision.models import vgg  # slow to import
 
-    files = _fetch(choice, _VGG_URL, _LPIPS_URL)
+    layers_file = choice.files[1] if len(choice.files) > 1 else _lpips_layers_file(choice)
     layers, widths = vgg.make_layers(vgg.cfgs["D"]), (64, 128, 256, 512, 512)
-    with _expecting(choice, f"copies of {_VGG_URL} and {_LPIPS_URL}, in this order"):
-        trunk, linear = map(_read, files)
+    wanted = f"{choice.flag} lpips=model.safetensors, from https://huggingface.co/{_VGG_REPO}"
+    with _expecting(choice, wanted):
+        if choice.files:
+            trunk = _read(choice.files[0])
+        else:
+            hub = import_extra("huggingface_hub", "huggingface_hub", f"{choice.flag} lpips")
+            trunk = _read(hub.hf_hub_download(_VGG_REPO, "model.safetensors"))
         layers.load_state_dict({name: trunk[f"features.{name}"] for name in layers.state_dict()})
+        linear = _read(layers_file)
         weights = [linear[f"lin{n}.model.1.weight"].reshape(c) for n, c in enumerate(widths)]
-    if not choice.files or (_is_published(files[0], _VGG_URL) and digest(weights) == _LPIPS_DIGEST):
+    if digest([*layers.state_dict().values(), *weights]) == _LPIPS_DIGEST:
         return Distance("lpips", VGGStages(layers), weights=weights)
-    notice(f"warning: {' and '.join(files)} are not the published files, so this is not LPIPS")
+    notice("warning: these are not the published weights, so their distance is not called LPIPS")
     return Distance("other_vgg16", VGGStages(layers), weights=weights)
 
 

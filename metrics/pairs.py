@@ -1,17 +1,29 @@
 """Pairs reconstructions with their originals by name, for `evaluate.py --paired`."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+import torch
+from torch import Tensor
+
 import media
-from errors import UserError
+from errors import UnreadableError, UserError
 from runtime.console import notice, some
+from runtime.evaluation import spread
 from sources.base import numbered
 from sources.video_reader import MOVIES
 
+from .features import resize
 from .inputs import Part, list_videos
+
+_PROBES = 64  # pairs whose pixels are compared
+_MAX_MISMATCH = 0.25  # of their comparisons. Right pairs give about 0, and shuffled ones 0.5
+_SHUFFLED = "the reconstructions do not resemble the originals of the same number"
+_SAMPLE_PY = re.compile(r"\d{6,}_[^/]+")
 
 
 def match_names(originals: Sequence[str], copies: Sequence[str]) -> list[int] | None:
@@ -69,8 +81,37 @@ def paired(real: Any, fake: Any, video: bool) -> tuple[Part, Part]:
     """Both datasets in matching order. With `video`, each video is paired clip by clip."""
     names = [[data.name(n) for n in range(len(data))] for data in (real, fake)]
     pairs = _match_clips(real, fake, names) if video else _match(real, fake, *names)
-    first, second = zip(*pairs)
-    return Part(real, first), Part(fake, second)
+    first, second = (Part(data, own) for data, own in zip((real, fake), zip(*pairs)))
+    # A name that is only a number may be a position in some other order, or in a subset.
+    numbers = all(posixpath.basename(_without_extension(x)).isdecimal() for x in names[0])
+    from_sample_py = all(_SAMPLE_PY.fullmatch(x) for x in names[1])
+    if numbers and not from_sample_py and (len(pairs) < len(real) or _look_shuffled(first, second)):
+        problem = "some have no reconstruction" if len(pairs) < len(real) else _SHUFFLED
+        raise UserError(
+            f"--paired: the files in {real} are only numbered, and {problem}, so the numbers in "
+            f"{fake} may stand for other files. Name each reconstruction after its own original "
+            "and remove the other originals, or score the tokenizer with --ckpt."
+        )
+    return first, second
+
+
+def _look_shuffled(real: Part, fake: Part) -> bool:
+    """Whether reconstructions are often closer to another original than to their own."""
+
+    def thumbnail(sample: Any) -> Tensor:
+        pixels = sample[0] if isinstance(sample, tuple) else sample  # images come with labels
+        return resize(pixels.flatten(0, -3)[None].float(), (16, 16)).flatten()
+
+    pairs = []
+    for index in spread(len(real), _PROBES):
+        with suppress(UnreadableError):
+            pairs.append((thumbnail(real[index]), thumbnail(fake[index])))
+    if len(pairs) < 2:
+        return False
+    originals, copies = map(torch.stack, zip(*pairs))
+    distances = torch.cdist(copies, originals, compute_mode="donot_use_mm_for_euclid_dist")
+    closer = int((distances < distances.diag()[:, None]).sum())
+    return closer > _MAX_MISMATCH * len(pairs) * (len(pairs) - 1)
 
 
 def _match_clips(real: Any, fake: Any, names: list[list[str]]) -> list[tuple[int, int]]:

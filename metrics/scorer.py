@@ -111,8 +111,6 @@ class Scorer:
         """The name of the Fréchet distance between images, such as `fid`, or "" with no network."""
         return score_name("fd", self.features.name) if self.features else ""
 
-    measure = distance_name
-
     def reconstructions(self, n_embed: int = 0) -> "Reconstructions":
         """An accumulator for one pass of a tokenizer over the data."""
         return Reconstructions(self, n_embed)
@@ -183,8 +181,6 @@ class Scorer:
                     side.add(self.features.extract(images))
             real, fake = (side.finish(self.work.device) for side in sides)
         return _prefixed(prefix, self.distances(real, fake))
-
-    redrawn = prior
 
     def distances(self, real: Statistics, fake: Statistics, prefix: str = "") -> Scores:
         """The Fréchet distances between images or frames, and between clips. It sets `counts`."""
@@ -263,8 +259,9 @@ class Reconstructions:
                 values[score_name("perceptual", distance.name)] = torch.cat(parts)
         self._values.append({name: x.tolist() for name, x in values.items()})
         for level, seen in codes.items():
-            counts = seen.flatten().cpu().bincount(minlength=self._n_embed)
-            self._code_counts[level] = counts + self._code_counts.get(level, 0)
+            if not seen.is_floating_point():  # continuous latents have no codebook
+                counts = seen.flatten().cpu().bincount(minlength=self._n_embed)
+                self._code_counts[level] = counts + self._code_counts.get(level, 0)
 
     def finish(self, prefix: str = "") -> Scores:
         scorer = self._scorer

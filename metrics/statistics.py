@@ -24,7 +24,7 @@ from .features import Features
 from .scores import moments
 
 MAX_VECTORS = 50_000  # feature vectors that are kept of a set; the moments cover all of it
-_CACHE_VERSION = 2  # raise it when the same key would give other numbers
+_CACHE_VERSION = 3  # raise it when the same key would give other numbers
 
 
 class Statistics(NamedTuple):

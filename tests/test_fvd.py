@@ -40,7 +40,7 @@ def against(scorer, clips):
 
 @pytest.mark.parametrize("length", [5, 16])
 def test_shuffled_or_frozen_frames_score_at_least_twice_as_far_with_no_network(length):
-    scorer, held_out = Scorer(data=demo(range(64), length), generative=True), demo(range(64, 128), length)
+    scorer, held_out = Scorer(data=demo(range(128), length), generative=True), demo(range(128, 256), length)
     plain = against(scorer, held_out)
     shuffled = against(scorer, torch.stack([clip[:, torch.randperm(length)] for clip in held_out]))
     frozen = against(scorer, held_out[:, :, :1].expand_as(held_out))
@@ -48,6 +48,20 @@ def test_shuffled_or_frozen_frames_score_at_least_twice_as_far_with_no_network(l
     assert shuffled["fd_pixels"] == pytest.approx(plain["fd_pixels"])
     assert min(shuffled["fvd_pixels"], frozen["fvd_pixels"]) > 2 * plain["fvd_pixels"]
     assert against(scorer, held_out // 2 + 128)["fvd_pixels"] > 2 * plain["fvd_pixels"]  # it sees content too
+
+
+@pytest.mark.parametrize("length", [6, 17])  # the longer ones end where they began
+def test_falling_and_rising_squares_differ(length):
+    def falling():
+        clips = torch.zeros(128, 3, length, 16, 16, dtype=torch.uint8)
+        for clip, (top, left) in zip(clips, torch.randint(12, (128, 2)).tolist()):
+            for t in range(length):
+                clip[:, t, (top + t + torch.arange(4)) % 16, left : left + 4] = 255
+        return clips
+
+    scorer = Scorer(falling(), generative=True)
+    same, rising = against(scorer, others := falling()), against(scorer, others.flip(2))
+    assert rising["fd_pixels"] == pytest.approx(same["fd_pixels"]) and rising["fvd_pixels"] > 4 * same["fvd_pixels"]
 
 
 def test_the_cache_tells_frames_from_clips_and_one_length_from_another(capsys):

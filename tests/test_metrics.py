@@ -1,8 +1,11 @@
 """Each score against an independent implementation, on the same inputs."""
 
+import hashlib
+import importlib.util
 import sys
 from importlib.resources import files
 
+import huggingface_hub
 import numpy as np
 import pytest
 import scipy.linalg
@@ -10,8 +13,9 @@ import scipy.stats
 import timm
 import torch
 import torch_fidelity
+from jobs import ROOT
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from scoring import CPU, Payload, isolated  # noqa: F401
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -46,6 +50,7 @@ def test_psnr_and_ssim_are_scikit_images_on_the_clamped_output(channels):
     tally.add(out[:4], image[:4])
     tally.add(out[4:], image[4:])
     pairs = list(zip((image.double().numpy() + 1) / 2, (out.clamp(-1, 1).double().numpy() + 1) / 2))
+    assert "gaussian_weights=True, use_sample_covariance=False" in (ROOT / "docs/evaluation.md").read_text()
     wang = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": 0}
     expected = {
         "psnr": np.mean([peak_signal_noise_ratio(*pair, data_range=1) for pair in pairs]),
@@ -132,27 +137,43 @@ def test_inception_from_a_file_gives_torch_fidelitys_features_but_only_its_own_w
     assert formulas.score_name("fd", ours.name) == "fd_other_inception"
 
     monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setattr(
+        networks, "_INCEPTION_SHA256", hashlib.sha256((tmp_path / "weights.pth").read_bytes()).hexdigest()
+    )
     monkeypatch.setattr(torch.hub, "download_url_to_file", lambda url, path: (tmp_path / "weights.pth").rename(path))
     assert formulas.score_name("fd", networks.load_features(None, CPU).name) == "fid"
 
 
-def test_lpips_is_torchmetrics(tmp_path, monkeypatch):
-    """With LPIPS' real linear layers, which torchmetrics ships, over a random VGG16."""
+def torchmetrics_lpips(monkeypatch, state):
     import torchvision
     from torchmetrics.functional.image.lpips import _LPIPS
 
     trunk = torch.nn.ModuleDict({"features": torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])})
-    for layer in trunk.modules():
-        if isinstance(layer, torch.nn.Conv2d):
-            torch.nn.init.kaiming_normal_(layer.weight)
-    torch.save(trunk.state_dict(), tmp_path / "vgg.pth")
+    trunk.load_state_dict({name: state(name, x) for name, x in trunk.state_dict().items()})
     monkeypatch.setattr(torchvision.models, "vgg16", lambda **_: trunk)
-    text = f"lpips={tmp_path}/vgg.pth,{files('torchmetrics')}/functional/image/lpips_models/vgg.pth"
+    return trunk, _LPIPS(net="vgg", pnet_rand=True)
+
+
+def test_lpips_from_files_is_torchmetrics_but_other_weights_are_not_called_lpips(monkeypatch):
+    trunk, theirs = torchmetrics_lpips(monkeypatch, lambda _, x: torch.randn_like(x) * (2 / x[0].numel()) ** 0.5)
+    torch.save(trunk.state_dict(), "vgg.pth")
+    text = f"lpips=vgg.pth,{files('torchmetrics')}/functional/image/lpips_models/vgg.pth"
     ours, a, b = networks.load_distance(text, CPU), demo(2, (32, 48)), demo(2, (32, 48), start=2)
-    torch.testing.assert_close(ours(a, b), _LPIPS(net="vgg", pnet_rand=True)(a, b).flatten(), rtol=1e-4, atol=0)
+    torch.testing.assert_close(ours(a, b), theirs(a, b).flatten(), rtol=1e-4, atol=0)
     assert ours.name == "other_vgg16"
-    monkeypatch.setattr(networks, "_is_published", lambda *_: True)
-    assert networks.load_distance(text, CPU).name == "lpips"
+
+
+def test_lpips_with_the_hubs_weights_is_torchmetrics(monkeypatch, shared):
+    if not isinstance(file := huggingface_hub.try_to_load_from_cache("timm/vgg16.tv_in1k", "model.safetensors"), str):
+        pytest.skip("it needs the weights from: hf download timm/vgg16.tv_in1k model.safetensors")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    weights = load_file(file)
+    ours, (_, theirs) = networks.load_distance("lpips", CPU), torchmetrics_lpips(monkeypatch, lambda x, _: weights[x])
+    photos = Pictures(shared / "data/photos.zip", (64, 64))
+    a = torch.stack([photos[n][0] for n in range(3)]) / 127.5 - 1
+    b = torch.cat([a[1:2], features.resize(features.resize(a[1:], (16, 16)), (64, 64)).clamp(-1, 1)])
+    torch.testing.assert_close(ours(a, b), theirs(a, b).flatten(), rtol=1e-4, atol=0)
+    assert ours.name == "lpips"
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
@@ -212,10 +233,13 @@ def test_a_failed_download_or_a_missing_extra_names_the_way_out(monkeypatch, cap
         raise OSError("Network is unreachable")
 
     monkeypatch.delenv("HF_HUB_OFFLINE")
-    monkeypatch.setattr(torch.hub, "download_url_to_file", unreachable)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     monkeypatch.setattr(timm, "create_model", unreachable)
     assert networks.load_distance(None, CPU) is None
-    assert "--perceptual lpips=vgg16" in capsys.readouterr().out
+    assert "--perceptual lpips=model.safetensors" in capsys.readouterr().out
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="pip install torchmetrics"):
+        patch.setattr(importlib.util, "find_spec", lambda _: None)
+        networks.load_distance("lpips", CPU)
     with pytest.raises(UserError, match=r"unreachable.*--features test_resnet=model\.safetensors"):
         networks.load_features("test_resnet", CPU)
     monkeypatch.setitem(sys.modules, "torch_fidelity", None)

@@ -9,6 +9,7 @@ from jobs import ROOT
 from scoring import isolated, score, score_as_job  # noqa: F401
 
 import media
+from dataset import Pictures
 from errors import UserError
 from metrics.pairs import match_names
 from video import save_video
@@ -70,9 +71,28 @@ def test_copies_score_as_equal_and_unrelated_names_are_refused(jobs, write_image
     with pytest.raises(UserError, match=r"do not match .* name of its original"):
         score("real other", PAIRED)
 
-    shutil.copytree("real", "some", ignore=lambda *_: ["2.png"])
-    scores, settings, text = score_as_job(jobs, "real some --paired --features small", ranks=2)
-    assert scores["rfd_small"] < 1e-6 and settings["n_real"] == 2 and text.count("reconstruction: 2.png") == 1
+    shutil.copytree("other", "some", ignore=lambda *_: ["b.png"])
+    scores, settings, text = score_as_job(jobs, "other some --paired --features small", ranks=2)
+    assert scores["rfd_small"] < 1e-6 and settings["n_real"] == 2 and text.count("reconstruction: b.png") == 1
+
+
+@pytest.mark.parametrize("original", ["{}.png", "image_{:03d}.png"])
+def test_copies_that_are_numbered_by_position_get_the_right_pairs_or_a_refusal(original):
+    data = Pictures("demo", (8, 8))
+    for n in range(180):
+        media.save_image(data[n][0] / 127.5 - 1, Path("real", original.format(n)))
+    Path("sorted").mkdir(), Path("same").mkdir()
+    for n, file in enumerate(sorted(Path("real").iterdir())):
+        shutil.copy(file, f"sorted/{n}.png"), shutil.copy(file, "same")
+    with pytest.raises(UserError, match=r"do not (match|resemble)"):
+        score("real sorted", PAIRED)
+    assert score("real same", PAIRED)[0]["psnr"] == 100
+
+
+def test_a_subset_of_numbered_files_is_refused(write_images):
+    write_images("real", 6), write_images("some", 5)
+    with pytest.raises(UserError, match="only numbered, and some have no reconstruction"):
+        score("real some", PAIRED)
 
 
 def test_sample_pys_output_is_scored_without_the_input_that_it_could_not_read(jobs, write_images):
