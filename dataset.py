@@ -5,6 +5,7 @@ import os
 import random
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,15 @@ from errors import UserError
 from sources import stats
 from sources.base import Source
 from sources.cache import SampleCache
-from sources.labels import lookalikes
-from sources.tree import check_exists
+from sources.options import DEFAULT_OPTIONS, ReadOptions
 
 
 def open_source(
-    path: str, size: tuple[int, int] | None, need_labels: bool | None, held_out: str | None = None
+    path: str,
+    size: tuple[int, int] | None,
+    need_labels: bool | None,
+    held_out: str | None = None,
+    options: ReadOptions = DEFAULT_OPTIONS,
 ) -> Source:
     """The reader for the images at `path`. The other arguments are as in `Pictures`.
 
@@ -29,14 +33,26 @@ def open_source(
     """
     from sources.demo import Demo
     from sources.files import Files
-    from sources.packed import is_packed, open_packed
+    from sources.packed import open_data
 
     if path == "demo":
         return Demo(size or (64, 64))
-    check_exists(path, "a folder of images, a zip, an LMDB")
-    if is_packed(path):
-        return open_packed(path, size, need_labels)
-    return Files(path, need_labels, held_out)
+    found = open_data(path, size, media.is_image, need_labels, held_out, options)
+    source = found if isinstance(found, Source) else Files(found, need_labels, options)
+    source.value_range, source.raw = options.range, bool(options.raw_pixels)
+    return source
+
+
+def default_size(
+    path: str, most: int = 256, options: ReadOptions = DEFAULT_OPTIONS
+) -> tuple[int, int]:
+    """The size to use when none is given: `most`, or less if that would enlarge the images."""
+    size = (most, most) if path == "demo" else None
+    # Splits are checked when the data is opened for use, after --val is taken out.
+    source = open_source(path, size, False, None, options._replace(all_splits=True))
+    if stored := getattr(source, "sizes", None):  # an LMDB is read only at its own sizes
+        return max([x for x in stored if max(x) <= most] or [min(stored)])
+    return stats.default_size(len(source), source.measure, most)
 
 
 class Pictures(Dataset[tuple[Tensor, Tensor]]):
@@ -58,16 +74,22 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         resample: str = "bilinear",
         labels: bool | None = False,
         held_out: str | os.PathLike[str] | None = None,
+        options: ReadOptions = DEFAULT_OPTIONS,
     ) -> None:
+        from sources.labels import lookalikes
+
+        if crop == "adm":  # ADM's reference statistics come from Pillow's plain conversion
+            options = options._replace(raw_pixels=True)
         self._source = source = open_source(
-            os.fspath(path), size, labels, os.fspath(held_out or "")
+            os.fspath(path), size, labels, os.fspath(held_out or ""), options
         )
         self.size, self.channels = size, channels
         self.crop, self.mirror, self.resample = crop, mirror, resample
         self._cache = SampleCache()
         if labels and not source.classes:
             raise UserError(
-                f"{path} has no labels. Put each class in its own folder, or add a dataset.json."
+                f"{path} has no labels. Put each class in its own folder, add a dataset.json, "
+                "or name their column with --label_column."
             )
         self.classes = source.classes if labels is not False and source.classes else []
         self.notes = [*source.notes, *lookalikes(source.path, self.classes)]
@@ -107,6 +129,14 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         """The image's path inside the dataset."""
         return self._source.name(index)
 
+    def caption(self, index: int) -> str:
+        """The image's caption, or "" if it has none."""
+        return self._source.caption(index)
+
+    def signature(self) -> str:
+        """What the ranks compare at the start of a job. It covers the size of every file."""
+        return self._source.signature()
+
     def fingerprint(self) -> str:
         """Identifies the data on a resume. It does not depend on where the data is stored."""
         return self._source.fingerprint()
@@ -124,8 +154,17 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         return stats.enlarged(str(self), self.size, self.crop, len(self), self._source.measure)
 
     def used_classes(self) -> list[int]:
-        """The numbers of the classes that have samples. Empty if the labels are vectors."""
-        return stats.used_classes(self.classes, len(self), self.label)
+        """The numbers of the classes that have samples. Empty if the labels are vectors.
+
+        It refuses data in which a class has only unreadable files.
+        """
+        # With many classes, decoding an image of each would be slow. A header shows most faults.
+        read = (
+            self._source.measure
+            if len(self.classes) > 100
+            else partial(self._source.image, channels=self.channels)
+        )
+        return stats.used_classes(self.classes, len(self), self.label, read)
 
     def label_vectors(self, count: int) -> list[list[float]]:
         """The labels of up to `count` evenly spaced samples. Empty unless they are vectors."""
@@ -134,7 +173,8 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
     def digest(self, index: int) -> bytes:
         """A hash of one sample's file and of how it is resized, as a key for cached features."""
         settings = (*self.size, self.channels, self.crop, self.mirror, self.resample)
-        digest = hashlib.sha256(repr(settings).encode())
+        decoding = (self._source.value_range, self._source.raw)
+        digest = hashlib.sha256(repr((settings, decoding)).encode())
         with suppress(ValueError):
             digest.update(self._source.read(index))
         return digest.digest()

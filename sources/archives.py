@@ -27,7 +27,7 @@ _MNIST = re.compile(r"images([-.])idx3(-ubyte(?:\.gz)?)$")
 
 class Archive(Source):
     def __init__(self, path: str, need_labels: bool | None) -> None:
-        self.path, self._labels = path, np.zeros(0, np.int64)
+        self.path = path
         if _MNIST.search(path):
             self._read_mnist(need_labels)
         else:
@@ -47,7 +47,7 @@ class Archive(Source):
                     f"{label_file} has {len(labels):,} labels for {len(self):,} images. "
                     "Download both again."
                 )
-            self._labels, self.classes = labels, class_numbers(int(labels.max()) + 1)
+            self.labels, self.classes = labels, class_numbers(int(labels.max()) + 1)
         except UserError as error:
             if need_labels or (need_labels is None and os.path.exists(label_file)):
                 raise
@@ -57,7 +57,7 @@ class Archive(Source):
         try:
             with tarfile.open(fileobj=io.BytesIO(_unpack(self.path)), mode="r:") as tar:
                 batches = [_cifar_batch(_unpickle(tar, f"data_batch_{n}")) for n in range(1, 6)]
-                self._pixels, self._labels = map(np.concatenate, zip(*batches))
+                self._pixels, self.labels = map(np.concatenate, zip(*batches))
                 self.classes = class_numbers(10)
                 with suppress(ValueError, LookupError, TypeError):  # the names are optional
                     names = _unpickle(tar, "batches.meta")["label_names"]
@@ -65,7 +65,7 @@ class Archive(Source):
         except (ValueError, tarfile.TarError) as error:
             raise UserError(
                 f"cannot read {self.path}: {error}. The only compressed tar that can be read is "
-                "cifar-10-python.tar.gz; unpack any other first."
+                "cifar-10-python.tar.gz; unpack any other first (gunzip is enough)."
             ) from error
 
     def __len__(self) -> int:
@@ -74,16 +74,13 @@ class Archive(Source):
     def name(self, index: int) -> str:
         return f"{index:0{max(5, len(str(len(self) - 1)))}d}.png"
 
-    def label(self, index: int) -> int:
-        return int(self._labels[index]) if self.classes else 0
-
     def read(self, index: int) -> bytes:
         height, width, channels = self._pixels.shape[1:]
         header = b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height)  # PGM or PPM
         return header + self._pixels[index].tobytes()
 
     def index_text(self) -> str:
-        return f"{len(self)} {self._labels.tolist()}"
+        return f"{len(self)} {self.labels.tolist()}"
 
 
 def _unpack(path: str) -> bytes:

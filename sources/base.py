@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 
+import numpy as np
 from PIL import Image
 
 import media
@@ -30,6 +32,9 @@ class Source(ABC):
     path: str
     classes: Sequence[str] = ()  # a name for each class, or for each entry of a label vector
     notes: Sequence[str] = ()  # messages about this data, for the script to print
+    labels: np.ndarray = np.zeros(0, np.int64)  # for each image, if there are classes
+    value_range: tuple[float, float] | None = None  # with `raw`, how `media.decode` reads pixels
+    raw = False
 
     @abstractmethod
     def __len__(self) -> int:
@@ -40,16 +45,20 @@ class Source(ABC):
         """The image's path inside the container."""
 
     @abstractmethod
-    def label(self, index: int) -> Label:
-        """The class number or label vector, or 0 if the data has no labels."""
-
-    @abstractmethod
     def read(self, index: int) -> bytes:
         """The image's file. Raises ValueError with the reason if it cannot be read."""
 
+    def label(self, index: int) -> Label:
+        """The class number or label vector, or 0 if the data has no labels."""
+        return self.labels[index].tolist() if self.classes else 0
+
+    def caption(self, index: int) -> str:
+        """The image's caption, or "" if it has none."""
+        return ""
+
     def image(self, index: int, channels: int) -> Image.Image:
         try:
-            return media.decode(self.read(index), channels)
+            return media.decode(self.read(index), channels, self.value_range, self.raw)
         except ValueError as error:
             raise UnreadableError(
                 f"cannot read {self.name(index)} in {self.path}: {error}"
@@ -57,7 +66,7 @@ class Source(ABC):
 
     def measure(self, index: int) -> tuple[int, int, int]:
         """The height, width and channels (1 or 3) in the image's header, or a ValueError."""
-        return media.measure(self.read(index))
+        return media.measure(self.read(index), self.raw)
 
     def listing(self) -> Listing:
         indices = range(len(self))
@@ -75,3 +84,15 @@ class Source(ABC):
             with suppress(ValueError):
                 digest.update(self.read(index))
         return digest.hexdigest()[:16]
+
+    def contents(self) -> str:
+        """A phrase that differs for most copies of the data that have other images."""
+        checksum = 0
+        for index in spread(len(self), 256):
+            with suppress(ValueError):
+                checksum = zlib.crc32(self.read(index), checksum)
+        return f"images that hash to {checksum:08x}"
+
+    def signature(self) -> str:
+        """What the ranks compare at the start of a job. It is stricter than the fingerprint."""
+        return f"{len(self):,} samples, fingerprint {self.fingerprint()}, {self.contents()}"

@@ -1,55 +1,58 @@
-"""Reads the images in a folder or a zip, at any depth."""
+"""Reads the images in a tree of files: a folder, a zip or tar shards."""
 
+import io
+import itertools
 import os
 from collections import Counter
 
 import media
 from errors import UserError
 
-from .base import Label, Source
-from .held_out import leave_out
+from .base import Source
 from .labels import Labels
-from .tree import Names, Tree, is_table, path_order, portable
+from .options import ReadOptions
+from .tree import Names, Tree, is_table, portable
 
 
 class Files(Source):
-    def __init__(self, path: str, need_labels: bool | None, held_out: str | None = None) -> None:
-        self.path = path
-        self._tree = Tree(
-            path,
-            single=media.is_image(path) and not os.path.isdir(path),
-            not_zip="is not a zip, or is cut short. Give a folder of images, a zip or an LMDB.",
-        )
-        leave_out(self._tree, held_out, media.is_image)
-        # The inner sort orders names that differ only in their Unicode form.
-        files = sorted(sorted(self._tree.files), key=path_order)
-        self._files = Names(filter(media.is_image, files))
+    def __init__(self, tree: Tree, need_labels: bool | None, options: ReadOptions) -> None:
+        self.path, self._tree = tree.path, tree
+        rest = list(itertools.filterfalse(media.is_image, tree.files))
+        self._files = Names(filter(media.is_image, tree.files)) if rest else tree.files
         suffixes = Counter(
             os.path.splitext(file)[1].lower() or "no extension"
-            for file in files
-            if not (media.is_image(file) or is_table(file))
+            for file in rest
+            if not is_table(file)
         )
         others = ", ".join(f"{count} {suffix}" for suffix, count in suffixes.most_common(4))
         if not self._files:
             found = f"only other files ({others})" if others else "it is empty"
-            raise UserError(f"{path} holds no images: {found}. Give PNGs, JPEGs or the like.")
-        self._labels = Labels(self._tree, list(map(portable, self._files)), need_labels)
-        self.classes = self._labels.classes
-        skipped = [f"{path}: skipping files that are not images ({others})"] if others else []
+            cure = "Give PNGs, JPEGs or the like"
+            if suffixes.keys() & {".gz", ".tgz"}:
+                cure = "Shards such as .tar.gz must be uncompressed, so run gunzip on them"
+            raise UserError(f"{self.path} holds no images: {found}. {cure}.")
+        names = Names(map(portable, self._files))
+        self._labels = Labels(tree, names, need_labels, options=options)
+        self.labels, self.classes = self._labels.values, self._labels.classes
+        skipped = [f"{self.path}: skipping files that are not images ({others})"] if others else []
         self.notes = [*skipped, *self._tree.notes, *self._labels.notes]
 
     def __len__(self) -> int:
         return len(self._files)
 
     def name(self, index: int) -> str:
-        return portable(self._files[index])
-
-    def label(self, index: int) -> Label:
-        return self._labels[index]
+        return self._labels.names[index]
 
     def read(self, index: int) -> bytes:
         return self._tree.read(self._files[index])
 
+    def caption(self, index: int) -> str:
+        return self._labels.caption(index)
+
     def index_text(self) -> str:
-        names = (portable(file)[len(self._labels.root) :] for file in self._files)
-        return "\n".join(names) + repr(self._labels.values.tolist())
+        text, start = io.StringIO(newline=""), len(self._labels.root)
+        text.writelines(f"\n{name[start:]}" for name in self._labels.names)
+        return text.getvalue()[1:] + self._labels.fingerprint_text()
+
+    def contents(self) -> str:
+        return self._tree.signature(x for x in self._tree.files if media.is_image(x) or is_table(x))

@@ -5,45 +5,64 @@ from collections.abc import Callable
 
 from errors import UserError
 
-from .tree import Names, Tree, is_table, walk
+from .paths import is_inside, on_disk, split_archive
+from .tree import Names, Tree, is_table, portable, walk
 
 
-def leave_out(tree: Tree, held_out: str | None, is_sample: Callable[[str], bool]) -> None:
-    """Remove from `tree` the files that are also in `held_out`, unless that is the same dataset."""
-    if not held_out or held_out == "demo" or not os.path.exists(held_out):
-        return
-    if os.path.samefile(tree.path, held_out):
-        return
-    shared = _shared_files(tree.path, held_out)
-    # Both sets may take their labels from one table.
-    tree.files, before = Names(x for x in tree.files if x not in shared or is_table(x)), tree.files
-    if count := sum(is_sample(file) for file in before if file in shared):
-        if not any(map(is_sample, tree.files)):
-            raise UserError(
-                f"--val {held_out} holds all of {tree.path}, so nothing is left to train on. "
-                f"Hold out only a part, or give --val {tree.path} to score the training data."
+class HeldOut:
+    """What the data at `val` shares with the data at `path`. The same dataset shares nothing."""
+
+    def __init__(self, path: str, val: str | None) -> None:
+        self._path, self._val = path, val or ""
+        self._theirs = on_disk(val) if val and val != "demo" else []
+        self._same_files = bool(self._theirs) and (
+            set(map(_inode, on_disk(path))) == set(map(_inode, self._theirs))
+        )
+
+    def remove_files(self, tree: Tree, is_sample: Callable[[str], bool]) -> None:
+        """For a tree on disk: remove the files that the validation data has too."""
+        if self._same_files or not self._theirs:
+            return
+        theirs = [x for x in self._theirs if not os.path.isdir(x)]
+        theirs += [entry.path for x in filter(os.path.isdir, self._theirs) for _, entry in walk(x)]
+        theirs = list(filter(os.path.exists, theirs))
+        inodes = set(map(_inode, theirs))
+        # A stat of each of a million files takes minutes on a network disk.
+        # Without links, only a file of the same name can be the same file.
+        names = {os.path.basename(os.path.realpath(file)) for file in theirs}
+        all_suspect = not os.path.isdir(tree.path) or any(os.stat(x).st_nlink > 1 for x in theirs)
+        links = set() if all_suspect else {x for x, entry in walk(tree.path) if entry.is_symlink()}
+
+        def is_shared(file: str) -> bool:
+            suspect = all_suspect or file in links or os.path.basename(file) in names
+            return suspect and _inode(tree.location(file)) in inodes
+
+        self._remove(tree, is_sample, is_shared)
+
+    def remove_members(self, tree: Tree, is_sample: Callable[[str], bool]) -> None:
+        """For an archive: remove the folder of it that is the validation data."""
+        folder = split_archive(self._val)[1]
+        if self._same_files and folder != split_archive(self._path)[1]:
+            self._remove(tree, is_sample, lambda file: is_inside(portable(file), folder))
+
+    def _remove(
+        self, tree: Tree, is_sample: Callable[[str], bool], is_shared: Callable[[str], bool]
+    ) -> None:
+        before = sum(map(is_sample, tree.files))
+        # Both sets may take their labels from one table.
+        tree.files = Names(file for file in tree.files if is_table(file) or not is_shared(file))
+        if count := before - sum(map(is_sample, tree.files)):
+            if count == before:
+                raise UserError(
+                    f"--val {self._val} holds all of {self._path}, so nothing is left to train on. "
+                    f"Hold out only a part, or give --val {self._path} to score the training data."
+                )
+            files = "1 file is" if count == 1 else f"{count:,} files are"
+            tree.notes.append(
+                f"{self._path}: {files} left out of training, being in --val {self._val}"
             )
-        files = "1 file is" if count == 1 else f"{count:,} files are"
-        tree.notes.append(f"{tree.path}: {files} left out of training, being in --val {held_out}")
 
 
-def _shared_files(path: str, other: str) -> set[str]:
-    """The names in `path` of the files that are, on disk, also files of `other`."""
-    theirs = [entry.path for _, entry in walk(other)] if os.path.isdir(other) else [other]
-    stats = [os.stat(file) for file in theirs if os.path.exists(file)]
-    inodes = {(stat.st_dev, stat.st_ino) for stat in stats}
-
-    def is_shared(file: str) -> bool:
-        return os.path.exists(file) and ((stat := os.stat(file)).st_dev, stat.st_ino) in inodes
-
-    if not os.path.isdir(path):
-        return {os.path.basename(path)} if is_shared(path) else set()
-    # A stat of each of a million files takes minutes on a network disk.
-    # Without links, only a file of the same name can be the same file.
-    names = {os.path.basename(os.path.realpath(file)) for file in theirs}
-    hard_links = any(stat.st_nlink > 1 for stat in stats)
-    return {
-        name
-        for name, entry in walk(path)
-        if (hard_links or entry.name in names or entry.is_symlink()) and is_shared(entry.path)
-    }
+def _inode(path: str) -> tuple[int, int] | None:
+    """What identifies a file or folder on disk, or None for a link that leads nowhere."""
+    return ((stat := os.stat(path)).st_dev, stat.st_ino) if os.path.exists(path) else None

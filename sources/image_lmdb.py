@@ -1,6 +1,7 @@
 """Reads images from an LMDB with rosinality's keys: `32-00000` is the first image at 32 px."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -12,16 +13,17 @@ from .database import Reader
 
 
 def row_entries(
-    index: int, images: dict[tuple[int, int], bytes], name: str, label: Label
+    index: int, images: dict[tuple[int, int], bytes], name: str, label: Label, caption: str = ""
 ) -> dict[str, bytes]:
     """The keys and values that store one image at each of its sizes."""
     entries = {f"{media.format_size(size)}-{index:05d}": data for size, data in images.items()}
-    return {**entries, f"info-{index:05d}": json.dumps({"name": name, "label": label}).encode()}
+    info = {"name": name, "label": label} | ({"caption": caption} if caption else {})
+    return {**entries, f"info-{index:05d}": json.dumps(info).encode()}
 
 
-def _area(size: str) -> int:
+def _sides(size: str) -> tuple[int, int]:
     sides = [int(side) for side in re.findall(r"[0-9]+", size)]
-    return sides[0] * sides[-1]
+    return sides[0], sides[-1]
 
 
 class ImageLMDB(Source):
@@ -36,7 +38,8 @@ class ImageLMDB(Source):
                 f"{path} holds no images. Is it an LMDB of codes? "
                 "Give one that prepare_data.py wrote."
             )
-        self._size = media.format_size(size) if size else max(sizes, key=_area)
+        self.sizes = list(map(_sides, sizes))
+        self._size = media.format_size(size or max(self.sizes, key=math.prod))
         if self._size not in sizes:
             raise UserError(
                 f"--size {self._size} is not stored in {path}, which has {', '.join(sizes)}. "
@@ -63,6 +66,9 @@ class ImageLMDB(Source):
 
     def label(self, index: int) -> Label:
         return self._info(index)["label"] if self.classes else 0
+
+    def caption(self, index: int) -> str:
+        return self._info(index).get("caption", "")
 
     def read(self, index: int) -> bytes:
         if (data := self._reader.get(f"{self._size}-{index:05d}")) is None:

@@ -5,21 +5,41 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import distributed as dist
 import media
+from errors import UnreadableError, UserError
+from runtime.console import some
 from runtime.evaluation import spread
 
 from .listing import PROBES
 
 
-def used_classes(classes: Sequence[str], count: int, label: Callable[[int], Any]) -> list[int]:
+def used_classes(
+    classes: Sequence[str],
+    count: int,
+    label: Callable[[int], Any],
+    read: Callable[[int], object] = lambda index: None,
+) -> list[int]:
+    """The classes that have samples. A class none of whose samples can be `read` is an error."""
     if not classes or isinstance(label(0), list):
         return []
-    used = set()
+    used, failures = set(), dict[int, Exception]()
     # A few evenly spaced samples usually show every class, which saves reading all the labels.
     for index in itertools.chain(spread(count, 8 * len(classes)), range(count)):
-        used.add(label(index))
+        if (number := label(index)) not in used:
+            try:
+                with dist.extra_time():
+                    read(index)
+                used.add(number)
+            except (ValueError, UnreadableError) as error:
+                failures[number] = error
         if len(used) == len(classes):
             break
+    if lost := sorted(failures.keys() - used):
+        raise UserError(
+            f"no file of these classes can be read: {some([classes[n] for n in lost])}. "
+            f"Repair or remove their files.\n  {failures[lost[0]]}"
+        )
     return sorted(used)
 
 
@@ -27,15 +47,31 @@ def label_vectors(wanted: int, count: int, label: Callable[[int], Any]) -> list[
     return [label(index) for index in spread(count, wanted)] if isinstance(label(0), list) else []
 
 
+def _sizes(count: int, probes: int, sides: Callable[[int], Sequence[int]]) -> list[tuple[int, int]]:
+    found = []
+    for index in spread(count, probes):
+        with suppress(ValueError):
+            height, width, *_ = sides(index)
+            found.append((height, width))
+    return found
+
+
+def default_size(count: int, sides: Callable[[int], Sequence[int]], most: int) -> tuple[int, int]:
+    """`most`, or for smaller data the largest power of two that does not enlarge it.
+
+    The smallest tenth of the samples is ignored, as most photo sets have a few thumbnails.
+    """
+    shorter = sorted(map(min, _sizes(count, 32, sides))) or [most]
+    side = shorter[len(shorter) // 10]
+    side = most if side >= most else 2 ** (side.bit_length() - 1)
+    return side, side
+
+
 def enlarged(
     path: str, size: tuple[int, int], crop: str, count: int, sides: Callable[[int], Sequence[int]]
 ) -> str | None:
     """A warning if most samples are smaller than `size`. `sides(i)` starts with height, width."""
-    found = []
-    for index in spread(count, PROBES):
-        with suppress(ValueError):
-            height, width, *_ = sides(index)
-            found.append((height, width))
+    found = _sizes(count, PROBES, sides)
     too_short = all if crop == "pad" else any  # of the two sides
     small = sorted(own for own in found if too_short(a < b for a, b in zip(own, size)))
     if len(small) <= len(found) / 2:

@@ -1,30 +1,26 @@
-"""Lists and opens the files in a folder or a zip, at any depth."""
+"""Lists and opens the files of a folder, at any depth. `Tree` is also the base of zips and tars."""
 
-import bisect
 import heapq
+import io
 import itertools
 import os
 import posixpath
-import struct
 import unicodedata
-import zipfile
+import zlib
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from typing import IO, Any
-
-import numpy as np
 
 import media
 from errors import UserError
-from runtime.console import some
+from runtime.console import counted, some
+
+from .paths import expand
 
 _IMAGE_BYTES = 2**30  # more than any image within Pillow's pixel limit needs
 _TABLE_BYTES = 2**27  # about four million of NVlabs' rows
-_ZIP_FIELDS = ("header_offset", "compress_type", "compress_size", "file_size", "CRC", "flag_bits")
-_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800  # among a member's flag bits
+_TABLES = ("dataset.json", "metadata.csv", "metadata.jsonl")
 
 
 class Names(Sequence[str]):
@@ -34,26 +30,19 @@ class Names(Sequence[str]):
     """
 
     def __init__(self, names: Iterable[str]) -> None:
-        names = list(names)
-        self._text = "".join(names)
-        self._bounds = array("q", itertools.accumulate(map(len, names), initial=0))
+        text = io.StringIO(newline="")
+        self._bounds = array("q", itertools.accumulate(map(text.write, names), initial=0))
+        self._text = text.getvalue()
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        index = range(len(self))[index]
+        index = range(len(self._bounds) - 1)[index]
         return self._text[self._bounds[index] : self._bounds[index + 1]]
 
     def __iter__(self) -> Iterator[str]:
-        return (self._text[start:end] for start, end in itertools.pairwise(self._bounds))
-
-
-def check_exists(path: str, wanted: str) -> None:
-    if not os.path.exists(path):
-        is_link = os.path.islink(path.rstrip("/"))
-        problem = "is a link that leads nowhere, or back to itself" if is_link else "does not exist"
-        raise UserError(f"{path or repr(path)} {problem}. Give {wanted}, or `demo`.")
+        return map(self._text.__getitem__, map(slice, self._bounds, self._bounds[1:]))
 
 
 def is_hidden(name: str) -> bool:
@@ -67,7 +56,8 @@ def is_visible(member: str) -> bool:
 
 
 def is_table(file: str) -> bool:
-    return file.endswith(".json") and posixpath.basename(portable(file)) == "dataset.json"
+    """Whether the file holds the labels or captions of other files."""
+    return file.endswith(_TABLES) and posixpath.basename(portable(file)) in _TABLES
 
 
 def portable(name: str) -> str:
@@ -112,86 +102,76 @@ def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.D
                 yield name, entry
 
 
-def _member_name(member: zipfile.ZipInfo) -> str:
-    if not member.flag_bits & _ZIP_UTF8:
-        with suppress(UnicodeError):  # macOS writes UTF-8 without setting the flag
-            return member.filename.encode("cp437").decode()
-    return member.filename
-
-
-class _Zip:
-    """A zip's index, in arrays. A ZipFile takes 0.6 kB for each member, in every worker."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        with zipfile.ZipFile(path) as archive:
-            listed = [(_member_name(x), x) for x in archive.infolist() if is_visible(x.filename)]
-        members, counts = dict(listed), Counter(name for name, _ in listed)
-        self.repeats = [name for name, count in counts.items() if count > 1]
-        self.files = Names(sorted(members))
-        fields = attrgetter(*_ZIP_FIELDS)
-        self._members = np.array([fields(members[name]) for name in self.files], np.int64)
-
-    def member(self, file: str) -> zipfile.ZipInfo:
-        member, values = zipfile.ZipInfo(file), self._members[bisect.bisect_left(self.files, file)]
-        for field, value in zip(_ZIP_FIELDS, values.tolist()):
-            setattr(member, field, value)
-        return member
-
-    def open(self, member: zipfile.ZipInfo) -> Any:
-        if member.flag_bits & _ZIP_ENCRYPTED:
-            raise zipfile.BadZipFile("it needs a password; unpack the zip first")
-        stream = open(self._path, "rb")  # noqa: SIM115 (ZipExtFile closes it)
-        # The local header has 30 bytes, and ends with the lengths of two fields that follow it.
-        stream.seek(member.header_offset)
-        stream.seek(sum(struct.unpack("<26xHH", stream.read(30).ljust(30))), os.SEEK_CUR)
-        return zipfile.ZipExtFile(stream, "r", member, close_fileobj=True)  # it checks the CRC
+def in_order(files: Iterable[str]) -> Names:
+    # The inner sort orders names that differ only in their Unicode form.
+    return Names(sorted(sorted(files), key=path_order))
 
 
 class Tree:
-    """The files of a folder or a zip, or with `single` the one file at `path`.
+    """The files that a path or a pattern names, with those in its folders at any depth.
 
-    `not_zip` ends the error message for a file that is not a zip.
+    `files` has their names relative to `folder`, in `path_order`.
     """
 
-    def __init__(self, path: str, single: bool, not_zip: str) -> None:
-        self.path, self._folder = path, os.path.dirname(path) if single else path
-        self.notes, links = list[str](), list[str]()
-        try:
-            self._zip = _Zip(path) if os.path.isfile(path) and not single else None
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
-            raise UserError(f"{path} {not_zip}") from error
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}") from error
-        names = [os.path.basename(path)] if single else (name for name, _ in walk(path, links))
-        self.files = self._zip.files if self._zip else Names(names)
+    def __init__(self, path: str) -> None:
+        self.path, self.notes, links = path, list[str](), list[str]()
+        tops = expand(path)
+        if missing := [top for top in tops if not os.path.exists(top)]:
+            is_link = os.path.islink(missing[0].rstrip("/"))
+            problem = "is a link that leads nowhere" if is_link else "does not exist"
+            raise UserError(
+                f"{missing[0] or repr(path)} {problem}. Check the path. DATA is a file, a folder, "
+                "a pattern such as 'shards/train-*.tar', or `demo`."
+            )
+        if tops == [path] and os.path.isdir(path):
+            self.folder, files = path, [name for name, _ in walk(path, links)]
+        else:
+            self.folder, files = os.path.commonpath(list(map(os.path.dirname, tops))), []
+            for top in tops:
+                name = os.path.relpath(top, self.folder or ".")
+                files += [f"{name}/{x}" for x, _ in walk(top)] if os.path.isdir(top) else [name]
+        self.files = in_order(dict.fromkeys(files))
         if links:
             self.notes.append(
                 f"{path}: skipping links to folders that are read already ({some(links, 1)})"
             )
-        if self._zip and self._zip.repeats:
-            self.notes.append(
-                f"{path} has several files under one name ({some(self._zip.repeats, 1)}), and "
-                "only the last is read. Pack it again with a name for each."
-            )
+
+    def location(self, file: str) -> str:
+        return os.path.join(self.folder, file)
+
+    def size(self, file: str) -> int:
+        return os.path.getsize(self.location(file))
+
+    def stream(self, file: str) -> IO[bytes]:
+        """The file, seekable, and with no check of its size."""
+        return open(self.location(file), "rb")
+
+    def row(self, file: str) -> dict[str, Any]:
+        """The metadata that the container stores beside a sample, by column."""
+        return {}
+
+    def column(self, name: str, files: Sequence[str]) -> list[Any]:
+        """One column of `row` for many samples, with None where it is missing."""
+        return [self.row(file).get(name) for file in files]
 
     def open(self, file: str) -> IO[bytes]:
         """Raises ValueError for an image or a table that is over its size limit."""
-        path, member = os.path.join(self._folder, file), self._zip and self._zip.member(file)
-        size = member.file_size if member else os.path.getsize(path)
+        size = self.size(file)
         if size > _IMAGE_BYTES and media.is_image(file):
             raise ValueError(f"it has {size / 2**30:.1f} GiB, and the limit is 1; scale it down")
         if size > _TABLE_BYTES and is_table(file):
             raise ValueError(f"it has {size / 2**20:,.0f} MiB, and the limit is 128 MiB")
-        return self._zip.open(member) if self._zip and member else open(path, "rb")
+        return self.stream(file)
 
     def read(self, file: str, limit: int = -1) -> bytes:
         """A file, or its first `limit` bytes. Any failure is a ValueError with the reason."""
-        try:
-            with self.open(file) as stream:
-                return stream.read(limit)
-        except MemoryError:
-            raise
-        except Exception as error:  # each of zip's compression methods has its own exception
-            reason = getattr(error, "strerror", None) or str(error) or "it is cut short"
-            raise ValueError(reason) from error
+        with media.decoder_errors(), self.open(file) as stream:
+            return stream.read(limit)
+
+    def signature(self, files: Iterable[str]) -> str:
+        """The total and a checksum of the sizes of `files`."""
+        sizes = array("q")
+        for file in counted(files):
+            with suppress(OSError):
+                sizes.append(self.size(file))
+        return f"{sum(sizes):,} bytes in files whose sizes hash to {zlib.crc32(sizes):08x}"

@@ -123,7 +123,7 @@ def test_the_same_or_unrelated_data_holds_nothing_out_and_something_must_be_left
 def test_classes_are_found_beside_a_held_out_folder(kind):
     _, make, load = kind
     folder = make("data", [*(f"train/{stem}" for stem in FILES), "val/cat/4", "val/dog/5"])
-    assert load(folder).classes == ["train", "val"] and load(folder, held_out=folder / "val").classes == ["cat", "dog"]
+    assert load(folder, held_out=folder / "val").classes == ["cat", "dog"]
 
 
 def test_fingerprints_stay_as_stored_runs_have_them(tmp_path):

@@ -1,0 +1,437 @@
+"""Shards, parquet, arrays and metadata files as DATA, with their labels, captions and splits."""
+
+import io
+import json
+import os
+import pickle
+import shutil
+import sys
+import tarfile
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from jobs import assert_same_bits
+from PIL import Image
+from test_clips import counting, write
+from test_dataset import label, names
+
+from clips import Clips
+from dataset import Pictures, default_size
+from errors import UnreadableError, UserError
+from sources import shards as shard_reader
+from sources.options import ReadOptions
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (8, 16, 16, 3), dtype=np.uint8)
+LABELS, CAPTIONS = [0, 1] * 4, [f'café, "no. {n}"' for n in range(8)]
+HUGGING_FACE = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": ["red", "blue"]}}
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / ".cache"))
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+PNGS = list(map(png, PIXELS))
+
+
+def tar_bytes(files, format=tarfile.PAX_FORMAT):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=format) as archive:
+        for name, data in files.items():
+            member, data = tarfile.TarInfo(name), data.encode() if isinstance(data, str) else data
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return file.getvalue()
+
+
+def save(files, folder="data"):
+    for name, data in files.items():
+        os.makedirs(os.path.dirname(path := f"{folder}/{name}"), exist_ok=True)
+        with open(path, "wb") as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+    return folder
+
+
+def shard(numbers, **sidecars):
+    sidecars = sidecars or {"cls": [f"{x}\n" for x in LABELS], "txt": CAPTIONS}
+    return tar_bytes({f"{n:04d}.{key}": x[n] for n in numbers for key, x in ({"png": PNGS} | sidecars).items()})
+
+
+def shards(**sidecars):
+    return save({f"train-00000{n}.tar": shard(range(4 * n, 4 * n + 4), **sidecars) for n in (0, 1)}, "shards")
+
+
+def parquet(part=slice(None), features=HUGGING_FACE, **columns):
+    columns = {"image": [{"bytes": x, "path": None} for x in PNGS], "label": LABELS, "text": CAPTIONS} | columns
+    table = pa.table({name: values[part] for name, values in columns.items() if values})
+    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    pq.write_table(table, file := io.BytesIO(), row_group_size=3, write_page_checksum=True)
+    return file.getvalue()
+
+
+def with_metadata(text=None, name="metadata.jsonl"):
+    rows = [{"file_name": f"{n}.png", "label": LABELS[n], "text": CAPTIONS[n]} for n in range(8)]
+    return save({f"{n}.png": x for n, x in enumerate(PNGS)} | {name: text or "\n".join(map(json.dumps, rows))})
+
+
+def container(kind):
+    if kind in ("folder", "zip", "tar"):
+        return with_metadata() if kind == "folder" else shutil.make_archive("all", kind, ".", with_metadata())
+    if kind == "parquet":
+        return save({"data/train-0.parquet": parquet(slice(5)), "data/train-1.parquet": parquet(slice(5, 8))}, "repo")
+    if kind in ("savez", "savez_compressed"):
+        getattr(np, kind)("a.npz", PIXELS, np.array(LABELS), mu=np.zeros(5), sigma=np.zeros((5, 5)))
+        return "a.npz"
+    return shards() + kind.removeprefix("shards")
+
+
+def load(path, labels=True, held_out=None, **options):
+    return Pictures(path, (16, 16), labels=labels, held_out=held_out, options=ReadOptions(**options))
+
+
+def labels_of(data):
+    return [data.label(n) for n in range(len(data))]
+
+
+def captions_of(data):
+    return [data.caption(n) for n in range(len(data))]
+
+
+def pixels_of(data):
+    return np.stack([image.permute(1, 2, 0) for image, _ in data])
+
+
+def refused(words, path, **options):
+    with pytest.raises(UserError, match=words) as error:
+        captions_of(load(path, **options))
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("folder", "zip", "tar", "parquet", "savez", "savez_compressed"),
+        *("shards", "shards/*.tar", "shards/train-{000000..000001}.tar", "shards/train-00000{1,0}.tar"),
+    ],
+)
+def test_every_container_gives_the_same_samples(kind):
+    path = container(kind)
+    for data in (load(path), pickle.loads(pickle.dumps(load(path)))):  # from the cache, and as a spawned worker
+        assert np.array_equal(pixels_of(data), PIXELS) and labels_of(data) == LABELS
+        assert captions_of(data) == ([""] * 8 if "savez" in kind else CAPTIONS)
+        assert data.classes == (["red", "blue"] if kind == "parquet" else ["0", "1"])
+        assert data.difference(load(path).listing()) is None and data.signature().startswith("8 samples")
+    frames = Clips(path, (16, 16), frames=1, labels=True)
+    assert torch.equal(frames[5][:, 0], data[5][0]) and labels_of(frames) == LABELS
+
+
+def test_training_gives_the_same_bits_from_shards_on_two_ranks_and_parquet_with_a_resume(jobs):
+    flags = "--size 16 --channel 8 --batch 4 --micro_batch 2 --deterministic --mirror --workers 1"
+    jobs.run("train_vqvae.py", container("shards/*.tar"), flags, "--iter 3 --out a", ranks=2).ok()
+    for steps in (1, 3):
+        jobs.run("train_vqvae.py", "repo" if steps > 1 else container("parquet"), flags, f"--iter {steps} --out b").ok()
+    assert_same_bits(*(torch.load(f"{run}/checkpoint/000003.pt")["state"] for run in "ab"))
+
+
+def test_the_fields_own_files(shared):
+    for name in ("shards", "parquet", "array.npz", "metadata"):
+        data = load(shared / "cases" / name)
+        assert pixels_of(data)[:, 0, 0].argmax(1).tolist() == [0, 2] * 4
+        said = [data.classes[x] for x in labels_of(data)]
+        assert said == (["red", "blue"] if name in ("parquet", "metadata") else ["0", "1"]) * 4
+        assert ("blue" in data.caption(1)) == (name in ("shards", "metadata"))
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tar_of_tars_is_the_same_data_as_its_folders(format):
+    long = "é" * 40 + "/" + "x" * 60 + ".png"
+    inner = {"n02": {"b.JPEG": PNGS[0], "./a.png": PNGS[1], "._a.png": "junk"}, "n01": {long: PNGS[2]}}
+    save({"all.tar": tar_bytes({f"{x}.tar": tar_bytes(files, format) for x, files in inner.items()}, format)}, ".")
+    data, plain = load("all.tar"), load(save({f"{x}/{k}": v for x in inner for k, v in inner[x].items()}))
+    assert (names(data), data.classes, labels_of(data)) == (names(plain), ["n01", "n02"], [0, 1, 1])
+    assert data.signature() == plain.signature() and np.array_equal(pixels_of(data), PIXELS[[2, 1, 0]])
+
+
+def test_a_movie_in_a_shard_is_read_by_seeking(tmp_path):
+    movie = write(tmp_path / "a.mp4", counting(12))
+    files = {"0.txt": "x", "0.mp4": movie.read_bytes(), "0.cls": "3"}
+    inside = Clips(save({"0.tar": tar_bytes(files), "1.tar": tar_bytes(files)}), (8, 8), frames=4, labels=True)
+    assert len(inside) == 6 and inside.label(5) == 3 and torch.equal(inside[5], Clips(movie, (8, 8), frames=4)[2])
+
+
+def test_a_shard_is_indexed_once_and_again_when_it_changes(monkeypatch):
+    indexed, index = [], shard_reader._index
+    monkeypatch.setattr(shard_reader, "_index", lambda path: indexed.append(path) or index(path))
+    assert len(load(shards())) == len(load("shards")) == 8 and len(indexed) == 2
+    save({"train-000001.tar": shard([7])}, "shards")
+    assert labels_of(load("shards")) == [0, 1, 0, 1, 1] and len(indexed) == 3
+    monkeypatch.setenv("LOCKSTEP_CACHE", "shards/train-000001.tar")  # it cannot be written
+    assert len(load("shards")) == 5
+    with pytest.raises(UserError, match="LOCKSTEP_CACHE"):
+        load(container("parquet"))[0]
+
+
+@pytest.mark.parametrize("damage", ["in a file", "between files", "header", "zeros", "joined", "empty", "not a tar"])
+def test_a_damaged_shard_is_named(damage):
+    whole = shard(range(4, 8))
+    broken = {
+        "in a file": whole[:1000],
+        "between files": whole[:1536],
+        "header": whole[:1540] + b"x" + whole[1541:],
+        "zeros": whole[:1536] + bytes(2**21),
+        "joined": whole + whole,
+        "empty": b"",
+        "not a tar": b"<html>" * 1000,
+    }
+    save({"train-000001.tar": broken[damage]}, shards())
+    refused(r"train-000001\.tar: it is damaged or cut short\. Copy it again", "shards")
+
+
+def test_other_faults_of_shards(monkeypatch):
+    refused(r"train-000002\.tar does not exist", shards() + "/train-{000000..000002}.tar")
+    refused(r"\*\.tgz does not exist", "shards/*.tgz")
+    refused("100,000", "shards/{0..99999999999999999999}.tar")
+    refused(r"\.tar\.gz.*gunzip", save({"a.tar.gz": b"", "b.tar.gz": b""}, "packed"))
+    refused(r"0001\.json in shards/train-000000\.tar", shards(json=["{}", "{", *["{}"] * 6]))
+    refused(r"0002\.png has no label \(1 of 8", shards(cls=[*"01", "", *"10101"]))
+    with tarfile.open("link.tar", "w") as archive:
+        (member := tarfile.TarInfo("a.png")).type, member.linkname = tarfile.SYMTYPE, "b.png"
+        archive.addfile(member)
+    refused(r"a\.png is a link", "link.tar")
+    monkeypatch.setattr(shard_reader, "_MAX_MEMBERS", 5)
+    refused("limit of 5 files", shards())
+
+
+def test_a_column_that_is_ambiguous_is_chosen_with_a_flag():
+    rows = [
+        json.dumps({"label": x, "category": "ab"[n // 4], "text": "t", "caption": "c"}) for n, x in enumerate(LABELS)
+    ]
+    refused("--label_column label", path := shards(json=rows))
+    refused("--caption_column text", path, label_column="label")
+    data = load(path, label_column="category", caption_column="caption")
+    assert (data.classes, labels_of(data), data.caption(7)) == (["a", "b"], [0] * 4 + [1] * 4, "c")
+    assert data.fingerprint() != load(path, label_column="label").fingerprint()
+    assert len(load(path, labels=False)) == 8 and not load(path, None, label_column="none").classes
+    refused("--label_column kind: shards has no such column. It has: label, category", path, label_column="kind")
+    assert labels_of(load(shards(json=rows, cls="11110000"))) == [1] * 4 + [0] * 4
+
+    refused("--image_column", shards(**{"mask.png": PNGS[::-1], "cls": "01010101"}))
+    for column, wanted in (("png", PIXELS), ("mask.png", PIXELS[::-1])):
+        data = load("shards", image_column=column)
+        assert np.array_equal(pixels_of(data), wanted) and labels_of(data) == LABELS
+
+    features = {"label": HUGGING_FACE["label"], "coarse": HUGGING_FACE["label"]}
+    path = save({"a.parquet": parquet(features=features, coarse=[1] * 8, edges=PNGS[::-1])}, "repo")
+    refused("--image_column image", path)
+    refused("--label_column label", path, image_column="edges")
+    data = load(path, image_column="edges", label_column="coarse")
+    assert np.array_equal(pixels_of(data), PIXELS[::-1]) and labels_of(data) == [1] * 8
+
+
+def test_faults_of_parquet(monkeypatch):
+    def one(data):
+        return save({"a.parquet": data}, "repo")
+
+    refused(r"a\.parquet is damaged or cut short.*Copy it again", one(parquet()[:-20]))
+    refused("no column of encoded images; its columns are label, text", one(parquet(image=None)))
+    refused("has no labels", one(parquet(label=[-1] * 8)))
+    refused("000002 has no label", one(parquet(label=[0, 1, None, 1, 0, 1, 0, 1])))
+    refused(
+        r"b\.parquet lacks the column label", save({"a.parquet": parquet(), "b.parquet": parquet(label=None)}, "two")
+    )
+    data = load(one(parquet(image=[{"bytes": x, "path": "x.png"} for x in [b"junk", None, *PNGS[2:]]])))
+    for row, reason in enumerate(["known format", "holds no image"]):
+        with pytest.raises(UnreadableError, match=f"a.parquet/00000{row} in repo: .*{reason}"):
+            data[row]
+    damaged = bytearray(parquet())
+    damaged[300] ^= 1
+    with pytest.raises(UserError, match=r"a\.parquet is damaged"):
+        load(one(damaged))[0]
+    monkeypatch.setattr("sources.parquet._MAX_GROUP_BYTES", 100)
+    refused("row group over the limit", one(parquet()))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    refused(r"a\.parquet needs .* pip install pyarrow", "repo")
+
+
+def test_layouts_and_types_of_arrays():
+    for array in (PIXELS, PIXELS.transpose(0, 3, 1, 2), PIXELS / 255, PIXELS.astype(">u2") * 257):
+        np.save("a.npy", array)
+        assert np.array_equal(pixels_of(load("a.npy", False)), PIXELS)
+    np.save("a.npy", PIXELS / 127.5 - 1)
+    assert np.array_equal(pixels_of(load("a.npy", False, range=(-1, 1))), PIXELS)
+    with pytest.raises(UnreadableError, match="--range"):
+        load("a.npy", False)[0]
+    for channels, array in ((1, PIXELS[..., 0]), (4, PIXELS[..., [0, 1, 2, 0]])):
+        np.save("a.npy", array)
+        assert np.array_equal(pixels_of(Pictures("a.npy", (16, 16), channels)).squeeze(), array)
+    np.savez("a.npz", x_train=PIXELS, x_test=PIXELS[:2], y_train=np.array(LABELS)[:, None])
+    refused("--image_column", "a.npz")
+    assert labels_of(load("a.npz", image_column="x_train", label_column="y_train")) == LABELS
+    refused("y_train is not one label for each image", "a.npz", image_column="x_test", label_column="y_train")
+
+
+def test_faults_of_arrays_are_named_and_run_nothing():
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    for array, words in [(PIXELS[0], "shape"), (PIXELS[None], "shape"), (np.asfortranarray(PIXELS), "C order")]:
+        np.save("a.npy", array)
+        refused(rf"a\.npy.*{words}", "a.npy")
+    np.savez("a.npz", PIXELS, np.array([Payload()] * 8))
+    refused(r"a\.npz", "a.npz")
+    np.savez("a.npz", mu=np.zeros(3), sigma=np.eye(3))
+    refused(r"none of its arrays \(mu, sigma\)", "a.npz")
+    np.save("a.npy", PIXELS)
+    for path in ("a.npy", "a.npz"):
+        os.truncate(path, 300)
+        refused(f"{path}.* cut short", path)
+    assert not os.path.exists("ran")
+
+
+@pytest.mark.parametrize("write_array", [np.savez, np.savez_compressed])
+def test_an_array_is_never_held_whole(write_array):
+    write_array("a.npz", np.zeros((2000, 64, 64, 3), np.uint8))
+    load(container("folder")), load("a.npz", False).fingerprint()  # the imports
+    shutil.rmtree(".cache", ignore_errors=True)
+    tracemalloc.start()
+    load("a.npz", False)[1999]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**21
+
+
+CSV = 'file_name,label,text\n0.png,7,"a, b; é"\n1.png,3,\n'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV,
+        "\ufeff" + CSV.replace("\n", "\r\n"),
+        'sep=;\r\nMy photos;;\r\n;;\r\nFile_Name; label ;text\r\n;;\r\n.\\1.png;3.0\r\n0.png ;7;"a, b; é";\r\n;;\r\n',
+        "label\tfile_name\ttext\n7\t0.png\ta, b; é\n3\t1.png\t\n".encode("utf-16"),
+    ],
+)
+def test_metadata_as_spreadsheets_save_it(text):
+    data = load(save({"0.png": PNGS[0], "1.png": PNGS[1], "metadata.csv": text}))
+    assert (labels_of(data), captions_of(data), data.notes) == ([7, 3], ["a, b; é", ""], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("csv", "name,label\n0.png,a", "no column named file_name"),
+        ("csv", "file_name,label\n0.png,a\n1.png,a,b", "line 3 has too many cells"),
+        ("csv", "file_name,label\n0.png,a\n0.png,b", "line 3 is a second"),
+        ("csv", CSV.encode("cp1252"), "save it as UTF-8"),
+        ("csv", "file_name,label\n0.png,a", r"1\.png has no label"),
+        ("csv", "file_name,label\n0.png,0.5\n1.png,1", r"0\.png has the label 0\.5"),
+        ("jsonl", '{"file_name": "0.png"}\n\n{"file_name": ', "line 3 is not JSON"),
+        ("jsonl", '{"file_name": "0.png"}\n[1]', "line 2 has no file_name"),
+    ],
+)
+def test_a_fault_in_metadata_stops_only_a_run_that_needs_it(name, text, words):
+    refused(words, path := save({"0.png": PNGS[0], "1.png": PNGS[1], f"metadata.{name}": text}))
+    assert len(load(path, labels=False)) == 2
+
+
+def test_metadata_in_each_shard_folder():
+    table = "file_name,label,text\n0.png,{0},a {0}"
+    files = {f"part-{n}/metadata.csv": table.format(x) for n, x in enumerate(["red", "blue"])}
+    data = load(save(files | {f"part-{n}/0.png": PNGS[n] for n in (0, 1)}))
+    assert (data.classes, labels_of(data), captions_of(data)) == (["blue", "red"], [1, 0], ["a red", "a blue"])
+
+
+def cure(path):
+    """The DATA that the refusal of several splits suggests."""
+    return refused("several splits.*--all_splits", path, labels=False).split("'")[1]
+
+
+@pytest.mark.parametrize("packing", [None, "zip", "tar"])
+@pytest.mark.parametrize("layout", ["{split}/{name}", "top/seg_{split}/{name}", "{name}/{split}2017"])
+def test_splits_are_refused_with_a_command_that_works(packing, layout):
+    places = [layout.format(split=split, name=name) for split in ("train", "val") for name in ("cat", "dog")]
+    path = save({f"{place}/0.png": x for place, x in zip(places, PNGS)})
+    path = shutil.make_archive("all", packing, path) if packing else path
+    data = load(train := cure(path))
+    assert data.classes == ["cat", "dog"] and np.array_equal(pixels_of(data), PIXELS[:2])
+    assert np.array_equal(pixels_of(load(path, held_out=train.replace("train", "val"))), PIXELS[:2])
+    both = load(path, all_splits=True)
+    assert len(both) == 4 and both.classes == ["cat", "dog"]
+
+
+def test_splits_of_shards_parquet_and_metadata():
+    save({"validation-000000.tar": shard([0])}, shards())
+    save({"data/test-0.parquet": parquet()}, container("parquet"))
+    for path in ("shards", "repo"):
+        assert np.array_equal(pixels_of(load(cure(path))), PIXELS)
+    assert len(load("shards/train*", held_out="shards/train-000001.tar")) == 4
+    assert len(load("repo", held_out="repo/data/test-*")) == 8
+    table = "file_name,label\ntrain/0.png,a\ntrain/1.png,b\ntest/0.png,c"
+    save({"train/0.png": PNGS[0], "train/1.png": PNGS[1], "test/0.png": PNGS[2], "metadata.csv": table})
+    assert load(cure("data")).classes == ["a", "b"]
+
+
+@pytest.mark.parametrize("folders", [("00000", "01000"), ("shard_0", "shard_1"), ("part-1", "part-10")])
+def test_shards_are_not_classes_unless_the_user_says_so(folders):
+    refused("--label_column folder", path := save({f"{x}/0.png": PNGS[0] for x in folders}))
+    assert not load(path, None).classes and load(path, label_column="folder").classes == list(folders)
+    assert load(save({f"{x}/{y}/0.png": PNGS[0] for x in folders for y in "ab"}, "deep")).classes == ["a", "b"]
+    refused("has no labels", path := save({f"{x}.tar": tar_bytes({"0.png": PNGS[0]}) for x in "ab"}, "tars"))
+    assert load(path, label_column="folder").classes == ["a", "b"]
+
+
+@pytest.mark.parametrize("folders", [("0", "1"), ("1990", "2000"), ("bullet_train", "cat", "dog", "test_tube")])
+def test_folders_that_are_classes(folders):
+    assert load(save({f"{x}/0.png": PNGS[0] for x in folders})).classes == list(folders)
+
+
+def test_a_preview_beside_large_shards_is_not_taken_for_the_data():
+    save({"preview.png": PNGS[0], "a.tar": tar_bytes({"0.png": PNGS[0]})})
+    assert names(load("data", False)) == ["preview.png"]
+    save({"a.tar": tar_bytes({"0.png": PNGS[0], "x.bin": bytes(2**22)})})
+    assert names(load(refused("holds both", "data").split("'")[1], False)) == ["0.png"]
+
+
+def test_frames_give_their_labels_to_their_video(tmp_path):
+    files = {f"v{video}/{n}.png": PNGS[n] for video in range(4) for n in range(2)}
+    rows = {name: int(name[1]) % 2 for name in files}
+    label(tmp_path / save(files), rows)
+    assert labels_of(Clips("data", (8, 8), frames=2, labels=True)) == [0, 1, 0, 1]
+    label(tmp_path / "data", rows | {"v1/0.png": 0})
+    with pytest.raises(UserError, match="frames of v1 have different labels"):
+        Clips("data", (8, 8), frames=2, labels=True)
+
+
+def test_a_class_with_no_readable_file_is_refused():
+    files = {"ant/0.png": b"", "ant/1.png": PNGS[0], "cat/0.png": PNGS[0][:200], "dog/0.png": b"junk"}
+    with pytest.raises(UserError, match=r"classes can be read: cat, dog\.[\s\S]*cat/0\.png"):
+        load(save(files)).used_classes()
+    assert load(save({"cat/1.png": PNGS[0], "dog/1.png": PNGS[0]})).used_classes() == [0, 1, 2]
+
+
+def test_the_default_size_never_enlarges(write_images):
+    for size, wanted in [((32, 32), 32), ((48, 300), 32), ((256, 300), 256), ((600, 600), 256)]:
+        assert default_size(str(write_images(str(size), 2, size))) == (wanted, wanted)
+    assert default_size(shards()) == (16, 16) and default_size("demo", 64) == (64, 64)
+    assert default_size(os.path.join(os.path.dirname(__file__), "formats/pictures")) == (8, 8)
+
+
+@pytest.mark.parametrize("packing", [None, "zip", "tar"])
+def test_the_signature_covers_the_size_of_every_file(packing):
+    def opened(folder, changed):
+        path = save({f"{n:02d}.png": PNGS[0] for n in range(40)} | changed, folder)
+        return load(shutil.make_archive(path, packing, path) if packing else path, False)
+
+    first, copy, other = opened("a", {}), opened("b", {"notes.md": "x"}), opened("c", {"01.png": PNGS[0] + b" "})
+    assert first.signature() == copy.signature() != other.signature() and first.fingerprint() == other.fingerprint()
