@@ -11,14 +11,18 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
+import dataset
 import media
 from errors import UnreadableError, UserError
 from sources import stats
 from sources.cache import SampleCache
 from sources.clip_reader import ClipReader, Fitting, read_frames
 from sources.options import DEFAULT_OPTIONS, ReadOptions
-from sources.video_index import Videos
-from sources.video_reader import Video
+from sources.packed import open_data
+from sources.pyav_reader import Movie
+from sources.tree import Tree
+from sources.video_index import Videos, is_sample
+from sources.video_reader import MOVIES, Video
 
 _MAX_NOTES = 20  # unusable videos that are named one by one
 _MAX_CLIP_PIXELS = 2**27  # 2,048 frames of 256 px; a clip is held in memory
@@ -147,6 +151,14 @@ class Clips(Dataset[Tensor]):
     def label(self, index: int) -> Any:
         return self._locate(index)[0].label if self.classes else 0
 
+    def caption(self, index: int) -> str:
+        """The caption of the sample's video, or ""."""
+        return self._found.caption(self._numbers[self._locate(index)[0]])
+
+    @functools.cached_property
+    def _numbers(self) -> dict[Video, int]:
+        return {video: number for number, video in enumerate(self._found.videos)}
+
     def fps(self, index: int) -> float:
         """The frame rate at which the sample plays in real time."""
         return self._locate(index)[0].fps / self._stride
@@ -154,6 +166,10 @@ class Clips(Dataset[Tensor]):
     def fingerprint(self) -> str:
         """A hash that identifies this data, wherever it is stored."""
         return self._fingerprint
+
+    def signature(self) -> str:
+        """What the ranks compare at the start of a job. It covers the size of every file."""
+        return f"{len(self):,} clips, fingerprint {self._fingerprint}, {self._found.contents()}"
 
     def listing(self) -> bytes:
         """What the fingerprint covers, for a later call of `difference`."""
@@ -171,12 +187,30 @@ class Clips(Dataset[Tensor]):
         )
 
     def used_classes(self) -> list[int]:
-        """The numbers of the classes that have samples."""
-        return stats.used_classes(self.classes, len(self._videos), lambda n: self._videos[n].label)
+        """The numbers of the classes that have samples. One with no readable video is an error."""
+        videos = self._videos
+        return stats.used_classes(
+            self.classes, len(videos), lambda n: videos[n].label, lambda n: videos[n].sides()
+        )
 
     def label_vectors(self, count: int) -> list[list[float]]:
         """The labels of up to `count` evenly spaced samples, if they are vectors."""
         return stats.label_vectors(count, len(self), self.label)
+
+
+def default_size(path: str, most: int, options: ReadOptions = DEFAULT_OPTIONS) -> tuple[int, int]:
+    """The size to use when none is given: `most`, or less if that would enlarge the videos."""
+    options = options._replace(all_splits=True)  # they are checked when the data is opened for use
+    tree = None if path == "demo" else open_data(path, None, is_sample, False, None, options)
+    if not isinstance(tree, Tree):
+        return dataset.default_size(path, most, options)
+    movies = [file for file in tree.files if file.lower().endswith(MOVIES)]
+    if movies:
+        return stats.default_size(
+            len(movies), lambda n: Movie(movies[n], tree.open, options).sides(), most
+        )
+    images = list(filter(media.is_image, tree.files))
+    return stats.default_size(len(images), lambda n: media.measure(tree.read(images[n])), most)
 
 
 def read_video(

@@ -1,5 +1,6 @@
-"""Find the videos at a path: one file, a folder or zip at any depth, or the generated `demo`."""
+"""Find the videos at a path: one file, a folder, a zip, tar shards, or the generated `demo`."""
 
+import functools
 import os
 import posixpath
 import re
@@ -15,19 +16,18 @@ from PIL import Image
 
 import distributed as dist
 import media
-from errors import UserError
+from errors import UnreadableError, UserError
 from runtime.console import counted, progress_bar
 from runtime.evaluation import shares
 
 from .base import Source
 from .demo import Demo
-from .held_out import leave_out
 from .labels import Labels, lookalikes
 from .listing import Listing, probe
 from .options import DEFAULT_OPTIONS, ReadOptions
-from .packed import is_packed, open_packed
+from .packed import open_data
 from .pyav_reader import Movie
-from .tree import Tree, check_exists, is_table, path_order, portable
+from .tree import Tree, is_table, path_order, portable
 from .video_reader import ANIMATED, MOVIES, Animation, DemoVideo, Retimed, Stills, Video, at_rate
 
 _DEMO_VIDEOS, _DEMO_FRAMES = 256, 33
@@ -58,39 +58,56 @@ class Videos:
         held_out: str | None = None,
         options: ReadOptions = DEFAULT_OPTIONS,
     ) -> None:
-        self._options = options
+        self._options, self._need_labels = options, None if labels else False
         self.videos: list[Video] = []
         self.broken: dict[str, str] = {}
         self.notes: list[str] = []
         self.classes: Sequence[str] = []  # found only with `labels`
-        self._source: Source | None = None  # what holds the videos, unless they are files
         if path == "demo":
-            self._source, self.classes = Demo(size), list(Demo.classes) if labels else []
+            self._data: Source | Tree = Demo(size)
             self.videos = [DemoVideo(n, 1 if stills else _DEMO_FRAMES) for n in range(_DEMO_VIDEOS)]
-        elif is_packed(path):
+        else:
+            self._data = open_data(path, size, is_sample, self._need_labels, held_out, options)
+        if isinstance(self._data, Tree):
+            self._search(self._data, stills, together)
+        elif not self.videos:
             if not stills:
                 raise UserError(f"{path} holds single images, not videos. Use it with --frames 1.")
-            self._source = rows = open_packed(path, size, None if labels else False)
-            self.classes = rows.classes if labels else []
+            rows = self._data
+            rows.value_range, rows.raw = options.range, bool(options.raw_pixels)
             self.videos = [Stills(rows.name(n), [n], self._decode) for n in range(len(rows))]
-        else:
-            check_exists(path, "a video, a folder or zip of them")
-            not_zip = f"is neither a complete zip nor a video ({', '.join(MOVIES)}, .gif, .webp)."
-            self._tree = Tree(path, os.path.isfile(path) and _is_sample(path), not_zip)
-            leave_out(self._tree, held_out, _is_sample)
-            self._search(self._tree, stills, together)
-            if labels and self.videos:
-                names = [portable(video.name) for video in self.videos]
-                table = Labels(self._tree, names, needed=None, gaps=True)
-                self.classes, self.notes = table.classes, self.notes + table.notes
-        self.notes += lookalikes(path, self.classes)
         self.fps = self._set_rate(path, 0 if stills and options.fps is None else options.fps)
-        for index, video in enumerate(self.videos if self.classes and path != "demo" else ()):
-            video.label = table[index] if self._source is None else self._source.label(index)
+
+        if labels and self.videos:
+            table = self._table
+            self.classes = table.classes
+            self.notes += [*table.notes, *lookalikes(path, self.classes)]
+            for index, video in enumerate(self.videos if self.classes else ()):
+                video.label = table[index] if isinstance(table, Labels) else table.label(index)
+
+    @functools.cached_property
+    def _table(self) -> Source | Labels:
+        """What knows the label and the caption of each video."""
+        if isinstance(self._data, Source):
+            return self._data
+        names = [portable(video.name) for video in self.videos]
+        return Labels(self._data, names, self._need_labels, gaps=True, options=self._options)
+
+    def caption(self, index: int) -> str:
+        """The caption of `videos[index]`, or ""."""
+        return self._table.caption(index)
 
     def _decode(self, file: Any, channels: int) -> Image.Image:
-        data = (self._tree if self._source is None else self._source).read(file)
-        return media.decode(data, channels, self._options.range, bool(self._options.raw_pixels))
+        if isinstance(self._data, Tree):
+            data, options = self._data.read(file), self._options
+            # Opening every PNG to find the animated ones would make the start too slow.
+            if data.startswith(b"\x89PNG") and b"\0\0\0\x08acTL" in data[:4096]:
+                raise ValueError("it is an animated PNG; give it the extension .apng")
+            return media.decode(data, channels, options.range, bool(options.raw_pixels))
+        try:
+            return self._data.image(file, channels)
+        except UnreadableError as error:
+            raise ValueError(error.__cause__ or error) from error
 
     def _set_rate(self, path: str, fps: float | None) -> float:
         if fps is None:
@@ -152,8 +169,8 @@ class Videos:
 
     def listing(self) -> Listing:
         """Every movie and frame, in path order, with a digest of the first bytes of a few."""
-        if self._source is not None:
-            return self._source.listing()
+        if isinstance(data := self._data, Source):
+            return data.listing()
         rows = [
             (
                 file,
@@ -166,14 +183,20 @@ class Videos:
         rows.sort(key=lambda row: (path_order(row[0]), row[0]))
         files, lengths, labels = map(list, zip(*rows))
         facts = {"number of frames": lengths} | ({"label": labels} if self.classes else {})
-        digests = probe(len(files), lambda index: self._tree.read(files[index], 2**16))
+        digests = probe(len(files), lambda index: data.read(files[index], 2**16))
         return Listing(list(map(portable, files)), facts, digests)
 
     def fingerprint(self) -> str:
-        return (self.listing() if self._source is None else self._source).fingerprint()
+        return (self._data if isinstance(self._data, Source) else self.listing()).fingerprint()
+
+    def contents(self) -> str:
+        """A phrase that differs for most copies of the data that have other files."""
+        if isinstance(self._data, Source):
+            return self._data.contents()
+        return self._data.signature(x for x in self._data.files if is_sample(x) or is_table(x))
 
 
-def _is_sample(file: str) -> bool:
+def is_sample(file: str) -> bool:
     return media.is_image(file) or file.lower().endswith(MOVIES)
 
 

@@ -74,7 +74,6 @@ class DemoVideo(Video):
 
     def __init__(self, index: int, length: int) -> None:
         self.name, self.length, self._index = f"{index:03d}", length, index
-        self.label = index % len(Demo.classes)
 
     def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
         height, width = size

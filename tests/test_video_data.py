@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import tarfile
 from fractions import Fraction
 
 import av
@@ -13,7 +14,7 @@ from PIL import Image
 from test_clips import counting, numbers, write, write_frames
 
 import media
-from clips import Clips, read_video
+from clips import Clips, default_size, read_video
 from errors import UnreadableError, UserError
 from sources.options import ReadOptions
 from sources.pyav_reader import Movie
@@ -141,6 +142,9 @@ def test_an_animated_png_is_a_video(tmp_path):
     first.save(tmp_path / "a.apng", save_all=True, append_images=rest, duration=50)
     data = Clips(tmp_path, (8, 8), frames=5)
     assert numbers(data[0]) == list(range(5)) and data.frame_rate == 20
+    (tmp_path / "a.apng").rename(tmp_path / "a.png")
+    with pytest.raises(UnreadableError, match=r"extension \.apng"):
+        Clips(tmp_path, (8, 8), frames=1)[0]
 
 
 def test_frames_beside_their_optical_flow_are_refused(cases):
@@ -161,6 +165,50 @@ def test_frames_beside_their_optical_flow_are_refused(cases):
 def test_other_mixed_series(write_images, names):
     with pytest.raises(UserError, match="several series"):
         Clips(write_images(names=names.split()), (8, 8), frames=2)
+
+
+def test_frames_labelled_as_stylegan_v_labels_them(cases):
+    data = Clips(cases / "labelled-frames.zip", (8, 8), frames=5, labels=True)
+    assert [(data.name(n), data.label(n)) for n in range(len(data))] == [("v0", 0), ("v1", 1), ("v2", 0), ("v3", 1)]
+
+
+@pytest.mark.parametrize("container", ["shards", "metadata"])
+def test_movies_keep_their_labels_and_captions(tmp_path, container):
+    (folder := tmp_path / "metadata").mkdir()
+    (tmp_path / "shards").mkdir()
+    rows = ["file_name,label,text"]
+    for n in range(4):
+        movie(folder / f"{n}.mp4", 30 if n else 2, 25)  # the first is too short to use
+        rows.append(f"{n}.mp4,{n % 2},clip {n}")
+        (tmp_path / f"{n}.cls").write_text(str(n % 2))
+        (tmp_path / f"{n}.txt").write_text(f"clip {n}")
+        with tarfile.open(tmp_path / f"shards/train-{n // 2}.tar", "a") as shard:
+            for file in (folder / f"{n}.mp4", tmp_path / f"{n}.cls", tmp_path / f"{n}.txt"):
+                shard.add(file, file.name)
+    (folder / "metadata.csv").write_text("\n".join(rows))
+    data = Clips(tmp_path / container, (8, 8), frames=3, hop=20, labels=True)
+    found = [(numbers(data[n])[0], data.label(n), data.caption(n)) for n in range(len(data))]
+    assert found == [(start, n % 2, f"clip {n}") for n in (1, 2, 3) for start in (0, 20)]
+    assert data.used_classes() == [0, 1] and len(data.notes) == 1
+    assert Clips(tmp_path / container, (8, 8), frames=3).caption(0) == "clip 1"
+
+
+def test_the_signature_sees_a_movie_of_another_size(tmp_path):
+    path = movie(tmp_path / "a.mp4", 3, 25)
+    with open(path, "ab") as file:
+        file.write(bytes(2**16))
+        file.flush()
+        before = Clips(tmp_path, (8, 8), frames=3)
+        signature = before.signature()
+        file.write(bytes(8))
+    after = Clips(tmp_path, (8, 8), frames=3)
+    assert after.fingerprint() == before.fingerprint() and after.signature() != signature
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.gif", "a"])
+def test_the_default_size_does_not_enlarge(tmp_path, name):
+    path = str(write(tmp_path / name, counting(3)))
+    assert [default_size(x, most) for x, most in ((path, 128), (path, 8), ("demo", 32))] == [(16, 16), (8, 8), (32, 32)]
 
 
 @pytest.fixture
