@@ -224,11 +224,3 @@ def open_codes(
             )
     check_codes(f"--val {val_path} holds", val.tokenizer, data.tokenizer)
     return data, val
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Codes":
-        raise AttributeError(name)
-    from sources.codes import Codes
-
-    return Codes

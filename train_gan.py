@@ -29,6 +29,7 @@ from model.augment import AdaptiveP, Augment
 from model.average import make_average, update_average
 from model.decoding import usual_labels
 from model.stylegan2 import Discriminator, Generator
+from sources.options import ReadOptions
 from training import Run, flags
 
 AUGPIPES = "blit, geom, color, filter, noise, cutout, bg, bgc, bgcf, bgcfn or bgcfnc"
@@ -203,6 +204,7 @@ def make_parser() -> flags.TrainingParser:
         __doc__, "gan", demo, batch=16, lr=0.002, iter=800_000, features=None
     )
     parser.add_picture_flags(resample="lanczos", mirror=True)
+    parser.add_data_flags()
     parser.add_schedule_flags(decay="late_linear")
     parser.add_presets(gan_presets.PRESETS, gan_presets.defaults)
 
@@ -253,6 +255,7 @@ def main() -> None:
 
     labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
     fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
+    fit["options"] = ReadOptions.of(args)
     data = Pictures(
         args.path, **fit, crop=args.crop, mirror=args.mirror, labels=labels, held_out=args.val
     )

@@ -18,13 +18,14 @@ from torch.nn.utils import clip_grad_norm_
 import distributed as dist
 import tokenizer_training as shared
 import training
-from clips import Clips
+from clips import Clips, default_size
 from errors import as_user_error
 from media import fixed_crop
 from model.average import make_average, update_average
 from model.magvit import MagViT, MagViTConfig
 from model.magvit_gan import ClipDiscriminator
 from model.quantize import QUANTIZERS, Quantized
+from sources.options import ReadOptions
 from training import Run, flags
 
 # fmt: off
@@ -114,7 +115,8 @@ def train(args: Namespace, data: Any, val: Any, model: MagViT) -> Run:
 def make_parser() -> flags.TrainingParser:
     parser = flags.TrainingParser(__doc__, "magvit", DEMO, batch=32, lr=3e-4, iter=200_000)
     parser.add_presets(list(PRESETS), lambda args: PRESETS.get(args.cfg, {}))
-    parser.add_picture_flags(resample="bilinear")
+    parser.add_picture_flags(resample="bilinear", default_size=default_size)
+    parser.add_data_flags(video=True)
     parser.add_schedule_flags(warmup=1000, decay="linear")
 
     add, widths = parser.architecture.add_argument, flags.list_of(flags.width)
@@ -153,10 +155,13 @@ def main() -> None:
         model = MagViT(config, bool(args.activation_checkpointing), **shared.quantizer_recipe(args))
 
     fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
+    fit["options"] = ReadOptions.of(args)
     fit |= {"frames": args.frames, "stride": args.frame_stride, "together": True}
     data = Clips(
         args.path, **fit, shift=True, crop=args.crop, mirror=args.mirror, held_out=args.val
     )
+    args.fps = data.frame_rate  # stored with the run, and used for --val too
+    fit["options"] = ReadOptions.of(args)
     val = Clips(args.val, **fit, crop=fixed_crop(args.crop)) if args.val else None
     run = train(args, data, val, model.to(args.device))
 

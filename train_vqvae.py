@@ -22,6 +22,7 @@ from model.adversarial import PatchDiscriminator
 from model.average import make_average, update_average
 from model.quantize import QUANTIZERS, Quantized
 from model.vqvae import VQVAE, VQVAEConfig
+from sources.options import ReadOptions
 from training import Run, flags
 
 
@@ -86,6 +87,7 @@ def make_parser() -> flags.TrainingParser:
     demo = {"size": (32, 32), "batch": 32, "iter": 300, "sample_every": 100}
     parser = flags.TrainingParser(__doc__, "vqvae", demo, batch=128, lr=1e-3, epoch=560)
     parser.add_picture_flags(resample="bilinear")
+    parser.add_data_flags()
     parser.add_schedule_flags()
 
     add = parser.architecture.add_argument
@@ -109,6 +111,7 @@ def main() -> None:
         model = VQVAE(VQVAEConfig(**args.architecture), **shared.quantizer_recipe(args))
 
     fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
+    fit["options"] = ReadOptions.of(args)
     data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, held_out=args.val)
     val = Pictures(args.val, **fit, crop=fixed_crop(args.crop)) if args.val else None
     run = train(args, data, val, model.to(args.device))

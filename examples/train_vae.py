@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import training
 from dataset import Pictures
 from model import KINDS, Kind
+from sources.options import ReadOptions
 from training import Run, flags
 
 
@@ -54,6 +55,7 @@ def main() -> None:
         __doc__, "vae", demo={"size": (16, 16)}, batch=64, lr=1e-3, iter=1000
     )
     parser.add_picture_flags(resample="lanczos")
+    parser.add_data_flags()
     parser.architecture.add_argument("--latent", type=flags.width, default=32, help="width of z")
     args = training.setup(parser)
 
@@ -64,6 +66,7 @@ def main() -> None:
         crop=args.crop,
         mirror=args.mirror,
         resample=args.resample,
+        options=ReadOptions.of(args),
     )
     model = VAE(Config(**args.architecture)).to(args.device)
     optimizer = torch.optim.Adam(model.parameters(), args.lr)

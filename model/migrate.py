@@ -28,6 +28,10 @@ def _from_format_1(file: dict[str, Any]) -> None:
 
     if file["kind"] in _DECAY_LR and "run" in file:
         flags["sched"] = _DECAY_LR[file["kind"]] if flags.pop("decay_lr", None) else "none"
+    if file["kind"] not in ("pixelsnail", "transformer") and "run" in file:
+        flags["all_splits"] = True  # everything in DATA was read
+    if file["kind"] == "magvit":
+        flags["fps"] = 0  # each video was read at its own rate
     unused = flags.get("gan_weight") == 0 and not state.get("d_optimizer", {}).get("state")
     if file["kind"] == "magvit" and unused:  # the discriminator was built, but never trained
         file["state"] = {name: x for name, x in state.items() if name not in _ADVERSARIAL_STATE}

@@ -19,7 +19,7 @@ from .console import counted, progress_bar
 from .loader import Reader, in_workers, to_device
 
 _MESSAGE_CELLS = 2**22  # numbers in one collective, which may copy them
-_PROBES = 32
+_FIRST_PROBES, _MOST_PROBES = 32, 1000  # samples to try, and if one of those is unreadable
 
 
 def spread(length: int, count: int) -> list[int]:
@@ -54,23 +54,29 @@ def read_in_order(
                 yield indices, to_device(samples, device)
 
 
-def mostly_unreadable(failures: Sequence[str]) -> UserError:
+def too_many_unreadable(count: int, total: int) -> bool:
+    """Over 5% is too many. A small dataset may have two, if that is at most half of it."""
+    return count > min(total / 2, max(2, total / 20))
+
+
+def unreadable_error(failures: Sequence[str]) -> UserError:
     examples = "".join(f"\n  {failure}" for failure in list(dict.fromkeys(failures))[:3])
     return UserError(
-        f"most of the data is unreadable. Repair or remove these files and their like:{examples}"
+        f"over 5% of the data is unreadable. Repair or remove the files, such as:{examples}"
     )
 
 
 def check_readable(data: Any) -> list[str]:
-    """Refuse mostly unreadable data, judging by evenly spaced samples. Returns the failures."""
+    """Refuse data with too many unreadable samples, judging by some. Returns the failures."""
     if len(data) == 0:
         raise UserError("the dataset is empty.")
-    probes, failures = spread(len(data), _PROBES), list[str]()
-    for tried, index in enumerate(probes, 1):
+    probes = random.Random(0).sample(range(len(data)), min(len(data), _MOST_PROBES))
+    failures = list[str]()
+    for tried, index in enumerate(counted(probes), 1):
         failures += Reader(data, replace=False)[[(index, index)]][2]
-        if len(failures) > len(probes) / 2:
-            raise mostly_unreadable(failures)
-        if tried - len(failures) >= len(probes) / 2:
+        if too_many_unreadable(len(failures), len(probes)):
+            raise unreadable_error(failures)
+        if tried == _FIRST_PROBES and not failures:
             break
     return failures
 

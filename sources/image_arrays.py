@@ -72,7 +72,7 @@ class ImageArray(Source):
             self._file = str(disk_cache.cached_file(self.path, member, unpack))
             self.notes = [f"{self.path} is compressed, so it is cached in {disk_cache.folder()}"]
 
-        if need_labels is False and not options.label_column:
+        if need_labels is False:
             return
         if label := choose_column(self.path, "label", list(headers), options.label_column):
             if (

@@ -141,7 +141,7 @@ class Labels:
     def _from_column(self) -> Numbered | None:
         """The labels in a column of the metadata, or None if it has no such column."""
         path, given = self._tree.path, self._options.label_column
-        if self._needed is False and not given:
+        if self._needed is False:
             return None
         rows, columns = self._read_rows()
         if not (column := choose_column(path, "label", columns, given)):

@@ -87,8 +87,6 @@ def _open_files(
 
         base = tree.location(containers[0]) if len(containers) == 1 else base
         tree = Shards(tree, containers, is_sample, options.image_column)
-    elif options.image_column:
-        raise UserError(f"--image_column does not apply to {path}, which has no columns. Drop it.")
     if inner:
         tree.files = Names(x for x in tree.files if is_table(x) or is_inside(portable(x), inner))
         tree.path = path

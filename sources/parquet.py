@@ -49,7 +49,7 @@ class Parquet(Source):
                 f"{', '.join(schema.names)}. If it lists URLs, download them with img2dataset."
             )
         label = None
-        if need_labels is not False or options.label_column:
+        if need_labels is not False:
             typed = [x for x in schema.names if "names" in features.get(x, ())]
             label = choose_column(self.path, "label", schema.names, options.label_column, typed)
 

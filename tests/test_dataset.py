@@ -21,7 +21,7 @@ from runtime.loader import Reader, in_workers
 from sources.codes import Codes, code_row
 from sources.database import writing
 from sources.image_lmdb import row_entries
-from training.plan import Plan, batch_indices
+from training.batches import Plan, batch_indices
 
 CLASSES = ["cat/1.png", "cat/deep/2.PNG", "dog/1.png"]
 

@@ -14,10 +14,11 @@ from test_train_gan import assert_within_a_level, sample
 from test_train_gan import train as train_gan
 
 import media
-from dataset import Codes, Pictures
+from dataset import Pictures
 from metrics import Scorer
 from model import load
 from model.tokenizer import tokenizer_id
+from sources.codes import Codes
 
 GREYS = """
     from dataclasses import dataclass

@@ -86,7 +86,7 @@ def test_mistakes_get_one_message_and_damage_nothing(jobs, write_images):
         ("nowhere", "nowhere does not exist"),
         ("empty", "no images"),
         ("text.pt", "not a zip"),
-        ("rotten --size 8", "most of the data is unreadable"),
+        ("rotten --size 8", "of the data is unreadable"),
         ("data --size 50", "--size 50 is not a multiple of 8.*48 or 56"),
         ("data --size 8,8", "--size.*64x96"),
         ("data --batch 0", "--batch"),

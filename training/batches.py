@@ -10,7 +10,7 @@ import numpy as np
 
 import distributed as dist
 from errors import UserError
-from runtime.evaluation import mostly_unreadable
+from runtime.evaluation import unreadable_error
 from runtime.loader import BatchIndices
 from runtime.seeds import derive
 from runtime.stop import stop
@@ -122,7 +122,7 @@ class Prefetcher:
             results = list(itertools.islice(self._loader, self._count))
             for _, indices, failures in results:
                 if len(indices) < self._micro_batch:
-                    raise mostly_unreadable(failures)
+                    raise unreadable_error(failures)
         except Exception as error:
             self._error = error
             return []

@@ -40,6 +40,8 @@ def describe_data(dataset: Any, record: dict[str, Any]) -> str:
     text, size = f"{record['path']}: {record['length']:,} samples", getattr(dataset, "size", None)
     if isinstance(size, tuple) and len(size) == 2:
         text += f" at {media.format_size(size)} px"
+    if rate := getattr(dataset, "frame_rate", 0):
+        text += f" and {rate:g} frames a second"
     if record.get("vectors"):
         text += f", with label vectors of {len(record['classes'])}"
     elif record["classes"]:
@@ -63,6 +65,12 @@ def check_data_flags(args: Namespace, typed: Collection[str], dataset: Any, val:
     """Refuse a flag that only the dataset could apply, if the dataset does not say that it does."""
     if args.val and val is None:
         raise UserError("--val does nothing, because the script gives Run(...) no `val`. Drop it.")
+    if (
+        "label_column" in typed
+        and args.label_column != "none"
+        and not getattr(dataset, "classes", None)
+    ):
+        raise UserError("--label_column does nothing, because this run uses no labels. Drop it.")
     for name in ("mirror", "crop", "resample"):
         value = getattr(args, name, None)
         if (value is True or (value and name in typed)) and not _has_setting(dataset, name, value):

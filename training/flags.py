@@ -5,12 +5,15 @@ import difflib
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
+import dataset
 import media
 from distributed.job import DEFAULT_TIMEOUT
 from errors import UserError
 from runtime.console import notice
+from sources.options import ReadOptions
 
 from .schedule import SCHEDULES
 
@@ -73,6 +76,8 @@ real = _number(float, lambda x: abs(x) <= _HUGE, "a number, up to 1e30")
 weight = _number(float, lambda x: 0 <= x <= _HUGE, "a number from 0 up to 1e30")
 fraction = _number(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
 fps = _number(float, lambda x: 0.01 <= x <= 1000, "frames a second, from 0.01 to 1000")
+_data_fps = _number(float, lambda x: x == 0 or 0.01 <= x <= 1000, "0, or 0.01 to 1000")
+_range = _number(media.parse_range, bool, "LOW,HIGH with LOW below HIGH, such as 0,4095")
 _length = _number(float, lambda x: 0 < x <= 1e12, "a number above 0, up to 1e12")
 _SIZES = f"64, or 64x96 for height and width, up to {media.LONGEST_SIDE}"
 size = _number(_sides, lambda x: 0 < min(x) <= max(x) <= media.LONGEST_SIDE, _SIZES)
@@ -125,7 +130,7 @@ class _Help(argparse.RawDescriptionHelpFormatter):
             return "N"
         return (
             "X"
-            if action.type in (rate, real, weight, fraction, fps, _length)
+            if action.type in (rate, real, weight, fraction, fps, _data_fps, _length)
             else action.dest.upper()
         )
 
@@ -145,11 +150,14 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             conflict_handler="resolve",
         )
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # as in --range -1000,2000
 
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments:.*?(--[\w-]+)", message):
             close = difflib.get_close_matches(unknown[1], self._option_string_actions, 1)
             message += f". Did you mean {close[0]}?" if close else ""
+        if re.match(r"unrecognized arguments:.*\.(tar|parquet)$", message):
+            message = "the shell has expanded DATA into several files. Put the pattern in quotes"
         raise UserError(f"{message.removeprefix('argument ')} (see {self.prog} --help)")
 
     def _get_value(self, action: argparse.Action, text: str) -> Any:
@@ -194,6 +202,19 @@ class Parser(argparse.ArgumentParser):
         )
         add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # from old launchers
 
+    def add_data_flags(self, video: bool = False) -> None:
+        """The flags that `ReadOptions.of(args)` collects for a dataset. `video` adds `--fps`."""
+        add = self.add_argument_group("reading the data (docs/data.md)").add_argument
+        switch: dict[str, Any] = {"action": "store_true", "default": None}
+        add("--image_column", metavar="NAME", help="which column or array holds the images")
+        add("--label_column", metavar="NAME", help="the column of labels, or `folder` or `none`")
+        add("--caption_column", metavar="NAME", help="the column of captions, or `none`")
+        add("--all_splits", **switch, help="read train, val and test splits as one dataset")
+        add("--range", type=_range, metavar="LOW,HIGH", help="black and white in deep images")
+        add("--raw_pixels", **switch, help="ignore colour profiles, EXIF rotation and alpha")
+        if video:
+            add("--fps", type=_data_fps, help="frame rate to read at (default: the commonest)")
+
     def refuse(self, names: Collection[str], why: str, harmless: bool = False) -> None:
         """Refuse any of these flags that was typed. If ignoring it is `harmless`, only warn."""
         for flag in (word.partition("=")[0] for word in sys.argv[1:]):
@@ -234,6 +255,7 @@ class TrainingParser(Parser):
         super().__init__(description)
         self.kind, self.demo, self.variant = kind, demo, variant
         self._rules: list[Defaults] = []
+        self._default_size: Callable[..., tuple[int, int]] | None = None
         self.add_argument("path", nargs="?", metavar="DATA", help="training data (default: a demo)")
         self.architecture = self.add_argument_group("architecture (taken from a checkpoint)")
         self.recipe = self.add_argument_group("recipe (taken from a checkpoint unless typed)")
@@ -295,13 +317,28 @@ class TrainingParser(Parser):
         """The defaults from all rules and presets."""
         return {name: value for rule in self._rules for name, value in rule(args).items()}
 
-    def add_picture_flags(self, resample: str, mirror: bool = False) -> None:
-        """The flags that `dataset.Pictures` takes."""
-        add = self.architecture.add_argument
-        add("--size", type=size, default="256", help="pixels: 64, or 64x96 for height and width")
+    def fit_size(self, args: argparse.Namespace) -> dict[str, Any]:
+        """A smaller default for `--size`, if the one in `args` would enlarge the data."""
+        with suppress(UserError):  # the script may have its own reader; if not, it fails later
+            if self._default_size:
+                side = min(args.size)
+                found = self._default_size(args.path, side, ReadOptions.of(args))
+                return {} if found == (side, side) else {"size": found}
+        return {}
+
+    def add_picture_flags(
+        self,
+        resample: str,
+        mirror: bool = False,
+        default_size: Callable[..., tuple[int, int]] = dataset.default_size,
+    ) -> None:
+        """The flags that `dataset.Pictures` takes. For video, give `clips.default_size`."""
+        self._default_size, add = default_size, self.architecture.add_argument
+        text = "64, or 64x96 for height and width; smaller data lowers the default"
+        add("--size", type=size, default="256", help=text)
         add("--channels", type=int, choices=(1, 3, 4), default=3, help="grey, RGB or RGBA")
         add = self.recipe.add_argument
-        add("--crop", choices=media.CROPS, default="center", help="how to reach the aspect ratio")
+        add("--crop", choices=media.CROPS, default="center", help="how to crop; adm is as in ADM")
         add("--resample", choices=media.FILTERS, default=resample, help="the resize filter")
         add("--mirror", action=Switch, default=mirror, help="random horizontal flips")
 

@@ -17,6 +17,7 @@ import media
 from distributed.checkpoint import replacing
 from errors import UserError, as_write_error, import_extra
 from runtime.console import notice
+from runtime.evaluation import too_many_unreadable, unreadable_error
 from runtime.stop import stop
 
 Row = dict[str, float | None]
@@ -25,7 +26,8 @@ Row = dict[str, float | None]
 class Means:
     """Values stay on their device until a row is due, so that logging never stalls the GPU."""
 
-    def __init__(self, totals: dict[Any, list[float]], skipped: int) -> None:
+    def __init__(self, totals: dict[Any, list[float]], skipped: int, samples: int) -> None:
+        self._samples = samples  # in the training and validation data
         self._totals = totals  # for each name, the sum and count over all ranks since the last row
         self.skipped = skipped  # updates, since the last row
         self.failures: list[str] = []  # unreadable samples that this rank has met
@@ -77,6 +79,8 @@ class Means:
         for failure in sorted(set().union(*failures) - self._reported):
             self._reported.add(failure)
             notice(f"{failure}; it is not used")
+        if too_many_unreadable(len(self._reported), self._samples):
+            raise unreadable_error(sorted(self._reported))
         if any(gave_up):  # a stop cut the validation short, so its scores are incomplete
             self._totals = {k: x for k, x in self._totals.items() if not str(k).startswith("val_")}
         steps = sorted(name for name in self._totals if isinstance(name, int))
@@ -89,6 +93,7 @@ class Means:
             for name, (total, count) in self._totals.items()
         }
         row |= {"skipped": self.skipped} if self.skipped else {}
+        row |= {"unreadable": len(self._reported)} if self._reported else {}
         self._totals, self.skipped = {}, 0
         return row
 

@@ -153,7 +153,9 @@ def match_classes(
     """
     if not (old and new) or list(old) == list(new):
         return None
-    if is_numbered(old) != is_numbered(new):
+    if all(name.isdecimal() for name in (*old, *new)):  # folders sort as text: 1, 10, 11, 2
+        old, new = ([name.lstrip("0") or "0" for name in names] for names in (old, new))
+    elif is_numbered(old) != is_numbered(new):
         return notice("The file's classes or the data's have no names, so they are taken in order.")
     tables = [row for row in _class_tables(state) if row[1] in saved.get(row[0], ())]
     if not tables:

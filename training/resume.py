@@ -1,6 +1,7 @@
 """`setup`: finds the checkpoint that a run starts from, and merges its flags with the command's."""
 
 import os
+import re
 import time
 from argparse import Namespace
 from collections.abc import Collection
@@ -16,6 +17,7 @@ from errors import UserError
 from runtime.console import notice
 from runtime.seeds import seed_all
 from runtime.stop import ignore_broken_output
+from sources.paths import on_disk
 
 from .flags import LENGTHS, UNSTORED, TrainingParser
 from .folder import RunFolder
@@ -65,7 +67,8 @@ def setup(parser: TrainingParser, argv: list[str] | None = None) -> Namespace:
         notice("No DATA was given, so this is a short demo on generated data.")
         args.path = "demo"
     args.out = args.out or _default_out(parser, args, typed)
-    inside = Path(os.path.realpath(args.out)).is_relative_to(os.path.realpath(args.path))
+    out = Path(os.path.realpath(args.out))
+    inside = any(out.is_relative_to(os.path.realpath(x)) for x in on_disk(args.path))
     if inside and args.path != "demo":
         raise UserError(
             f"--out {args.out} is inside {args.path}, so its samples would become data. "
@@ -111,8 +114,19 @@ def _merge_flags(parser: TrainingParser, args: Namespace, info: ResumeInfo) -> N
         stored = {key: x for key, x in stored.items() if key in LENGTHS or key not in inherited}
 
     preset: dict[str, Any] = {}
-    for _ in range(3):  # a preset's values depend on each other: size, then batch, then R1's weight
-        for layer in (preset, demo, stored, preset if new_preset else {}, architecture, typed):
+    fitted: dict[str, Any] = {}
+    for turn in range(5):  # the defaults depend on each other: size, then batch, then R1's weight
+        if turn == 2 and not any("size" in x for x in (demo, stored, architecture, typed)):
+            fitted = parser.fit_size(args)
+        for layer in (
+            preset,
+            fitted,
+            demo,
+            stored,
+            preset if new_preset else {},
+            architecture,
+            typed,
+        ):
             if any(layer.get(name) for name in LENGTHS):
                 layer = dict.fromkeys(LENGTHS) | layer
             vars(args).update({k: x for k, x in layer.items() if k in args and k not in UNSTORED})
@@ -136,7 +150,10 @@ def _default_out(parser: TrainingParser, args: Namespace, typed: dict[str, Any])
             read = dist.primary_only(lambda: open_checkpoint(given, name)["architecture"][flag])
             variant = dist.broadcast(read())
         name += f"_{variant}"
-    return os.path.join("runs", f"{name}-{data.stem if data.is_file() else data.name}")
+    own = data.stem if data.is_file() else data.name
+    if not data.exists():  # a pattern, or a folder in an archive: `train` alone would say little
+        own = "-".join(re.findall(r"\w+", f"{data.parent.stem} {data.stem}"))
+    return os.path.join("runs", f"{name}-{own if args.path != 'demo' else 'demo'}")
 
 
 def _find_checkpoint(args: Namespace, typed: dict[str, Any], kind: str) -> ResumeInfo:

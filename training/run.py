@@ -93,7 +93,8 @@ class Run:
         resumed, progress = self._info.resumed, self._info.resumed.get("run", {})
         self._step, self.images = resumed.get("step", 0), resumed.get("images", 0)
         self.total_steps = args.iter or self._step + self._steps_left()
-        self._means = Means(progress.get("means", {}), progress.get("skipped", 0))
+        samples = len(data) + (0 if val is None else len(val))
+        self._means = Means(progress.get("means", {}), progress.get("skipped", 0), samples)
         self._updater = Updater(plan, args.deterministic, args.amp, progress.get("phases", {}))
         self._logger: Logger | None = None
         self._noise = SampleRandom(plan, self._device, self._state.modules.values())
