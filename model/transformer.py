@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .decoding import check_options, labels_for, streams
+from .dropout import Dropout
 from .tokenizer import Levels
 from .transformer_sampler import Sampler
 
@@ -168,7 +169,8 @@ class _Block(nn.Module):
         self.pairs, self.pair_axis = ((-1, 2), 5) if config.style == "llamagen" else ((2, -1), 4)
         self.norm = _norm(config)
         self.qkv, self.out = _linear(config, width, 3 * width), _linear(config, width, width)
-        self.mlp, self.dropout = _mlp(config), nn.Dropout(dropout)
+        self.mlp = _mlp(config)
+        self.out_dropout, self.mlp_dropout = Dropout(dropout), Dropout(dropout)
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor | None, start: int
@@ -187,8 +189,8 @@ class _Block(nn.Module):
         mixed = F.scaled_dot_product_attention(
             query, key, value, is_causal=self.causal and start == 0
         )
-        x = x + self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
-        return x + self.dropout(self.mlp(x))
+        x = x + self.out_dropout(self.out(mixed.transpose(1, 2).flatten(2)))
+        return x + self.mlp_dropout(self.mlp(x))
 
 
 class Transformer(nn.Module):

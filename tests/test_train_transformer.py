@@ -43,7 +43,8 @@ def test_the_same_bits_on_any_ranks_and_across_a_resume_and_close_ones_by_defaul
     one = train(jobs, "one", flags, "--deterministic --dropout 0.2 --no-decay_lr --iter 4")
     assert_same_bits(one, train(jobs, "resumed", "--iter 4", ranks=3))
     assert losses(jobs.cwd / "one") == losses(jobs.cwd / "resumed")
-    assert_one_step_agrees([train(jobs, f"on{n}", flags, "--iter 1 --val demo", ranks=n) for n in (1, 3)])
+    steps = [train(jobs, f"on{n}", flags, "--iter 1 --dropout 0.1 --val demo", ranks=n) for n in (1, 2, 3)]
+    assert_one_step_agrees(steps)
 
 
 @OBJECTIVES
