@@ -18,6 +18,11 @@ def labels_for(
     With None the seeds cycle through the `usual` labels, or else through all classes.
     """
     if labels is None and usual is not None:
+        if not len(usual):
+            raise ValueError(
+                "it takes a label vector, and this file holds none of its training data's. "
+                "Give --label."
+            )
         return usual[[seed % len(usual) for seed in seeds]]
     given = torch.as_tensor(
         [seed % max(1, n_class) for seed in seeds] if labels is None else labels
@@ -27,6 +32,8 @@ def labels_for(
 
 def usual_labels(data: dict[str, Any]) -> Tensor | None:
     """The labels that a checkpoint's data held: some vectors, or the classes that had samples."""
+    if data.get("vectors_omitted"):
+        return torch.empty(0)
     return torch.tensor(labels) if (labels := data.get("vectors") or data.get("used")) else None
 
 
@@ -60,7 +67,7 @@ def gumbel(
     uniform = torch.from_numpy(
         np.stack([stream.random(tuple(shape), dtype=np.float32) for stream in streams])
     )
-    return -(-uniform.to(device, non_blocking=True).clamp(min=2**-25).log()).log()
+    return uniform.to(device, non_blocking=True).clamp_(min=2**-25).log_().neg_().log_().neg_()
 
 
 def truncate(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
