@@ -1,9 +1,12 @@
 """Opens model files for the scripts, and finds the tokenizer that belongs to a set of codes."""
 
 import os
+import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from torch import Tensor
 
 import distributed as dist
 import media
+from distributed.checkpoint import on_cpu, replacing
 from errors import UserError
 from model import importers
 from model.decoding import labels_for, usual_labels
@@ -21,6 +25,9 @@ from runtime.console import notice
 # What a set of codes records about the tokenizer that made it (`LoadedModel.identity`).
 # Upstream's files record nothing.
 Identity = dict[str, Any] | None
+
+# The training flags that still matter when a model is only used.
+_USAGE_FLAGS = "crop resample frames frame_stride fps range raw_pixels label_dropout"
 
 
 def _read(path: str | os.PathLike[str], kind: str | None) -> dict[str, Any]:
@@ -41,6 +48,8 @@ def open_checkpoint(path: str | os.PathLike[str], kind: str | None = None) -> di
     state = file["state"]
     if file["kind"] == "gan" and (generator := state.get("g", state.get("g_ema"))):
         file["state"] = {"g": generator, "g_ema": generator} | state  # a snapshot has only one
+    if file.get("upstream") and "ema" in state:
+        state["model"] = state["ema"]  # fine-tuning starts from the published EMA
     return file
 
 
@@ -103,26 +112,44 @@ class LoadedModel:
         return {
             "id": tokenizer_id(self.network),
             "path": self.file["path"],
-            "absolute": os.path.abspath(self.file["path"]),
             "kind": self.file["kind"],
             "size": self.network.config.size,
             "old_relu": getattr(self.network.config, "old_relu", False),
         }
 
+    def weights_only(self) -> dict[str, Any]:
+        """A model file with just what it takes to use this network: no paths, no training state."""
+        flags = self.file.get("flags", {})
+        return {
+            **{key: self.file[key] for key in ("format", "kind", "architecture")},
+            "step": None,
+            "flags": {name: flags[name] for name in _USAGE_FLAGS.split() if name in flags},
+            "state": {self.state: on_cpu(self.network)},
+        }
+
+    def save_in(self, folder: Path) -> None:
+        """Store this tokenizer beside its codes, or in the run of a generator of them."""
+        with replacing(folder / _copy_name(tokenizer_id(self.network))) as file:
+            torch.save(self.weights_only(), file)
+
+    def rebuilt(self, state: str | None = None, **changes: Any) -> "LoadedModel":
+        """The same model with other weights from its file, or with changes to its architecture."""
+        network, names = _build(self.file, state or self.state, **changes)
+        file = self.file | {"architecture": self.file["architecture"] | changes}
+        return LoadedModel(network.to(self.device), file, names[0])
+
     def matching(self, made_by: Identity, subject: str) -> "LoadedModel":
         """This tokenizer with the weights that made some codes, which may not be its EMA."""
         if not made_by:
             return self
-        config = self.network.config
-        changes = {"size": config.size}
-        if hasattr(config, "old_relu"):  # upstream's file does not record it
-            changes["old_relu"] = config.old_relu or made_by.get("old_relu", False)
+        # Upstream's file does not record `old_relu`, but the codes do.
+        old_relu = made_by.get("old_relu") and "old_relu" in self.file["architecture"]
         for state in self.file["state"]:
-            network, _ = _build(self.file, state, **changes)
-            if tokenizer_id(network) == made_by["id"]:
+            model = self.rebuilt(state, **({"old_relu": True} if old_relu else {}))
+            if tokenizer_id(model.network) == made_by["id"]:
                 if state != self.state:
                     notice(f"The codes are from `{state}`, so those weights are used instead.")
-                return LoadedModel(network.to(self.device), self.file, state)
+                return model
         raise _other_tokenizer(subject, made_by["path"], self.file["path"])
 
     def generate(self, seeds: Any, labels: Tensor, **options: Any) -> Tensor:
@@ -143,14 +170,17 @@ def open_model(
     size: tuple[int, int] | None = None,
     old_relu: bool = False,
     tokenizer: bool = False,
+    config: dict[str, Any] | None = None,
 ) -> LoadedModel:
     """Like `model.load`, but it says which weights it took, and its errors are UserErrors.
 
     A tokenizer is rebuilt at `size`; any other model must have that size already.
-    With `tokenizer`, the file must hold one.
+    With `tokenizer`, the file must hold one. `config` sets what an upstream file does not record.
     """
     file = _read(path, kind)
-    architecture, changes = file["architecture"], dict[str, Any]()
+    architecture, changes = file["architecture"], dict(config or {})
+    if changes and not file.get("upstream"):
+        raise UserError(f"--config does not apply to {path}, which records its own. Drop it.")
     if old_relu:
         if "old_relu" not in architecture:
             raise UserError(f"--old_relu does not apply to the {file['kind']} in {path}. Drop it.")
@@ -170,9 +200,9 @@ def open_model(
             raise UserError(
                 f"--size {media.format_size(size)} contradicts {path}, which has {has}. Drop it."
             )
-        network, names = _build(file, state, **changes, size=size)
-    elif not size and file.get("upstream") and file["kind"] == "vqvae":
-        notice(f"{path} stores no image size, so upstream's 256 is used. --size sets another.")
+        changes["size"] = size
+        network, names = _build(file, state, **changes)
+    file["architecture"] = architecture | changes
 
     if len(names) > 1 or is_average(names[0]):
         others = "".join(f" --state {name} takes `{name}` instead." for name in names[1:])
@@ -186,17 +216,62 @@ def open_model(
     return LoadedModel(network.to(device), file, names[0])
 
 
-def open_tokenizer(
-    path: str | None, device: torch.device, made_by: Identity, subject: str, **options: Any
+def open_with_tokenizer(
+    path: str, device: torch.device, tokenizer_path: str | None = None, **options: Any
 ) -> LoadedModel:
-    """The tokenizer that made some codes, from `path` or else from where the codes say it was.
+    """`open_model`, and for a generator of codes also the tokenizer that decodes them."""
+    model = open_model(path, device, **options)
+    file, subject = model.file, f"{path} was trained on"
+    generates = hasattr(model.network, "generate") and not isinstance(model.network, Tokenizer)
+    if not (generates and "tokenizer" in file.get("data", {})):
+        if tokenizer_path:
+            raise UserError(f"--tokenizer or --vqvae does not apply to {model}. Drop it.")
+        return model
+
+    if "tokenizer" in file and not tokenizer_path:  # a shared file holds its own
+        network, names = _build(file["tokenizer"], None)
+        model.tokenizer = LoadedModel(network.to(device), file["tokenizer"], names[0])
+    else:
+        near = places_near(model)
+        model.tokenizer = open_tokenizer(tokenizer_path, device, model.codes_from, subject, near)
+    if {"levels", "grids", "n_embed"} <= (shape := file["architecture"]).keys():
+        check_shape(subject, shape["levels"], shape["n_embed"], model.tokenizer)
+        if not model.codes_from:  # nothing records the image size, so it follows from the grid
+            own = model.tokenizer.network
+            sides = zip(own.config.size, next(iter(own.grids.values())), shape["grids"][0][-2:])
+            size = tuple(side // has * wanted for side, has, wanted in sides)
+            model.tokenizer = model.tokenizer.rebuilt(size=size)
+    return model
+
+
+def places_near(generator: LoadedModel) -> list[str]:
+    """The folders that may have a copy of its tokenizer: its own, its run's, and its codes'."""
+    folder = os.path.dirname(os.path.realpath(generator.file["path"]))
+    codes = generator.file.get("data", {}).get("path") or ""
+    return [os.path.relpath(folder), os.path.relpath(os.path.dirname(folder)), codes]
+
+
+def _copy_name(identifier: str) -> str:
+    return f"tokenizer-{identifier}.pt"
+
+
+def open_tokenizer(
+    path: str | None,
+    device: torch.device,
+    made_by: Identity,
+    subject: str,
+    near: Sequence[str] = (),
+    **options: Any,
+) -> LoadedModel:
+    """The tokenizer that made some codes: from `path`, a copy in `near`, or else the original.
 
     `subject` begins an error message, as in "codes/ holds". `options` are those of `open_model`.
     """
     known = made_by or {}
-    # If the whole project has moved, the path as it was typed still holds.
-    places = filter(os.path.exists, [known.get("absolute", ""), known.get("path", "")])
-    if not (path := path or next(places, None)):
+    copies = [os.path.join(folder, _copy_name(known.get("id", ""))) for folder in near]
+    places = [*copies, *filter(os.path.isfile, near), known.get("absolute"), known.get("path")]
+    found = (x for x in places if x and (os.path.exists(x) or x.startswith("hf://")))
+    if not (path := path or next(found, None)):
         where = f"{known['path']}, which is no longer there" if known else "an unknown tokenizer"
         raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
     options["size"] = options.get("size") or tuple(known.get("size", ())) or None
@@ -204,13 +279,16 @@ def open_tokenizer(
     return open_model(path, device, tokenizer=True, **options).matching(made_by, subject)
 
 
-def find_tokenizer(codes: Any, path: str | None, device: torch.device) -> Tokenizer | None:
+def find_tokenizer(
+    codes: Any, path: str | None, device: torch.device, run_folder: str = ""
+) -> Tokenizer | None:
     """For a trainer: the tokenizer of a dataset of codes, or None, as training can do without."""
-    if path and not os.path.exists(path):  # a resumed run has stored the flag
+    if path and not os.path.exists(path) and not path.startswith("hf://"):
         notice(f"warning: --tokenizer {path} does not exist")
         path = None
+    near = [*getattr(codes, "places", []), run_folder]
     try:
-        tokenizer = open_tokenizer(path, device, codes.tokenizer, f"{codes} holds")
+        tokenizer = open_tokenizer(path, device, codes.tokenizer, f"{codes} holds", near)
         problem = None
     except UserError as error:
         if path:
@@ -220,8 +298,23 @@ def find_tokenizer(codes: Any, path: str | None, device: torch.device) -> Tokeni
         notice(f"No images will be written: {problems[0]}")
         return None
     check_shape(f"{codes} has", codes.grids, codes.n_embed, tokenizer)
-    codes.tokenizer = (codes.tokenizer or {}) | tokenizer.identity()
+    if path:
+        codes.tokenizer = (codes.tokenizer or {}) | tokenizer.identity()
     return tokenizer.network
+
+
+def keep_tokenizer(codes: Any, run_folder: Path) -> None:
+    """Give a run its own copy of its codes' tokenizer, so that it can outlive both."""
+    name = _copy_name(codes.tokenizer["id"])
+    if (run_folder / name).exists():
+        return
+    if (copy := Path(str(codes), name)).exists():
+        with open(copy, "rb") as source, replacing(run_folder / name) as file:
+            shutil.copyfileobj(source, file)
+        return
+    with suppress(UserError):  # older codes have no copy, and their tokenizer may be gone
+        near = getattr(codes, "places", [])
+        open_tokenizer(None, torch.device("cpu"), codes.tokenizer, "", near).save_in(run_folder)
 
 
 def check_codes(subject: str, made_by: Identity, given: Identity) -> None:
@@ -233,7 +326,7 @@ def check_codes(subject: str, made_by: Identity, given: Identity) -> None:
 def _other_tokenizer(subject: str, wanted: str, given: str) -> UserError:
     return UserError(
         f"{subject} the codes of {wanted}, and {given} did not make them: it has other weights. "
-        "Use the same tokenizer throughout."
+        "Use the same tokenizer throughout. With no flag for one, sample.py finds it by itself."
     )
 
 

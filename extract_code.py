@@ -1,5 +1,7 @@
 """Encode a dataset with a tokenizer and store the codes. Under torchrun the ranks share the work.
 
+The folder also gets a copy of the tokenizer. If the job is stopped, the same command resumes it.
+
 Examples:
   torchrun --nproc_per_node=2 extract_code.py --ckpt VQVAE.pt --name photos_codes photos.zip
   python extract_code.py --ckpt MAGVIT.pt --name tokens --npy token_arrays clips/
@@ -10,8 +12,9 @@ import itertools
 import os
 import statistics
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,44 +26,46 @@ from checkpoints import LoadedModel, open_model
 from clips import Clips
 from errors import UserError
 from model.tokenizer import Tokenizer, stacked
-from runtime.console import leaving_out
+from runtime import outputs
+from runtime.console import leaving_out, notice
 from runtime.evaluation import EvalContext, eval_context, spread
-from sampling.flags import add_model_flags
+from runtime.outputs import Pieces
+from sampling.flags import add_model_flags, model_options
 from sampling.inputs import Batched, Inputs, fit_for, open_inputs
 from sources.arrays import rate_of, save_arrays, save_clip_arrays
 from sources.codes import Codes, code_row
-from sources.database import new_output, writing
+from sources.database import writing
 from training import flags
 
-Row = tuple[int, dict[str, np.ndarray]]  # a sample's index, and its arrays
 
-
-def encode(tokenizer: Tokenizer, inputs: Inputs, mirror: bool) -> Iterator[list[Row]]:
-    """This rank's rows, a batch at a time."""
-    for indices, frames in inputs.batches(range(inputs.count)):
+def encode(tokenizer: Tokenizer, inputs: Inputs, mirror: bool, batch: int, pieces: Pieces) -> None:
+    """Encode this rank's share of the batches that are not done yet. Each batch is one piece."""
+    done = pieces.done
+    todo = [index for index in range(inputs.count) if index // batch not in done]
+    for places, frames in inputs.batches(todo):
         with leaving_out():
             counter = itertools.count()  # a file's header may be wrong about its length
             both = (torch.cat([x, x.flip(3)]) if mirror else x for x, _ in zip(frames, counter))
-            codes = {k: x.cpu().numpy() for k, x in stacked(tokenizer.code_stream(both)).items()}
-            length, rows = next(counter), []
-            for n, index in enumerate(indices * (1 + mirror)):
+            codes = {k: x.int().cpu() for k, x in stacked(tokenizer.code_stream(both)).items()}
+            indices = [todo[place] for place in places] * (1 + mirror)
+            pieces.save(indices[0] // batch, (indices, codes, next(counter)))
+
+
+def store(pieces: Iterable[Any], inputs: Inputs, path: Path, meta: dict[str, Any]) -> int:
+    """Write an LMDB, with each flipped copy after its original, and return its length."""
+    used = set()
+    with writing(path, "--name", meta) as writer:
+        for indices, codes, length in pieces:
+            for n, index in sorted(enumerate(indices), key=lambda pair: pair[1]):
+                item, row = inputs.item(index), {k: x[n].numpy() for k, x in codes.items()}
                 if inputs.batched and length == 1:  # an image
-                    rows.append((index, {level: x[n, 0] for level, x in codes.items()}))
+                    row = {level: x[0] for level, x in row.items()}
                 else:
-                    clip = {"frames": np.array(length), "rate": rate_of(inputs.item(index).fps)}
-                    rows.append((index, {level: x[n] for level, x in codes.items()} | clip))
-            yield rows
-
-
-def in_order(batches: Iterator[list[Row]]) -> Iterator[Row]:
-    """All ranks' rows by index. A rank that left out unreadable samples runs ahead, and waits."""
-    waiting: list[Row] = []
-    while arrived := [rows for rows in dist.all_gather(next(batches, [])) if rows]:
-        complete = min(rows[-1][0] for rows in arrived)
-        waiting = sorted(itertools.chain(waiting, *arrived), key=lambda row: row[0])
-        yield from (row for row in waiting if row[0] <= complete)
-        waiting = [row for row in waiting if row[0] > complete]
-    yield from waiting
+                    row |= {"frames": np.array(length), "rate": rate_of(item.fps)}
+                writer.add_row(code_row(writer.length, item.name, item.label, **row))
+                used |= {item.label} if inputs.classes and isinstance(item.label, int) else set()
+        meta["used"] = sorted(used)
+    return writer.length
 
 
 def open_windows(
@@ -95,6 +100,7 @@ def make_parser() -> flags.Parser:
     add("--hop", type=flags.positive, help="frames between window starts (default: no overlap)")
     add("--stills", action="store_true", help="video tokenizer: take each image on its own")
     add_model_flags(parser, generators=False)
+    outputs.add_flag(parser)
     parser.add_launch_flags(batch=32)
     return parser
 
@@ -109,7 +115,12 @@ def main() -> None:
     if args.npy and os.path.commonpath(both) in both:
         raise UserError(f"--npy {args.npy} overlaps with --name. Choose another name.")
     device = training.join(args)
-    model = open_model(args.ckpt, device, args.state, None, args.size, args.old_relu, True)
+    model = open_model(args.ckpt, device, tokenizer=True, **model_options(args))
+    if getattr(model.network, "continuous", False):
+        raise UserError(
+            f"{model} has continuous latents, so it has no codes to extract. Give a tokenizer "
+            "with a quantiser. sample.py --input and evaluate.py do work with this one."
+        )
     tokenizer, context = model.network, EvalContext(device, args.batch, args.workers)
     parser.refuse([] if tokenizer.video else ["stills"], f"to {model}")
     if args.frames:
@@ -128,28 +139,33 @@ def main() -> None:
         "classes": list(inputs.classes),
         "tokenizer": model.identity() | window,
     }
-    with eval_context(device), ExitStack() as outer:
-        if args.npy and dist.is_primary():
-            arrays = outer.enter_context(new_output(args.npy, "--npy"))
-        with writing(args.name, "--name", meta) if dist.is_primary() else nullcontext() as writer:
-            used = set()
-            for index, row in in_order(encode(tokenizer, inputs, args.mirror)):
-                if writer:
-                    name, label, *_ = inputs.item(index)
-                    writer.add_row(code_row(writer.length, name, label, **row))
-                    used |= {label} if inputs.classes and isinstance(label, int) else set()
-            meta["used"] = sorted(used)
-            if not writer:
-                return
-            if not writer.length:
-                raise UserError(f"nothing in {args.path} can be read. Repair the files above.")
-        if args.npy:
-            arrays.mkdir()
-            (save_arrays if inputs.batched else save_clip_arrays)(Codes(args.name), arrays)
+    batch, wanted = args.batch if inputs.batched else 1, inputs.count * (1 + args.mirror)
+    rules: dict[str, Any] = {
+        "inputs": [args.ckpt, args.path, args.kinds_file or ""],
+        "overwrite": args.overwrite,
+        "names": (),
+    }
+    job = (outputs.job_flags(args), meta, batch, inputs.count)
+    with ExitStack() as stack:
+        out = stack.enter_context(outputs.writing(args.name, replace=False, job=job, **rules))
+        if args.npy:  # it is published first, so a resumed job may find its own there
+            again = bool(out.pieces.names)
+            arrays = stack.enter_context(outputs.writing(args.npy, replace=again, **rules)).path
+        with eval_context(device):
+            encode(tokenizer, inputs, args.mirror, batch, out.pieces)
+        pieces, length = out.pieces.load(), 0
+        if dist.is_primary():
+            length = store(pieces, inputs, out.path, meta)
+            if not length:
+                out.pieces.clear()
+                raise UserError(f"too much of {args.path} is unreadable. Repair the files above.")
+            model.save_in(out.path)
+        if dist.is_primary() and args.npy:
+            model.save_in(arrays)
+            (save_arrays if inputs.batched else save_clip_arrays)(Codes(out.path), arrays)
     shapes = " and ".join(f"{k} {'x'.join(map(str, x))}" for k, x in meta["grids"].items())
-    print(
-        f"Wrote {writer.length} of {inputs.count * (1 + args.mirror)} samples to {args.name}: "
-        f"{shapes}, {tokenizer.n_embed} codes."
+    notice(
+        f"Wrote {length} of {wanted} samples to {args.name}: {shapes}, {tokenizer.n_embed} codes."
     )
 
 

@@ -7,6 +7,7 @@ Example: python plot.py runs/vqvae-photos runs/vqvae-photos-fsq curves.png
 
 import json
 import math
+import os
 import warnings
 from array import array
 from collections import defaultdict
@@ -18,8 +19,8 @@ import numpy as np
 
 import distributed as dist
 import training
-from distributed.checkpoint import replacing
 from errors import UserError, import_extra
+from runtime import outputs
 from runtime.console import some
 from training import flags
 
@@ -141,13 +142,14 @@ def main() -> None:
         metavar="NAMES",
         help="these names, as in mse,val_loss (default: all)",
     )
+    outputs.add_flag(parser)
     args = parser.parse_intermixed_args()
     if (suffix := Path(args.out).suffix.lower()) not in _FORMATS:
         raise UserError(
             f"the last argument, {args.out}, is OUT. It must end in one of {', '.join(_FORMATS)}."
         )
-    if not dist.is_primary():
-        return
+    if dist.get_world_size() > 1:
+        raise UserError("start plot.py with python, not torchrun.")
     matplotlib = import_extra("matplotlib", "matplotlib", "plot.py")
 
     logs = [_read(run) for run in args.runs]
@@ -164,10 +166,10 @@ def main() -> None:
     with (
         matplotlib.rc_context(_STYLE),
         warnings.catch_warnings(),
-        replacing(Path(args.out)) as file,
+        outputs.writing(args.out, [*filter(os.path.isfile, args.runs)], args.overwrite) as output,
     ):
         warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
-        _figure(logs, names).savefig(file, format=suffix[1:], dpi=110)
+        _figure(logs, names).savefig(output.path, format=suffix[1:], dpi=110)
     training.notice(f"Wrote {args.out}")
 
 

@@ -1,17 +1,21 @@
 """Resize a dataset once and store it as an LMDB, or as a zip in NVlabs' format.
 
+If the job is stopped, the same command resumes it.
+
 Examples:
   python prepare_data.py --out photos_lmdb --size 64,128 photos.zip
   python prepare_data.py --out fashion.zip train-images-idx3-ubyte.gz
 """
 
 import io
-import itertools
+import marshal
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
@@ -21,6 +25,7 @@ import training
 import upstream
 from dataset import open_source
 from errors import UnreadableError, UserError
+from runtime import outputs
 from runtime.evaluation import spread
 from runtime.loader import in_workers
 from sources.base import Source
@@ -105,16 +110,42 @@ class _Encoder(Dataset):
         return [self.encode(index) for index in range(start, min(start + _CHUNK, self.count))]
 
 
+def encode_all(encoder: _Encoder, pieces: outputs.Pieces, workers: int) -> None:
+    """Save each chunk that is not done yet as a piece: a list of (index, files or None)."""
+    done = pieces.done
+    starts = [start for start in range(0, encoder.count, _CHUNK) if start not in done]
+    with (
+        in_workers(encoder, starts, workers) as chunks,
+        training.progress_bar(encoder.count, "image", len(done) * _CHUNK) as bar,
+    ):
+        for start, chunk in zip(starts, chunks, strict=True):
+            readable = []
+            for index, files in enumerate(chunk, start):
+                if isinstance(files, UnreadableError):
+                    training.notice(f"{files}; left out")
+                elif isinstance(files, UserError):
+                    pieces.clear()
+                    raise files
+                else:
+                    readable.append((index, files))
+            # As one tensor: torch.save would store `bytes` as text, which is half as large again.
+            data = bytearray(marshal.dumps(readable))
+            pieces.save(start, torch.frombuffer(data, dtype=torch.uint8))
+            bar.update(len(chunk))
+
+
 @contextmanager
-def _output(source: Source, args: Namespace) -> Iterator[Callable[[int, _Encoded], None]]:
+def dataset_writer(
+    source: Source, store: str, path: Path
+) -> Iterator[Callable[[int, _Encoded], None]]:
     """Gives a function that stores the encoded files of the source's nth image."""
-    if args.store == "LMDB":
-        with writing(args.out, "--out", {"classes": list(source.classes)}) as db:
+    if store == "LMDB":
+        with writing(path, "--out", {"classes": list(source.classes)}) as db:
             yield lambda n, files: db.add_row(
                 row_entries(db.length, files, source.name(n), source.label(n))
             )
     else:
-        with writing_pngs(args.out, args.store == "zip", source.classes) as add:
+        with writing_pngs(path, store == "zip", source.classes) as add:
             yield lambda n, files: add(n, next(iter(files.values())), source.label(n))
 
 
@@ -150,7 +181,11 @@ def parse_flags() -> Namespace:
         default="png",
         help="png is lossless; jpeg has quality 100",
     )
-    add("--limit", type=flags.positive, help="read only the first N images")
+    add(
+        "--limit",
+        type=flags.positive,
+        help="read only the first N images, which may be of few classes",
+    )
     add = parser.add_argument_group("processes").add_argument
     add(
         "--n_worker",
@@ -159,6 +194,7 @@ def parse_flags() -> Namespace:
         default=min(8, os.cpu_count() or 1),
         help="worker processes",
     )
+    outputs.add_flag(parser)
     upstream.translate(parser, "prepare_data")
     args = parser.parse_args()
 
@@ -197,38 +233,36 @@ def main() -> None:
     for note in filter(None, [*source.notes, *lookalikes(args.path, source.classes), warning]):
         training.notice(note)
 
-    written = small = 0
-    with (
-        _output(source, args) as store,
-        in_workers(encoder, range(0, count, _CHUNK), args.n_worker) as chunks,
-        training.progress_bar(count, "image") as bar,
-    ):
-        for index, files in enumerate(itertools.chain.from_iterable(chunks)):
-            bar.update()
-            if isinstance(files, UnreadableError):
-                training.notice(f"{files}; left out")
-            elif isinstance(files, UserError):
-                raise files
-            elif files is None:
-                small += 1
-            else:
-                store(index, files)
-                written, sizes = written + 1, ", ".join(map(media.format_size, files))
-        if written + small < count / 2:
-            raise UserError(
-                f"most of {args.path} is unreadable (see above), so nothing was written."
-            )
+    job = (outputs.job_flags(args), source.fingerprint())
+    names = None if args.store == "zip" else ()
+    with outputs.writing(args.out, [args.path], args.overwrite, False, names, job) as out:
+        encode_all(encoder, out.pieces, args.n_worker)
+        written, small = [], 0
+        with dataset_writer(source, args.store, out.path) as store:
+            for piece in out.pieces.load():
+                for index, files in marshal.loads(piece.numpy().tobytes()):
+                    if files is None:
+                        small += 1
+                    else:
+                        store(index, files)
+                        written.append(index)
+                        sizes = ", ".join(map(media.format_size, files))
+        if len(written) + small < count / 2:
+            out.pieces.clear()
+            raise UserError(f"too much of {args.path} is unreadable. Repair the files above.")
         if not written:
+            out.pieces.clear()
             raise UserError(
                 f"no image in {args.path} is large enough for --crop wide. Give a smaller --size."
             )
 
     if small:
-        training.notice(
-            f"{small} images are too small or too wide for --crop wide, and are left out"
-        )
-    classes = f" in {len(source.classes)} classes" if source.classes else ""
-    print(f"Wrote {written} of {len(source)} images{classes} to {args.out}, at size {sizes}.")
+        training.notice(f"{small} images are too small or too wide for --crop wide; left out")
+    used = {label for label in map(source.label, written) if isinstance(label, int)}
+    classes = f" in {len(used)} classes" if source.classes and used else ""
+    print(f"Wrote {len(written)} of {len(source)} images{classes} to {args.out}, at size {sizes}.")
+    if classes and len(used) < len(source.classes):
+        print(f"warning: {len(source.classes) - len(used)} other classes have no image in it")
 
 
 if __name__ == "_main__":

@@ -6,7 +6,7 @@ Example: python projector.py --ckpt GAN.pt --w_plus --progress gif face.png more
 """
 
 import math
-import os
+import shutil
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
@@ -25,18 +25,18 @@ import upstream
 import video
 from checkpoints import LoadedModel, open_model
 from dataset import Pictures
-from distributed.checkpoint import on_cpu, replacing
+from distributed.checkpoint import on_cpu, replacing, staged
 from errors import UserError, import_extra
 from metrics.features import Distance
 from metrics.networks import load_distance
 from metrics.statistics import describe
 from model.stylegan2 import Generator
 from model.tokenizer import digest, psnr, tokenizer_id
+from runtime import outputs
 from runtime.console import counted, notice, progress_bar, some
 from runtime.evaluation import check_readable, eval_context, read_in_order
 from runtime.seeds import derive
 from sampling.generator import parse_label
-from sampling.output import claim_folder, keep_apart
 from sampling.projection import Latents, Search, mean_and_std, project
 from sources.base import numbered
 from training import flags
@@ -82,22 +82,30 @@ def all_labels(label: str | None, sets: list[Pictures], model: LoadedModel) -> l
     return [tuple(x) if isinstance(x, list) else x for x in labels]  # they are used as keys
 
 
-def finished_psnr(task: _Task, animation: str | None) -> float | None:
-    """The PSNR of this projection, if an earlier run finished it with the same settings."""
+def finished_psnr(task: _Task, out: str, suffixes: list[str], overwrite: bool) -> float | None:
+    """The PSNR of this projection, if an earlier run finished it with the same settings.
+
+    A result that is already in `out` is copied, so that it is part of the new set too.
+    """
+    file = task.file if task.file.exists() else Path(out, task.file.name)
     try:
-        (saved,) = dist.load_checkpoint(task.file).values()
+        (saved,) = dist.load_checkpoint(file).values()
         same = all(saved[key] == task.record[key] for key in ("target", "generator"))
     except dist.CheckpointError:
         return None
     except (AttributeError, LookupError, TypeError, ValueError):
         same = False
-    if not same:
+    if not (same or overwrite):
         raise UserError(
-            f"{task.file} is from another image or --ckpt. Remove it, or give another --out."
+            f"{file} is from another image or --ckpt. Give another --out, or --overwrite."
         )
-    files = [task.file.with_suffix(f".{suffix}") for suffix in ("png", animation or "png")]
-    done = task.record.items() <= saved.items() and all(file.exists() for file in files)
-    return saved["psnr"] if done else None
+    files = [file.with_suffix(suffix) for suffix in suffixes]
+    if not (same and task.record.items() <= saved.items() and all(x.exists() for x in files)):
+        return None
+    for finished in files if file != task.file else ():
+        with staged(task.file.with_name(finished.name)) as copy:
+            shutil.copy2(finished, copy)
+    return saved["psnr"]
 
 
 def project_batch(
@@ -176,6 +184,7 @@ def make_parser() -> flags.Parser:
     add("--perceptual", metavar="NAME", help="lpips (default), a timm NAME[=FILE], or none")
     add("--mse", type=weight, default=0.0, help="weight of the mean squared error")
     add("--noise_regularize", type=weight, help="its weight (default: 1e5; less under 256 px)")
+    outputs.add_flag(parser)
     parser.add_launch_flags(batch=None)
     return parser
 
@@ -193,7 +202,6 @@ def main() -> None:
 
     sets = []
     for path in args.files:
-        keep_apart(args.out, path)
         labelled = None if model.classes and args.label is None else False
         sets.append(Pictures(path, size, g.config.channels, **model.fitting, labels=labelled))
         check_readable(sets[-1])
@@ -202,8 +210,9 @@ def main() -> None:
     stems = ["proj"] if args.layout else [numbered(n, len(names), x) for n, x in enumerate(names)]
     if len(names) > len(stems):
         raise UserError(f"--layout nvlabs takes one image, not {len(names)}. Give one, or drop it.")
-    if not args.layout or os.path.isfile(args.out):  # NVlabs' scripts share one folder
-        claim_folder(args.out, stems)
+    suffixes = [".png", *([f".{args.progress}"] if args.progress else []), ".pt"]
+    files = [stem + suffix for stem in stems for suffix in suffixes]
+    files = [*files[:-1], "target.png", "projected_w.npz"] if args.layout else files
 
     distance = load_distance(args.perceptual, args.device)
     if args.noise_regularize is None:  # 1e5 would freeze a small image's noise maps
@@ -219,13 +228,21 @@ def main() -> None:
 
     scores, skipped = list[float](), 0
     batches = read_in_order(ConcatDataset(sets), batch, args.device, args.workers)
-    with progress_bar(math.ceil(share / batch) * args.step, "step") as bar:
+    job = (settings, files, labels, args.progress)
+    inputs, shared = [args.ckpt, *args.files], bool(args.layout)  # NVlabs' scripts share a folder
+    with (
+        outputs.writing(args.out, inputs, args.overwrite, True, files, job, shared) as output,
+        progress_bar(math.ceil(share / batch) * args.step, "step") as bar,
+    ):
         for indices, (targets, _) in batches:
             tasks = []
             for n, target in zip(indices, targets):
                 record = settings | {"label": labels[n], "target": digest([media.to_uint8(target)])}
-                tasks.append(_Task(names[n], Path(args.out, f"{stems[n]}.pt"), record))
-            earlier = [None if args.layout else finished_psnr(x, args.progress) for x in tasks]
+                tasks.append(_Task(names[n], output.path / f"{stems[n]}.pt", record))
+            earlier = [
+                None if args.layout else finished_psnr(x, args.out, suffixes, args.overwrite)
+                for x in tasks
+            ]
             if None in earlier:
                 scores += project_batch(args, g, distance, tasks, targets, bar)
             else:

@@ -1,6 +1,7 @@
 """Generate or reconstruct images and video with a trained model. Under torchrun the ranks share it.
 
-OUT with an extension is one sample grid or animation. Without one, it is a folder of samples.
+OUT is a sample grid, an animation, an .npz for ADM's evaluator or, with no extension, a folder.
+If the job is stopped, the same command resumes a folder or an .npz.
 
 Examples:
   python sample.py --ckpt VQVAE.pt --input photos.zip out.png
@@ -13,17 +14,19 @@ Examples:
 """
 
 import re
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-import distributed as dist
 import training
 import upstream
 from checkpoints import LoadedModel
 from errors import UserError
 from model.stylegan2 import Generator
-from model.tokenizer import Tokenizer
+from model.tokenizer import Tokenizer, tokenizer_id
 from model.transformer import Transformer
+from runtime import outputs
 from runtime.evaluation import EvalContext, eval_context
 from sampling import gan, latents, output, transformer
 from sampling.flags import (
@@ -36,7 +39,7 @@ from sampling.flags import (
 from sampling.generator import generate, seed_labels, seed_names
 from sampling.inputs import open_inputs
 from sampling.latents import Point
-from sampling.output import Samples, is_animation, is_folder
+from sampling.output import Samples, is_animation, is_folder, is_npz
 from sampling.tokenizer import StoredCodes, reconstruct
 from training import flags
 
@@ -70,7 +73,9 @@ def new_samples(
     args: ReadFlags, model: LoadedModel, run: Callable, seeds: Sequence[int], fps: float = 25
 ) -> Samples:
     labels = seed_labels(args.label, model, seeds)
-    return generate(run, seeds, labels, EvalContext(model.device, args.batch), fps)
+    samples = generate(run, seeds, labels, EvalContext(model.device, args.batch), fps)
+    samples.labels = labels if model.classes else None
+    return samples
 
 
 def seeds_of(args: ReadFlags, default_count: int) -> Sequence[int]:
@@ -78,7 +83,7 @@ def seeds_of(args: ReadFlags, default_count: int) -> Sequence[int]:
 
 
 def input_count(args: ReadFlags) -> int | None:
-    return args.n_sample or (None if is_folder(args.out) else GRID_SAMPLES)
+    return args.n_sample or (None if is_folder(args.out) or is_npz(args.out) else GRID_SAMPLES)
 
 
 def fps_of(args: ReadFlags, model: LoadedModel) -> float:
@@ -92,12 +97,12 @@ def from_tokenizer(args: ReadFlags, model: LoadedModel) -> Samples:
     if args.codes:
         if args.size:
             raise UserError("--size does not apply to --codes, which have their size. Drop it.")
-        codes = StoredCodes(args.codes, model)
-        return reconstruct(codes.model.network, codes, input_count(args))
+        codes = StoredCodes(args.codes, model, model.device)
+        return reconstruct(codes.model, codes, input_count(args))
     video = model.network.video  # whole videos go one at a time
     context = EvalContext(model.device, *(() if video else (args.batch, args.workers)))
     inputs = open_inputs(args.input, model, video and args.stills, context)
-    return reconstruct(model.network, inputs, input_count(args))
+    return reconstruct(model, inputs, input_count(args))
 
 
 def from_transformer(args: ReadFlags, model: LoadedModel) -> Samples:
@@ -224,39 +229,52 @@ def add_sampling_flags(parser: flags.Parser) -> None:
     add("--channel_multiplier", type=flags.rate, help="GAN: only checked against the file")
 
 
+def input_files(args: Namespace) -> list[Any]:
+    """Everything that the command reads, none of which it may replace."""
+    names = "ckpt tokenizer top bottom kinds_file input codes mask factors"
+    saved = [*(args.latents or ()), *(args.mix if isinstance(args.mix, tuple) else ())]
+    files = [file for path in saved for file in latents.latent_files(path)]
+    return [*filter(None, (getattr(args, name) for name in names.split())), *files]
+
+
 @training.command
 def main() -> None:
     parser = flags.Parser(__doc__)
-    parser.add_argument("out", metavar="OUT", help="an image, an animation or a folder")
+    parser.add_argument("out", metavar="OUT", help="an image, an animation, an .npz or a folder")
     add_sampling_flags(parser)
     helps = {action.dest: action.help for action in parser._actions}
     add_model_flags(parser)
+    outputs.add_flag(parser)
     parser.add_launch_flags(batch=16)
     upstream.translate(parser, "sample")
     args = ReadFlags(parser.parse_args())
     folder = is_folder(args.out)
-    for source in filter(None, (args.peek.input, args.peek.codes)):
-        output.keep_apart(args.out, source)
     device = training.join(args.peek)
-    if not (model := open_models(args, device)):
+    model = open_models(args, device)
+    if not model and args.codes:
+        model = StoredCodes(args.codes, None, device).model
+    if not model:
         raise UserError("give --ckpt FILE, or --top and --bottom (see sample.py --help)")
 
     with eval_context(device):
         samples = choose(args, model)
         format = (folder and args.format) or "png"
-        if not (folder or samples.save):
+        if not (folder or samples.save or is_npz(args.out)):
             samples.columns = args.columns or samples.columns
         for name in sorted(args.unread & helps.keys() - {*HARMLESS}):
             parser.refuse([name], f"to this command with {model} (its help: {helps[name]})")
         parser.refuse(args.unread & {*HARMLESS}, f"in this command with {model}", harmless=True)
 
-        if folder:
-            output.write_folder(samples, args.out, format, shared=bool(args.peek.layout))
-        elif not samples.save:
-            output.write_grid(samples, args.out)
-        elif dist.is_primary():
-            samples.save(args.out)
-        samples.report()
+        weights = [tokenizer_id(x.network) for x in (model, model.tokenizer) if x]
+        output.write(
+            samples,
+            args.out,
+            format,
+            shared=bool(args.layout),
+            inputs=input_files(args.peek),
+            overwrite=args.overwrite,
+            job=(outputs.job_flags(args.peek), weights, samples.names),
+        )
 
 
 if __name__ == "__main__":

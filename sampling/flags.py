@@ -1,14 +1,14 @@
 """The flags that sample.py, evaluate.py and extract_code.py share, and the code that reads them."""
 
+import ast
 import inspect
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from typing import Any
 
 import torch
 
-from checkpoints import LoadedModel, check_shape, open_model, open_tokenizer
+from checkpoints import LoadedModel, open_with_tokenizer
 from errors import UserError
-from model.tokenizer import Tokenizer
 from training import flags
 
 from .pixelsnail import open_priors
@@ -50,23 +50,39 @@ def generate_options(args: Any, model: LoadedModel) -> dict[str, Any]:
             "was trained with --label_dropout 0."
         )
     accepted = inspect.signature(model.network.generate).parameters
-    options = {}
+    defaults, options = getattr(model.network, "generate_defaults", {}), {}
     for name, (spellings, _, _) in GENERATE_FLAGS.items():
         value = getattr(args, name)
         if name in accepted:
-            options[name] = accepted[name].default if value is None else value
+            options[name] = defaults.get(name, accepted[name].default) if value is None else value
         elif value is not None:
             raise UserError(f"{spellings.split()[0]} does not apply to {model}. Drop it.")
     return options
 
 
-def add_model_flags(parser: ArgumentParser, generators: bool = True) -> None:
+def add_model_flags(parser: ArgumentParser, generators: bool = True, several: bool = False) -> None:
     """The flags that `open_models` reads. Without `generators`, only those for a tokenizer."""
     add = parser.add_argument_group("the model").add_argument
-    add("--ckpt", metavar="FILE", help="a checkpoint, ours or upstream's")
+    add(
+        "--ckpt",
+        action="append" if several else "store",
+        metavar="FILE",
+        help="a checkpoint, ours or upstream's" + "; repeat the flag for more" * several,
+    )
     add("--state", metavar="NAME", help="which saved weights to use (default: the EMA, if any)")
     add("--size", type=flags.size, help="pixels: 64, or 64x96 (default: as in training)")
-    add("--old_relu", action="store_true", help="upstream's VQ-VAE was trained before 2021-01-23")
+    add(
+        "--old_relu",
+        action=BooleanOptionalAction,
+        help="upstream's VQ-VAE is from before 2021-01-23 (default: whichever fits the images)",
+    )
+    add(
+        "--config",
+        type=_setting,
+        action="append",
+        metavar="KEY=VALUE",
+        help="a setting that an upstream file does not record, as in heads=16",
+    )
     if generators:
         add(
             "--tokenizer",
@@ -80,6 +96,8 @@ def add_model_flags(parser: ArgumentParser, generators: bool = True) -> None:
 
 def open_models(args: Any, device: torch.device) -> LoadedModel | None:
     """The model that the flags name, if any. A generator of codes comes with its tokenizer."""
+    if args.config and not args.ckpt:
+        raise UserError("--config does not apply without --ckpt. Drop it.")
     if args.top and args.bottom and not args.ckpt:
         return open_priors(
             args.top, args.bottom, args.tokenizer, device, args.state, args.size, args.old_relu
@@ -89,16 +107,23 @@ def open_models(args: Any, device: torch.device) -> LoadedModel | None:
     if not args.ckpt:
         return None
 
-    model = open_model(args.ckpt, device, args.state, size=args.size, old_relu=args.old_relu)
-    generates = hasattr(model.network, "generate") and not isinstance(model.network, Tokenizer)
-    if generates and "tokenizer" in model.file.get("data", {}):
-        subject = f"{args.ckpt} was trained on"
-        model.tokenizer = open_tokenizer(args.tokenizer, device, model.codes_from, subject)
-        if {"levels", "n_embed"} <= (shape := model.file["architecture"]).keys():
-            check_shape(subject, shape["levels"], shape["n_embed"], model.tokenizer)
-    elif args.tokenizer:
-        raise UserError(f"--tokenizer or --vqvae does not apply to {model}. Drop it.")
-    return model
+    return open_with_tokenizer(args.ckpt, device, args.tokenizer, **model_options(args))
+
+
+def model_options(args: Any) -> dict[str, Any]:
+    """The flags that go to `checkpoints.open_model`."""
+    options = {name: getattr(args, name) for name in ("state", "size", "old_relu")}
+    return options | {"config": dict(args.config or ())}
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.isidentifier()):
+        raise ArgumentTypeError(f"expected KEY=VALUE, as in heads=16, got {text!r}")
+    try:
+        return key, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return key, value
 
 
 class ReadFlags:

@@ -76,7 +76,7 @@ def saved_points(paths: Sequence[str], g: Generator, flag: str = "--latents") ->
         return [part.detach().to(g.w_avg) for part in parts]
 
     generators = set()
-    for file in (file for path in paths for file in _latent_files(Path(path), flag)):
+    for file in (file for path in paths for file in latent_files(path, flag)):
         for name, entry in read(file).items():
             noise = [x.shape for x in entry.get("noise", ())]
             if entry["latent"].shape not in w_shapes or noise not in noise_shapes:
@@ -88,7 +88,8 @@ def saved_points(paths: Sequence[str], g: Generator, flag: str = "--latents") ->
     return points
 
 
-def _latent_files(path: Path, flag: str) -> list[Path]:
+def latent_files(name: str, flag: str = "--latents") -> list[Path]:
+    path = Path(name)
     files = sorted([*path.glob("*.pt"), *path.glob("*.npz")]) if path.is_dir() else [path]
     if not files:
         raise UserError(f"{flag} {path} holds no .pt or .npz file. Give the --out of projector.py.")

@@ -1,24 +1,28 @@
-"""Writes samples to OUT: a folder with a file for each, a sample grid, or an animation."""
+"""Writes samples to OUT: a folder with a file for each, a sample grid, an animation or an .npz."""
 
 import itertools
 import os
-import tempfile
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 import distributed as dist
 import media
 from distributed.checkpoint import staged
-from errors import UserError, as_write_error
+from errors import UserError, import_extra
+from runtime import outputs
 from runtime.console import counted, leaving_out, notice, progress_bar
-from video import ANIMATIONS, save_video
+from sources.arrays import append_row
+from video import ANIMATIONS, check_length, save_video
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".mp4")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".mp4", ".npz")
 NONE_READABLE = "none of the chosen samples can be read. Repair them, or raise --n_sample."
 
 
@@ -38,7 +42,10 @@ class Samples:
     names: Sequence[str]  # a file name for each sample, without its extension
     compute: Callable[[Sequence[int]], Iterable[Sample]]  # this rank's share of these numbers
     columns: int | None = None  # of the sample grid; by default it is square
-    save: Callable[[str], None] | None = None  # writes one file, on rank 0, in place of that grid
+    # Writes one file on rank 0, in place of that grid, and returns the end of the "Wrote" line.
+    save: Callable[[Path], str] | None = None
+    labels: Tensor | None = None  # for an .npz
+    crop: str = "center"  # that of a reconstruction's input
     report: Callable[[], None] = lambda: None  # runs on all ranks at the end
 
 
@@ -60,71 +67,107 @@ def is_folder(out: str) -> bool:
     return False
 
 
-def is_animation(out: str, moving: bool = True) -> bool:
+def is_animation(out: str | Path, moving: bool = True) -> bool:
     """A GIF or a WebP can be a still image too, if the samples are not `moving`."""
     return Path(out).suffix.lower() in (ANIMATIONS if moving else (".mp4",))
 
 
-def keep_apart(out: str, source: str) -> None:
-    if source != "demo" and Path(out).resolve().is_relative_to(Path(source).resolve()):
-        raise UserError(
-            f"{out} would be written into the input, {source}. Choose a place outside it."
-        )
+def is_npz(out: str) -> bool:
+    return Path(out).suffix.lower() == ".npz"
 
 
-def claim_folder(out: str, stems: Sequence[str]) -> None:
-    """Refuse a folder in which other samples would be mixed with the new ones."""
-    if os.path.isfile(out):
-        raise UserError(f"{out} is a file, but OUT without an extension is a folder. Rename one.")
-    if dist.is_primary() and os.path.isdir(out):
-        names, own = [name for name in os.listdir(out) if name[0] != "."], set(stems)
-        samples = (x for x in names if media.is_image(x) or x.removeprefix("seed")[:6].isdecimal())
-        if others := [name for name in samples if not {name, os.path.splitext(name)[0]} & own]:
-            raise UserError(
-                f"{out} already holds other images, such as {min(others)}. Give an empty folder."
-            )
-    dist.synchronize()
+def write(samples: Samples, out: str, format: str, shared: bool, **options: Any) -> None:
+    """Compute the samples and write them to `out`. `options` are those of `outputs.writing`."""
+    if format == "mp4" or is_animation(out, moving=False):
+        import_extra("av", "av", "writing MP4")
+    if is_folder(out):
+        # A clip of PNG frames is a folder, and which samples are clips is not known yet.
+        names = [*samples.names, *(f"{name}.{format}" for name in samples.names)]
+        with outputs.writing(out, names=names, shared=shared, **options) as output:
+            count = _write_folder(samples, output, format)
+        notice(f"Wrote {count} to {out}")
+    elif is_npz(out):
+        with outputs.writing(out, **options) as output:
+            count = _write_npz(samples, output)
+        notice(f"Wrote {count} to {out}")
+    else:
+        with outputs.writing(out, **options | {"job": None}) as output:
+            if not samples.save:
+                detail = _write_grid(samples, output.path)
+            else:
+                detail = samples.save(output.path) if dist.is_primary() else ""
+        notice(f"Wrote {out}{detail}")
+    samples.report()
 
 
-def write_folder(samples: Samples, out: str, format: str, shared: bool) -> None:
-    """A file for each sample. A `shared` folder may hold other images too."""
-    if not shared:
-        claim_folder(out, samples.names)
-    lengths = []
-    for sample in samples.compute(range(len(samples.names))):
-        path = Path(out, samples.names[sample.number])
+def _write_folder(samples: Samples, output: outputs.Output, format: str) -> str:
+    done = output.pieces.names
+    todo = [n for n, x in enumerate(samples.names) if not {x, f"{x}.{format}"} & done]
+    for sample in samples.compute(todo):
+        name = samples.names[sample.number]
         with leaving_out():
             if format != "png":
-                save_video(sample.frames, f"{path}.{format}", sample.fps)
-            elif sample.length > 1:
-                write_frames(sample.frames, path)
+                save_video(sample.frames, output.path / f"{name}.{format}", sample.fps)
+            elif sample.length == 1:
+                with staged(output.path / f"{name}.png") as file:
+                    _save_png(next(iter(sample.frames)), file, samples.crop)
             else:
-                media.save_image(next(iter(sample.frames)), f"{path}.png")
-            lengths.append(sample.length)
-    if not (lengths := list(itertools.chain(*dist.all_gather(lengths)))):
+                with staged(output.path / name) as folder:
+                    folder.mkdir()
+                    for n, frame in enumerate(sample.frames):
+                        _save_png(frame, folder / f"{n:06d}.png", samples.crop)
+    if not (names := output.pieces.collect()):
         raise UserError(NONE_READABLE)
-    notice(f"Wrote {len(lengths)} {'clips' if max(lengths) > 1 else 'images'} to {out}")
+    return f"{len(names)} {'images' if all(x.endswith('.png') for x in names) else 'clips'}"
 
 
-def write_grid(samples: Samples, out: str) -> None:
+def _save_png(image: Tensor, path: Path, crop: str) -> None:
+    info = PngInfo()
+    if crop != "center":  # evaluate.py --paired must crop the originals in the same way
+        info.add_text("crop", crop)
+    media.to_image(image).save(path, "PNG", pnginfo=info)
+
+
+def _write_npz(samples: Samples, output: outputs.Output) -> str:
+    """The layout of ADM's evaluator: `arr_0` is uint8 [N, H, W, 3], and `arr_1` the labels."""
+    pieces, done = output.pieces, output.pieces.done
+    for sample in samples.compute([n for n in range(len(samples.names)) if n not in done]):
+        if sample.length > 1:
+            raise UserError("an .npz holds images, and these are clips. Give a folder as OUT.")
+        with leaving_out():
+            image = media.with_channels(media.to_image(next(iter(sample.frames))), 3)
+            pieces.save(sample.number, torch.from_numpy(np.array(image)))
+    if not (numbers := [int(Path(name).stem) for name in pieces.collect()]):
+        raise UserError(NONE_READABLE)
+    images = pieces.load()
+    if dist.is_primary():
+        with zipfile.ZipFile(output.path, "w") as archive:
+            with archive.open("arr_0.npy", "w", force_zip64=True) as file:
+                for n, pixels in enumerate(images):
+                    append_row(file, pixels.numpy(), n, len(numbers))
+            if samples.labels is not None:
+                with archive.open("arr_1.npy", "w", force_zip64=True) as file:
+                    np.save(file, samples.labels[numbers].numpy())
+    return f"{len(numbers)} images"
+
+
+def _write_grid(samples: Samples, path: Path) -> str:
     """All samples in one file. In a still image each clip is a row."""
     numbers = range(len(samples.names))
     own = [x._replace(frames=torch.stack([*x.frames])) for x in samples.compute(numbers)]
     cells = sorted(itertools.chain(*dist.all_gather(own)), key=lambda x: x.number)
     if not cells:
         raise UserError(NONE_READABLE)
-    length = cells[0].length
-    if dist.is_primary() and is_animation(out, length > 1):
-        write_animation(cells, out, samples.columns)
-    elif dist.is_primary():
+    length, columns = cells[0].length, samples.columns
+    if dist.is_primary() and is_animation(path, length > 1):
+        return write_animation(cells, path, columns)
+    if dist.is_primary():
         frames = torch.stack([frame for cell in cells for frame in cell.frames])
-        media.save_image(
-            frames, out, length * (samples.columns or 1) if length > 1 else samples.columns
-        )
-        notice(f"Wrote {out}")
+        media.save_image(frames, path, length * (columns or 1) if length > 1 else columns)
+    return ""
 
 
-def write_animation(clips: Sequence[Sample], out: str, columns: int | None = None) -> None:
+def write_animation(clips: Sequence[Sample], path: Path, columns: int | None = None) -> str:
     """The clips play side by side, and one that has ended shows black."""
 
     def grids() -> Iterator[Tensor]:
@@ -132,23 +175,10 @@ def write_animation(clips: Sequence[Sample], out: str, columns: int | None = Non
             black = -torch.ones_like(next(x for x in frames if x is not None))
             yield media.grid(torch.stack([black if x is None else x for x in frames]), columns)
 
-    with progress_bar(max(clip.length for clip in clips), "frame", aside="writing") as bar:
-        count = save_video(counted(grids(), bar), out, clips[0].fps)
-    notice(f"Wrote {out}: {count} frames at {clips[0].fps:.4g} a second")
-
-
-def write_frames(frames: Iterable[Tensor], folder: Path) -> None:
-    """A clip as numbered PNGs. An earlier clip stays until the new one is whole."""
-    earlier = None
-    with as_write_error(folder), staged(folder) as partial:
-        for index, frame in enumerate(frames):
-            media.save_image(frame, partial / f"{index:06d}.png")
-        if folder.is_dir():
-            earlier = folder.rename(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-    if earlier:  # delete its frames, and keep any other files
-        for file in list(earlier.iterdir()):
-            if file.match("[0-9]" * 6 + ".png"):
-                file.unlink()
-            else:
-                file.rename(folder / file.name)
-        earlier.rmdir()
+    length, frames = max(clip.length for clip in clips), grids()
+    first = list(itertools.islice(frames, 1))
+    for frame in first:
+        check_length(path, length, (frame.shape[1], frame.shape[2]))
+    with progress_bar(length, "frame", aside="writing") as bar:
+        count = save_video(counted(itertools.chain(first, frames), bar), path, clips[0].fps)
+    return f": {count} frames at {clips[0].fps:.4g} a second"

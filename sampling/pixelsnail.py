@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from checkpoints import LoadedModel, check_codes, open_model, open_tokenizer
+from checkpoints import LoadedModel, check_codes, open_model, open_tokenizer, places_near
 from errors import UserError
 from model.pixelsnail_sampler import PriorPair
 
@@ -30,6 +30,7 @@ def open_priors(
         device,
         top.codes_from,
         f"--top {top_path} learnt",
+        [*places_near(top), *places_near(bottom)],
         kind="vqvae",
         size=(8 * above.grid[0], 8 * above.grid[1]),
         old_relu=old_relu,

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 
 import distributed as dist
 import media
-from checkpoints import LoadedModel, check_shape
+from checkpoints import LoadedModel, check_shape, open_tokenizer
 from errors import UserError
-from model.tokenizer import Levels, Tokenizer, psnr, unstacked
+from model.tokenizer import Levels, psnr, unstacked
 from runtime.console import counted, leaving_out, notice
 from runtime.evaluation import spread
 from sources.base import numbered
@@ -29,16 +30,19 @@ _Frames = Iterator[tuple[Tensor, ...]]
 class StoredCodes(Inputs):
     """The output of extract_code.py. Its streams are of codes."""
 
-    def __init__(self, path: str, model: LoadedModel) -> None:
+    def __init__(self, path: str, model: LoadedModel | None, device: torch.device) -> None:
+        """With no `model`, the codes are decoded by the tokenizer that is stored with them."""
         try:
-            self._codes = codes = Codes(path, n_embed=model.network.n_embed)
+            self._codes = codes = Codes(path, n_embed=model.network.n_embed if model else None)
         except UserError as error:
             raise UserError(f"--codes {error}" if str(error).startswith(path) else error) from error
-        self.count, self.model = (
-            len(codes),
-            model.matching(codes.tokenizer, f"--codes {path} holds"),
-        )
-        check_shape(f"--codes {path} has", codes.grids, codes.n_embed, self.model)
+        subject = f"--codes {path} holds"
+        if model:
+            model = model.matching(codes.tokenizer, subject)
+        else:
+            model = open_tokenizer(None, device, codes.tokenizer, subject, codes.places)
+        self.count, self.model = len(codes), model
+        check_shape(f"--codes {path} has", codes.grids, codes.n_embed, model)
         height = model.network.config.size[0]
         sizes = {
             tuple(side * (height // grid[0]) for side in codes.grids[level][-2:])
@@ -64,8 +68,9 @@ class StoredCodes(Inputs):
         return counted(unstacked({level: x.to(self.model.device) for level, x in codes.items()}))
 
 
-def reconstruct(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samples:
+def reconstruct(model: LoadedModel, inputs: Inputs, count: int | None) -> Samples:
     """Up to `count` evenly spaced inputs, encoded and decoded. Stored codes are only decoded."""
+    tokenizer = model.network
     chosen = spread(inputs.count, count or inputs.count)
     items = [inputs.item(index) for index in chosen]
     moving = tokenizer.video or any(item.length > 1 for item in items)
@@ -82,7 +87,7 @@ def reconstruct(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samp
             yield out, frame
 
     def clip(number: int, stream: Iterator) -> Sample:
-        _, _, length, fps = items[number]
+        length, fps = items[number].length, items[number].fps
         return Sample(number, (x[0][0] for x in run(stream, length)), length, fps)
 
     def compute(numbers: Sequence[int]) -> Iterator[Sample]:
@@ -92,12 +97,11 @@ def reconstruct(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samp
             else:
                 yield clip(numbers[places[0]], stream)
 
-    def save(out: str) -> None:
+    def save(out: Path) -> str:
         streams = map(inputs.stream, chosen)
         if is_animation(out, moving):
-            write_animation([clip(n, stream) for n, stream in enumerate(streams)], out)
-        else:
-            _write_comparison([run(x, item.length) for x, item in zip(streams, items)], out)
+            return write_animation([clip(n, stream) for n, stream in enumerate(streams)], out)
+        return _write_comparison([run(x, item.length) for x, item in zip(streams, items)], out)
 
     def report() -> None:
         frames, decibels = dist.all_reduce(totals).tolist()
@@ -106,10 +110,10 @@ def reconstruct(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samp
             notice(f"Mean PSNR over {frames:.0f} {unit}: {decibels / frames:.2f} dB")
 
     names = [numbered(n, inputs.count, item.name) for n, item in zip(chosen, items)]
-    return Samples(names, compute, save=save, report=report)
+    return Samples(names, compute, save=save, report=report, crop=model.fitting["crop"])
 
 
-def _write_comparison(samples: Sequence[_Frames], out: str) -> None:
+def _write_comparison(samples: Sequence[_Frames], out: Path) -> str:
     """Rows of inputs above rows of outputs. A row is one clip's first frames, or several images."""
     rows = []
     for sample in counted(samples):
@@ -124,5 +128,4 @@ def _write_comparison(samples: Sequence[_Frames], out: str) -> None:
     lines = [line for row in rows for line in reversed([*zip(*row)])]
     cells = [x for line in lines for x in (*line, *[black] * columns)[:columns]]
     media.save_image(torch.cat(cells), out, columns)
-    legend = ": each row of inputs, then their reconstructions" if len(lines) > len(rows) else ""
-    notice(f"Wrote {out}{legend}")
+    return ": each row of inputs, then their reconstructions" if len(lines) > len(rows) else ""

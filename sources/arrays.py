@@ -1,11 +1,12 @@
 """Reads and writes codes as plain .npy arrays beside a meta.json (docs/formats.md)."""
 
 import json
+import math
 import os
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -24,10 +25,18 @@ def rate_of(fps: float) -> np.ndarray:
     return np.array(Fraction(fps).limit_denominator(1001).as_integer_ratio())
 
 
+def append_row(file: IO[bytes], row: np.ndarray, index: int, count: int) -> None:
+    """Write an .npy file of `count` rows, one row at a time."""
+    if index == 0:
+        header = {"descr": row.dtype.str, "fortran_order": False, "shape": (count, *row.shape)}
+        np.lib.format.write_array_header_1_0(file, header)
+    file.write(row.tobytes())
+
+
 def save_arrays(codes: Any, folder: Path) -> None:
     """One array for each level and one of labels, written a row at a time."""
     dtype = np.int16 if codes.n_embed <= 2**15 else np.int32
-    names = []
+    names, captions = [], []
     with ExitStack() as stack:
         files = {
             key: stack.enter_context(open(folder / f"{key}.npy", "wb"))
@@ -36,14 +45,11 @@ def save_arrays(codes: Any, folder: Path) -> None:
         for index in counted(range(len(codes))):
             row = codes.row(index)
             names.append(str(row["name"]))
+            captions.append(str(row.get("caption", "")))
             for key, file in files.items():
                 array = row[key] if key == "label" else row[key].astype(dtype)
-                if index == 0:
-                    shape = (len(codes), *array.shape)
-                    header = {"descr": array.dtype.str, "fortran_order": False, "shape": shape}
-                    np.lib.format.write_array_header_1_0(file, header)
-                file.write(array.tobytes())
-    (folder / "meta.json").write_text(json.dumps(codes.meta | {"names": names}))
+                append_row(file, array, index, len(codes))
+    _save_meta(codes, folder, names=names, **({"captions": captions} if any(captions) else {}))
 
 
 def save_clip_arrays(codes: Any, folder: Path) -> None:
@@ -54,9 +60,16 @@ def save_clip_arrays(codes: Any, folder: Path) -> None:
         file = f"{numbered(index, len(codes), str(row['name']))}.npy"
         for level, name in _files(file, list(codes.grids)).items():
             np.save(folder / name, row[level].astype(np.int32))
-        facts = {key: row[key].tolist() for key in ("name", "frames", "label")}
+        facts = {
+            key: row[key].tolist() for key in ("name", "frames", "label", "caption") if key in row
+        }
         clips.append({"file": file, **facts, "fps": float(np.divide(*row["rate"]))})
-    (folder / "meta.json").write_text(json.dumps(codes.meta | {"clips": clips}))
+    _save_meta(codes, folder, clips=clips)
+
+
+def _save_meta(codes: Any, folder: Path, **rows: Any) -> None:
+    """`levels` keeps the order of `grids`, which a tool that sorts JSON keys would lose."""
+    (folder / "meta.json").write_text(json.dumps(codes.meta | {"levels": [*codes.grids], **rows}))
 
 
 def _files(name: str, levels: list[str]) -> dict[str, str]:
@@ -73,15 +86,31 @@ class Arrays:
         self._folder = Path(path)
         try:
             self.meta: dict[str, Any] = json.loads((self._folder / "meta.json").read_bytes())
-            self._levels, self._clips = list(self.meta["grids"]), self.meta.pop("clips", None)
-            self._names = self.meta.pop("names", [])
-            self.length = len(self._clips or self._open(f"{self._levels[0]}.npy"))
+            grids, self._clips = self.meta["grids"], self.meta.pop("clips", None)
+            coarsest_first = sorted(grids, key=lambda level: math.prod(grids[level]))
+            self._levels = self.meta.pop("levels", coarsest_first)
+            self.meta["grids"] = {level: grids[level] for level in self._levels}
+            texts = {key: self.meta.pop(f"{key}s", []) for key in ("name", "caption")}
+            lengths = {x: len(self._clips or self._open(f"{x}.npy")) for x in self._levels}
+            self.length = lengths[self._levels[0]]
+            has_labels = (self._folder / "label.npy").exists()
+            self._labels = len(self._open("label.npy")) if has_labels else 0
         except (OSError, ValueError, LookupError, TypeError, EOFError) as error:
             raise UserError(
                 f"{path} is not a folder that extract_code.py --npy wrote: {error!r}"
             ) from error
-        if not self.length:
-            raise UserError(f"{path} has no rows. Run extract_code.py again.")
+        if not self.length or len(set(lengths.values())) > 1:
+            counts = " and ".join(f"{count} rows in {x}.npy" for x, count in lengths.items())
+            raise UserError(f"{path} has {counts}. Each level needs one row for every sample.")
+        # Names and captions belong to the original arrays.
+        self._texts = {key: x for key, x in texts.items() if len(x) == self.length}
+
+    def check_labels(self) -> None:
+        if not self._clips and self._labels != self.length:
+            raise UserError(
+                f"{self._folder / 'label.npy'} has {self._labels} labels for {self.length} rows "
+                f"of {self._levels[0]}.npy. Save one label for each row, or train without labels."
+            )
 
     def _open(self, name: str) -> np.ndarray:
         return np.load(self._folder / name, mmap_mode="r", allow_pickle=False)
@@ -95,9 +124,5 @@ class Arrays:
             }
             return row | {"label": 0, **clip, "rate": rate_of(clip["fps"])}
         row = {level: np.array(self._open(f"{level}.npy")[index]) for level in self._levels}
-        labels = self._open("label.npy") if (self._folder / "label.npy").exists() else np.zeros(0)
-        name = self._names[index] if len(self._names) == self.length else ""
-        return row | {
-            "name": name,
-            "label": np.array(labels[index]) if len(labels) == self.length else 0,
-        }
+        label = np.array(self._open("label.npy")[index]) if self._labels == self.length else 0
+        return row | {"name": "", "label": label} | {k: x[index] for k, x in self._texts.items()}

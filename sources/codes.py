@@ -22,11 +22,13 @@ _SAMPLED_ROWS = 256
 _DAMAGED = (ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, zipfile.BadZipFile)
 
 
-def code_row(index: int, name: str, label: Label, **codes: np.ndarray) -> dict[str, bytes]:
+def code_row(
+    index: int, name: str, label: Label, caption: str = "", **codes: np.ndarray
+) -> dict[str, bytes]:
     """One sample as an LMDB entry: an .npz, with each array in the smallest type that holds it."""
     arrays: dict[str, Any] = {k: x.astype(np.min_scalar_type(x.max())) for k, x in codes.items()}
     arrays["label"] = np.asarray(label, np.float32 if isinstance(label, list) else np.int64)
-    np.savez(file := io.BytesIO(), name=name, **arrays)
+    np.savez(file := io.BytesIO(), name=name, **arrays, **({"caption": caption} if caption else {}))
     return {str(index): file.getvalue()}
 
 
@@ -68,10 +70,14 @@ class Codes(Dataset[tuple[Tensor, ...]]):
                 f"{path} has no labels. Extract the codes from class folders, or drop --cond."
             )
         self.classes: list[str] = meta.get("classes", []) if labels is not False else []
+        if self.classes and isinstance(store, Arrays):
+            store.check_labels()
         self._numbers: list[int] = []  # set by `renumber`
         self.tokenizer: dict[str, Any] | None = meta.get("tokenizer")
         if self.tokenizer and "size" in meta:
             self.tokenizer = {"size": meta["size"], **self.tokenizer}
+        # Where to look for the tokenizer. The absolute path in older codes is not passed on.
+        self.places = [path, (self.tokenizer or {}).pop("absolute", "")]
         unused = meta.get("classes") and not self.classes
         self.notes = [f"{path} has labels, which are unused here"] if unused else []
 
@@ -174,6 +180,10 @@ class Codes(Dataset[tuple[Tensor, ...]]):
     def name(self, index: int) -> str:
         """The image or video that this row was made from."""
         return str(self._read(index)["name"])
+
+    def caption(self, index: int) -> str:
+        """The caption of that image or video, or "" if it had none."""
+        return str(self._read(index).get("caption", ""))
 
     def fingerprint(self) -> str:
         """A hash of the length and of the codes and labels in a sample of the rows."""

@@ -10,8 +10,7 @@ from typing import Any
 
 import lmdb
 
-from distributed.checkpoint import staged
-from errors import UserError, as_write_error
+from errors import UserError
 
 FORMAT = 1
 _LSUN_KEY = re.compile(rb"[0-9a-f]{32,}(\.\w+)?")  # a hash of the image
@@ -118,24 +117,10 @@ class Writer:
 
 
 @contextmanager
-def new_output(path: str, flag: str) -> Iterator[Path]:
-    """A temporary path for a new dataset. It replaces nothing but an empty folder."""
-    target = Path(os.path.realpath(path))
-    with as_write_error(f"{flag} {path}"):
-        if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
-            raise UserError(f"{flag} {path} exists already. Remove it, or choose another name.")
-        with staged(target) as partial:
-            yield partial
-
-
-@contextmanager
-def writing(path: str, flag: str, meta: dict[str, Any]) -> Iterator[Writer]:
-    """Build an LMDB, which appears at `path` once it is complete."""
+def writing(path: str | Path, flag: str, meta: dict[str, Any]) -> Iterator[Writer]:
+    """Build a new LMDB in the folder `path`. `flag` is for the error message."""
     try:
-        with (
-            new_output(path, flag) as partial,
-            lmdb.open(str(partial), map_size=2**20, lock=False, sync=False) as handle,
-        ):
+        with lmdb.open(str(path), map_size=2**20, lock=False, sync=False) as handle:
             writer = Writer(handle)
             yield writer
             writer.finish(meta)

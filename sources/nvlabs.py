@@ -4,20 +4,23 @@ import json
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from distributed.checkpoint import staged
+from errors import as_write_error
 
 from .base import Label
-from .database import new_output
 from .labels import class_numbers
 
 
 @contextmanager
 def writing_pngs(
-    path: str, as_zip: bool, classes: Sequence[str]
-) -> Iterator[Callable[[int, bytes, Label], None]]:
-    """Gives a function that stores a PNG with its label, under its index in the source."""
-    with new_output(path, "--out") as partial, ExitStack() as stack:
+    path: str | Path, as_zip: bool, classes: Sequence[str]
+) -> Iterator[Callable[..., None]]:
+    """Gives a function that stores a PNG under its index, with its label and caption."""
+    with as_write_error(path), staged(Path(path)) as partial, ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(partial, "w")) if as_zip else None
-        rows = []
+        rows, captions = [], []
 
         def write(name: str, data: bytes) -> None:
             if archive:
@@ -28,8 +31,9 @@ def writing_pngs(
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_bytes(data)
 
-        def add(index: int, png: bytes, label: Label) -> None:
+        def add(index: int, png: bytes, label: Label, caption: str = "") -> None:
             rows.append((name := f"{index // 1000:05d}/img{index:08d}.png", label))
+            captions.append({"file_name": name, "text": caption})
             write(name, png)
 
         yield add
@@ -39,3 +43,5 @@ def writing_pngs(
             else {}
         )
         write("dataset.json", json.dumps({"labels": rows if classes else None, **named}).encode())
+        if any(row["text"] for row in captions):
+            write("metadata.jsonl", "".join(json.dumps(row) + "\n" for row in captions).encode())
