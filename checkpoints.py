@@ -265,6 +265,7 @@ def open_tokenizer(
 ) -> LoadedModel:
     """The tokenizer that made some codes: from `path`, a copy in `near`, or else the original.
 
+    `near` has folders that may hold a copy, and files that may be the original.
     `subject` begins an error message, as in "codes/ holds". `options` are those of `open_model`.
     """
     known = made_by or {}
@@ -280,15 +281,18 @@ def open_tokenizer(
 
 
 def find_tokenizer(
-    codes: Any, path: str | None, device: torch.device, run_folder: str = ""
+    codes: Any, path: str | None, device: torch.device, near: Sequence[str] = ()
 ) -> Tokenizer | None:
-    """For a trainer: the tokenizer of a dataset of codes, or None, as training can do without."""
+    """For a trainer: the tokenizer of a dataset of codes, or None, as training can do without.
+
+    `near` are more places to look, as in `open_tokenizer`.
+    """
     if path and not os.path.exists(path) and not path.startswith("hf://"):
         notice(f"warning: --tokenizer {path} does not exist")
         path = None
-    near = [*getattr(codes, "places", []), run_folder]
+    places = [*near, *getattr(codes, "places", [])]
     try:
-        tokenizer = open_tokenizer(path, device, codes.tokenizer, f"{codes} holds", near)
+        tokenizer = open_tokenizer(path, device, codes.tokenizer, f"{codes} holds", places)
         problem = None
     except UserError as error:
         if path:
@@ -298,7 +302,7 @@ def find_tokenizer(
         notice(f"No images will be written: {problems[0]}")
         return None
     check_shape(f"{codes} has", codes.grids, codes.n_embed, tokenizer)
-    if path:
+    if tokenizer.file["path"] in (path, *near):  # the user has named this file
         codes.tokenizer = (codes.tokenizer or {}) | tokenizer.identity()
     return tokenizer.network
 
@@ -340,16 +344,3 @@ def check_shape(
             f"{subject} {n_embed} codes on the levels {', '.join(levels)}, but {tokenizer} has "
             f"{own.n_embed} on {', '.join(own.grids)}. Give the tokenizer that made them."
         )
-
-
-def build_vqvae(file: dict[str, Any], state: str = "model", **changes: Any) -> Any:
-    return _build(file, state, **changes)[0]
-
-
-def build_generator(file: dict[str, Any]) -> Any:
-    generator = _build(file, "g_ema")[0]
-    generator.class_means = None
-    return generator
-
-
-build_prior = build_vqvae

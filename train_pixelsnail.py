@@ -8,6 +8,7 @@ Example: torchrun --nproc_per_node=2 train_pixelsnail.py codes --hier top --vqva
 
 import itertools
 import math
+import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -146,8 +147,12 @@ def open_inputs(args: Namespace) -> tuple[Any, Any, VQVAE | None]:
     if not args.vqvae:
         return *open_codes(args.path, args.val, labels, args.n_embed), None
     data, _ = open_codes(args.path, None, False, args.n_embed)
+    # If the file has been pruned since, or the flag is a restored one, prefer the codes' own copy.
+    pruned = data.tokenizer and not os.path.exists(args.vqvae)
+    typed = None if pruned else args.resume_info.typed.get("vqvae")
+    near = [args.out, args.vqvae, *getattr(data, "places", [])]
     vqvae = open_tokenizer(
-        args.vqvae, args.device, data.tokenizer, f"{args.path} holds", kind="vqvae"
+        typed, args.device, data.tokenizer, f"{args.path} holds", near, kind="vqvae"
     ).network
     return *open_codes(args.path, args.val, labels, vqvae.n_embed), vqvae
 
@@ -175,8 +180,8 @@ def main() -> None:
     args.architecture = asdict(config)
     run = train(args, data, val, PixelSNAIL(config, args.dropout).to(args.device), vqvae)
 
-    files = {"--vqvae": args.vqvae or "VQVAE", "--top": "TOP", "--bottom": "BOTTOM"}
-    files[f"--{args.hier}"] = run.checkpoint
+    files = {"--top": "TOP", "--bottom": "BOTTOM", f"--{args.hier}": run.checkpoint}
+    files |= {} if data.tokenizer else {"--vqvae": args.vqvae or "VQVAE"}
     kinds = ["--kinds", args.kinds_file] if args.kinds_file else []
     sample = training.command_line("sample", *kinds, *itertools.chain(*files.items()), "out.png")
     training.notice(f"With both priors trained:\n  {sample}")

@@ -153,7 +153,7 @@ def make_parser() -> flags.TrainingParser:
     add("--weight_decay", type=flags.weight, default=0.05, help="AdamW's, on the matrices")
     add("--ema_decay", type=flags.fraction, default=0.9999, help="decay of the weights' EMA")
     add("--clip", type=flags.weight, default=1.0, help="gradient clipping norm; 0 does not clip")
-    add("--tokenizer", metavar="FILE", help="the tokenizer that made the codes, if it has moved")
+    add("--tokenizer", metavar="FILE", help="for codes that hold no copy of their tokenizer")
     add("--n_sample", type=flags.samples, default=10, help="samples in each sample grid")
     return parser
 
@@ -165,7 +165,9 @@ def main() -> None:
     data, val = open_codes(args.path, args.val, labels, None, levels=None)
     if not data.classes:
         training.warn_unused(args, "without --cond", "label_dropout")
-    tokenizer = find_tokenizer(data, args.tokenizer, args.device)
+    # A --tokenizer that is restored on a resume may be out of date, so it is only a place to look.
+    typed, near = args.resume_info.typed.get("tokenizer"), [args.out, args.tokenizer or ""]
+    tokenizer = find_tokenizer(data, typed, args.device, near)
     if val is not None and args.features != "none" and tokenizer is None:
         raise UserError(
             "--features scores images, so it needs the tokenizer. Give --tokenizer FILE too."

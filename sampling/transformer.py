@@ -62,21 +62,20 @@ def inpainting(model: LoadedModel, mask: str, decoded: bool, options: dict[str, 
 
 
 def _read_mask(path: str, size: tuple[int, int]) -> Tensor:
-    """[1, 1, 1, H, W], true where the image is white."""
+    """[1, 1, 1, H, W], true where the image is white or erased."""
     try:
         with as_user_error(f"--mask {path}"):
-            image = media.decode(Path(path).read_bytes(), 1)
+            hole = media.read_mask(Path(path).read_bytes())
     except OSError as error:
         raise UserError(f"cannot read --mask {path}: {error.strerror}") from error
-    hole = media.to_tensor(image) > 127
-    if image.size[::-1] != size:
+    if (own := (hole.shape[0], hole.shape[1])) != size:
         raise UserError(
-            f"--mask {path} has the size {media.format_size(image.size[::-1])}, and the model's "
+            f"--mask {path} has the size {media.format_size(own)}, and the model's "
             f"is {media.format_size(size)}. Resize it."
         )
     if not hole.any():
         raise UserError(f"--mask {path} has no white part, so there is nothing to inpaint.")
-    return hole[None, None]
+    return hole[None, None, None]
 
 
 def _painted_over(clip: Tensor, hole: Tensor) -> Tensor:

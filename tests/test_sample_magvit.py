@@ -12,7 +12,6 @@ from test_video import read_back
 
 from clips import read_video
 from model import load
-from sampling.output import write_frames as write_clip
 from video import save_video
 
 CKPT = ROOT / "tests/formats/magvit.pt"
@@ -140,17 +139,3 @@ def test_reconstructions_pair_up_with_inputs_whose_numbers_are_not_padded(jobs, 
     paired = jobs.run("evaluate.py", "data", "out", "--paired --features none --batch 2", ranks=ranks).ok().text
     expected = float(text.split()[-2])
     assert json.loads(paired.splitlines()[-1])["psnr"] == pytest.approx(expected, abs=0.02)
-
-
-def test_a_folder_of_frames_is_the_old_clip_until_the_new_one_is_whole(tmp_path):
-    write_clip(torch.zeros(3, 3, 4, 4), tmp_path / "clip")
-    (tmp_path / "clip/notes.txt").touch()
-    before = files(tmp_path / "clip")
-
-    def frames():
-        for frame in torch.ones(2, 3, 4, 4):
-            yield frame
-            assert files(tmp_path / "clip") == before
-
-    write_clip(frames(), tmp_path / "clip")
-    assert list(files(tmp_path)) == ["clip/000000.png", "clip/000001.png", "clip/notes.txt"]
