@@ -331,4 +331,6 @@ def test_replaced_arrays_need_their_labels_and_json_keys_may_be_sorted(run, phot
 
 def test_limit_reports_the_classes_that_it_kept(run, write_images):
     write_images(names=[f"{name}/{n}.png" for name in "abcde" for n in range(2)])
-    assert "4 of 10 images in 2 classes" in run("prepare_data", "data", "--out out.zip --limit 4 --n_worker 0").ok().text
+    assert (
+        "4 of 10 images in 2 classes" in run("prepare_data", "data", "--out out.zip --limit 4 --n_worker 0").ok().text
+    )
