@@ -173,5 +173,5 @@ def main() -> None:
     training.notice(f"Wrote {args.out}")
 
 
-if __name__ == "_main__":
+if __name__ == "__main__":
     main()

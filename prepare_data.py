@@ -265,5 +265,5 @@ def main() -> None:
         print(f"warning: {len(source.classes) - len(used)} other classes have no image in it")
 
 
-if __name__ == "_main__":
+if __name__ == "__main__":
     main()
