@@ -14,20 +14,15 @@ from torch import Tensor
 
 import distributed as dist
 import media
-from distributed.checkpoint import on_cpu, replacing
-from errors import UserError
+from distributed.checkpoint import replacing
+from errors import UserError, as_user_error
 from model import importers
-from model.decoding import labels_for, usual_labels
-from model.kinds import build, is_average
 from model.tokenizer import Tokenizer, pixels_of, tokenizer_id
 from runtime.console import notice
 
 # What a set of codes records about the tokenizer that made it (`LoadedModel.identity`).
 # Upstream's files record nothing.
 Identity = dict[str, Any] | None
-
-# The training flags that still matter when a model is only used.
-_USAGE_FLAGS = "crop resample frames frame_stride fps range raw_pixels label_dropout"
 
 
 def _read(path: str | os.PathLike[str], kind: str | None) -> dict[str, Any]:
@@ -54,6 +49,8 @@ def open_checkpoint(path: str | os.PathLike[str], kind: str | None = None) -> di
 
 
 def _build(file: dict[str, Any], state: str | None, **changes: Any) -> tuple[Any, list[str]]:
+    from model.kinds import build  # it imports every network, which a trainer does not need
+
     try:
         return build(file, state, **changes)
     except ValueError as error:
@@ -90,7 +87,11 @@ class LoadedModel:
 
     def usual_labels(self, seeds: Sequence[int]) -> Tensor:
         """A label for each seed, cycling through those that the training data had."""
-        return labels_for(seeds, None, len(self.classes), usual_labels(self.file.get("data", {})))
+        from model.decoding import labels_for, usual_labels
+
+        usual = usual_labels(self.file.get("data", {}))
+        with as_user_error(self.file["path"]):
+            return labels_for(seeds, None, len(self.classes), usual)
 
     @property
     def codes_from(self) -> Identity:
@@ -117,20 +118,12 @@ class LoadedModel:
             "old_relu": getattr(self.network.config, "old_relu", False),
         }
 
-    def weights_only(self) -> dict[str, Any]:
-        """A model file with just what it takes to use this network: no paths, no training state."""
-        flags = self.file.get("flags", {})
-        return {
-            **{key: self.file[key] for key in ("format", "kind", "architecture")},
-            "step": None,
-            "flags": {name: flags[name] for name in _USAGE_FLAGS.split() if name in flags},
-            "state": {self.state: on_cpu(self.network)},
-        }
-
     def save_in(self, folder: Path) -> None:
         """Store this tokenizer beside its codes, or in the run of a generator of them."""
+        from model.kinds import weights_only
+
         with replacing(folder / _copy_name(tokenizer_id(self.network))) as file:
-            torch.save(self.weights_only(), file)
+            torch.save(weights_only(self.network, self.file), file)
 
     def rebuilt(self, state: str | None = None, **changes: Any) -> "LoadedModel":
         """The same model with other weights from its file, or with changes to its architecture."""
@@ -177,6 +170,8 @@ def open_model(
     A tokenizer is rebuilt at `size`; any other model must have that size already.
     With `tokenizer`, the file must hold one. `config` sets what an upstream file does not record.
     """
+    from model.kinds import is_average
+
     file = _read(path, kind)
     architecture, changes = file["architecture"], dict(config or {})
     if changes and not file.get("upstream"):
@@ -229,8 +224,7 @@ def open_with_tokenizer(
         return model
 
     if "tokenizer" in file and not tokenizer_path:  # a shared file holds its own
-        network, names = _build(file["tokenizer"], None)
-        model.tokenizer = LoadedModel(network.to(device), file["tokenizer"], names[0])
+        model.tokenizer = held_tokenizer(model)
     else:
         near = places_near(model)
         model.tokenizer = open_tokenizer(tokenizer_path, device, model.codes_from, subject, near)
@@ -242,6 +236,12 @@ def open_with_tokenizer(
             size = tuple(side // has * wanted for side, has, wanted in sides)
             model.tokenizer = model.tokenizer.rebuilt(size=size)
     return model
+
+
+def held_tokenizer(generator: LoadedModel) -> LoadedModel:
+    """The tokenizer inside a generator's .safetensors file."""
+    network, names = _build(generator.file["tokenizer"], None)
+    return LoadedModel(network.to(generator.device), generator.file["tokenizer"], names[0])
 
 
 def places_near(generator: LoadedModel) -> list[str]:

@@ -28,10 +28,10 @@ from errors import UserError
 from model.tokenizer import Tokenizer, stacked
 from runtime import outputs
 from runtime.console import leaving_out, notice
-from runtime.evaluation import EvalContext, eval_context, spread
+from runtime.evaluation import EvalContext, eval_context, spread, too_many_unreadable
 from runtime.outputs import Pieces
 from sampling.flags import add_model_flags, model_options
-from sampling.inputs import Batched, Inputs, fit_for, open_inputs
+from sampling.inputs import Batched, Inputs, adapt_to_data, fit_for, input_files, open_inputs
 from sources.arrays import rate_of, save_arrays, save_clip_arrays
 from sources.codes import Codes, code_row
 from sources.database import writing
@@ -62,7 +62,8 @@ def store(pieces: Iterable[Any], inputs: Inputs, path: Path, meta: dict[str, Any
                     row = {level: x[0] for level, x in row.items()}
                 else:
                     row |= {"frames": np.array(length), "rate": rate_of(item.fps)}
-                writer.add_row(code_row(writer.length, item.name, item.label, **row))
+                caption = inputs.caption(index)
+                writer.add_row(code_row(writer.length, item.name, item.label, caption, **row))
                 used |= {item.label} if inputs.classes and isinstance(item.label, int) else set()
         meta["used"] = sorted(used)
     return writer.length
@@ -80,7 +81,7 @@ def open_windows(
         )
     stride = args.frame_stride or model.file["flags"].get("frame_stride", 1)
     window = {"frames": args.frames, "stride": stride, "hop": args.hop or args.frames * stride}
-    clips = Clips(args.path, **fit_for(model), **window, together=True, labels=True)
+    clips = Clips(args.path, **fit_for(model, args), **window, together=True, labels=True)
     fps = statistics.median(map(clips.fps, spread(len(clips), 64)))
     facts = {"frames": args.frames, "frame_stride": stride, "fps": fps}
     return Batched(clips, context, args.frames), facts
@@ -99,6 +100,7 @@ def make_parser() -> flags.Parser:
     add("--frame_stride", type=flags.positive, help="take every nth frame (default: as trained)")
     add("--hop", type=flags.positive, help="frames between window starts (default: no overlap)")
     add("--stills", action="store_true", help="video tokenizer: take each image on its own")
+    parser.add_data_flags(video=True)
     add_model_flags(parser, generators=False)
     outputs.add_flag(parser)
     parser.add_launch_flags(batch=32)
@@ -116,11 +118,12 @@ def main() -> None:
         raise UserError(f"--npy {args.npy} overlaps with --name. Choose another name.")
     device = training.join(args)
     model = open_model(args.ckpt, device, tokenizer=True, **model_options(args))
-    if getattr(model.network, "continuous", False):
+    if model.network.continuous:
         raise UserError(
             f"{model} has continuous latents, so it has no codes to extract. Give a tokenizer "
             "with a quantiser. sample.py --input and evaluate.py do work with this one."
         )
+    model = adapt_to_data(model, args.path, args)
     tokenizer, context = model.network, EvalContext(device, args.batch, args.workers)
     parser.refuse([] if tokenizer.video else ["stills"], f"to {model}")
     if args.frames:
@@ -128,7 +131,12 @@ def main() -> None:
         inputs, window = open_windows(args, model, context)
     else:
         parser.refuse(["frame_stride", "hop"], "without --frames")
-        inputs, window = open_inputs(args.path, model, args.stills, context, labels=True), {}
+        inputs, window = (
+            open_inputs(args.path, model, fit_for(model, args), args.stills, context, labels=True),
+            {},
+        )
+    parser.refuse(["fps"] if inputs.batched and not args.frames else [], "to images")
+    inputs.caption(0)  # refuses an ambiguous caption column before the work
     parser.refuse([] if inputs.batched else ["batch", "workers"], "for whole videos", harmless=True)
 
     meta: dict[str, Any] = {
@@ -141,7 +149,7 @@ def main() -> None:
     }
     batch, wanted = args.batch if inputs.batched else 1, inputs.count * (1 + args.mirror)
     rules: dict[str, Any] = {
-        "inputs": [args.ckpt, args.path, args.kinds_file or ""],
+        "inputs": input_files(args.ckpt, args.path, args.kinds_file),
         "overwrite": args.overwrite,
         "names": (),
     }
@@ -156,9 +164,9 @@ def main() -> None:
         pieces, length = out.pieces.load(), 0
         if dist.is_primary():
             length = store(pieces, inputs, out.path, meta)
-            if not length:
+            if too_many_unreadable(inputs.count - length // (1 + args.mirror), inputs.count):
                 out.pieces.clear()
-                raise UserError(f"too much of {args.path} is unreadable. Repair the files above.")
+                raise UserError(f"over 5% of {args.path} is unreadable. Repair the files above.")
             model.save_in(out.path)
         if dist.is_primary() and args.npy:
             model.save_in(arrays)

@@ -26,13 +26,15 @@ import upstream
 from dataset import open_source
 from errors import UnreadableError, UserError
 from runtime import outputs
-from runtime.evaluation import spread
+from runtime.evaluation import spread, too_many_unreadable
 from runtime.loader import in_workers
+from sampling.inputs import input_files
 from sources.base import Source
 from sources.database import writing
 from sources.image_lmdb import row_entries
 from sources.labels import lookalikes
 from sources.nvlabs import writing_pngs
+from sources.options import ReadOptions
 from sources.stats import enlarged
 from training import flags
 
@@ -142,11 +144,13 @@ def dataset_writer(
     if store == "LMDB":
         with writing(path, "--out", {"classes": list(source.classes)}) as db:
             yield lambda n, files: db.add_row(
-                row_entries(db.length, files, source.name(n), source.label(n))
+                row_entries(db.length, files, source.name(n), source.label(n), source.caption(n))
             )
     else:
         with writing_pngs(path, store == "zip", source.classes) as add:
-            yield lambda n, files: add(n, next(iter(files.values())), source.label(n))
+            yield lambda n, files: add(
+                n, next(iter(files.values())), source.label(n), source.caption(n)
+            )
 
 
 def parse_flags() -> Namespace:
@@ -170,7 +174,7 @@ def parse_flags() -> Namespace:
     )
     add(
         "--crop",
-        choices=("center", "pad", "stretch", "square", "wide"),
+        choices=("center", "pad", "adm", "stretch", "square", "wide"),
         default="center",
         help="how to change the aspect ratio; the last three are NVlabs'",
     )
@@ -194,6 +198,7 @@ def parse_flags() -> Namespace:
         default=min(8, os.cpu_count() or 1),
         help="worker processes",
     )
+    parser.add_data_flags()
     outputs.add_flag(parser)
     upstream.translate(parser, "prepare_data")
     args = parser.parse_args()
@@ -222,7 +227,9 @@ def main() -> None:
         raise UserError(
             "start prepare_data.py with python, not torchrun. --n_worker sets its workers."
         )
-    source = open_source(args.path, args.size and args.size[0], need_labels=None)
+    options = ReadOptions.of(args, {"raw_pixels": args.crop == "adm"})
+    source = open_source(args.path, args.size and args.size[0], None, options=options)
+    source.caption(0)  # refuses an ambiguous caption column before the work
     count = min(len(source), args.limit or len(source))
     encoder = _Encoder(source, count, args)
     warning = (
@@ -235,7 +242,9 @@ def main() -> None:
 
     job = (outputs.job_flags(args), source.fingerprint())
     names = None if args.store == "zip" else ()
-    with outputs.writing(args.out, [args.path], args.overwrite, False, names, job) as out:
+    with outputs.writing(
+        args.out, input_files(args.path), args.overwrite, False, names, job
+    ) as out:
         encode_all(encoder, out.pieces, args.n_worker)
         written, small = [], 0
         with dataset_writer(source, args.store, out.path) as store:
@@ -247,9 +256,9 @@ def main() -> None:
                         store(index, files)
                         written.append(index)
                         sizes = ", ".join(map(media.format_size, files))
-        if len(written) + small < count / 2:
+        if too_many_unreadable(count - len(written) - small, count):
             out.pieces.clear()
-            raise UserError(f"too much of {args.path} is unreadable. Repair the files above.")
+            raise UserError(f"over 5% of {args.path} is unreadable. Repair the files above.")
         if not written:
             out.pieces.clear()
             raise UserError(

@@ -37,6 +37,7 @@ from runtime.console import counted, notice, progress_bar, some
 from runtime.evaluation import check_readable, eval_context, read_in_order
 from runtime.seeds import derive
 from sampling.generator import parse_label
+from sampling.inputs import fit_for, input_files
 from sampling.projection import Latents, Search, mean_and_std, project
 from sources.base import numbered
 from training import flags
@@ -184,6 +185,7 @@ def make_parser() -> flags.Parser:
     add("--perceptual", metavar="NAME", help="lpips (default), a timm NAME[=FILE], or none")
     add("--mse", type=weight, default=0.0, help="weight of the mean squared error")
     add("--noise_regularize", type=weight, help="its weight (default: 1e5; less under 256 px)")
+    parser.add_data_flags()
     outputs.add_flag(parser)
     parser.add_launch_flags(batch=None)
     return parser
@@ -203,7 +205,7 @@ def main() -> None:
     sets = []
     for path in args.files:
         labelled = None if model.classes and args.label is None else False
-        sets.append(Pictures(path, size, g.config.channels, **model.fitting, labels=labelled))
+        sets.append(Pictures(path, **fit_for(model, args), labels=labelled))
         check_readable(sets[-1])
     names = [data.name(n) for data in sets for n in range(len(data))]
     labels = all_labels(args.label, sets, model)
@@ -229,7 +231,8 @@ def main() -> None:
     scores, skipped = list[float](), 0
     batches = read_in_order(ConcatDataset(sets), batch, args.device, args.workers)
     job = (settings, files, labels, args.progress)
-    inputs, shared = [args.ckpt, *args.files], bool(args.layout)  # NVlabs' scripts share a folder
+    inputs = input_files(args.ckpt, *args.files)
+    shared = bool(args.layout)  # NVlabs' scripts share a folder
     with (
         outputs.writing(args.out, inputs, args.overwrite, True, files, job, shared) as output,
         progress_bar(math.ceil(share / batch) * args.step, "step") as bar,

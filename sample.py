@@ -37,10 +37,11 @@ from sampling.flags import (
     open_models,
 )
 from sampling.generator import generate, seed_labels, seed_names
-from sampling.inputs import open_inputs
+from sampling.inputs import adapt_to_data, fit_for, input_files, open_inputs
 from sampling.latents import Point
 from sampling.output import Samples, is_animation, is_folder, is_npz
 from sampling.tokenizer import StoredCodes, reconstruct
+from sources.options import ReadOptions
 from training import flags
 
 GRID_SAMPLES = 16  # the default number
@@ -91,6 +92,12 @@ def fps_of(args: ReadFlags, model: LoadedModel) -> float:
     return (animated and args.fps) or (model.codes_from or {}).get("fps", 25)
 
 
+def data_flags(args: ReadFlags) -> Namespace:
+    """The flags for reading --input. That leaves out --fps, which is the output's rate here."""
+    names = {*ReadOptions._fields, "size", "old_relu"} - {"fps"}
+    return Namespace(**{name: getattr(args, name) for name in names})
+
+
 def from_tokenizer(args: ReadFlags, model: LoadedModel) -> Samples:
     if bool(args.input) == bool(args.codes):
         raise UserError(f"{model} is a tokenizer. Give it either --input DATA or --codes LMDB.")
@@ -98,11 +105,14 @@ def from_tokenizer(args: ReadFlags, model: LoadedModel) -> Samples:
         if args.size:
             raise UserError("--size does not apply to --codes, which have their size. Drop it.")
         codes = StoredCodes(args.codes, model, model.device)
-        return reconstruct(codes.model, codes, input_count(args))
+        return reconstruct(codes.model.network, codes, input_count(args))
     video = model.network.video  # whole videos go one at a time
     context = EvalContext(model.device, *(() if video else (args.batch, args.workers)))
-    inputs = open_inputs(args.input, model, video and args.stills, context)
-    return reconstruct(model, inputs, input_count(args))
+    model = adapt_to_data(model, args.input, data_flags(args))
+    # evaluate.py resizes the originals with this filter, for every tokenizer.
+    fit = fit_for(model, data_flags(args)) | {"resample": "bilinear"}
+    inputs = open_inputs(args.input, model, fit, video and args.stills, context)
+    return reconstruct(model.network, inputs, input_count(args))
 
 
 def from_transformer(args: ReadFlags, model: LoadedModel) -> Samples:
@@ -118,8 +128,10 @@ def from_transformer(args: ReadFlags, model: LoadedModel) -> Samples:
     else:
         raise UserError("--input needs --keep_frames N for video prediction, or --mask to inpaint.")
     count, guided = input_count(args), args.guidance not in (None, 1)
+    assert model.tokenizer
+    fit = fit_for(model.tokenizer, data_flags(args))
     return transformer.complete(
-        model, task, args.input, count, args.seeds, args.label, guided, context, fps
+        model, task, args.input, fit, count, args.seeds, args.label, guided, context, fps
     )
 
 
@@ -229,12 +241,12 @@ def add_sampling_flags(parser: flags.Parser) -> None:
     add("--channel_multiplier", type=flags.rate, help="GAN: only checked against the file")
 
 
-def input_files(args: Namespace) -> list[Any]:
+def all_inputs(args: Namespace) -> list[Any]:
     """Everything that the command reads, none of which it may replace."""
     names = "ckpt tokenizer top bottom kinds_file input codes mask factors"
     saved = [*(args.latents or ()), *(args.mix if isinstance(args.mix, tuple) else ())]
     files = [file for path in saved for file in latents.latent_files(path)]
-    return [*filter(None, (getattr(args, name) for name in names.split())), *files]
+    return [*input_files(*(getattr(args, name) for name in names.split())), *files]
 
 
 @training.command
@@ -242,6 +254,7 @@ def main() -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument("out", metavar="OUT", help="an image, an animation, an .npz or a folder")
     add_sampling_flags(parser)
+    parser.add_data_flags()
     helps = {action.dest: action.help for action in parser._actions}
     add_model_flags(parser)
     outputs.add_flag(parser)
@@ -258,6 +271,7 @@ def main() -> None:
 
     with eval_context(device):
         samples = choose(args, model)
+        samples.crop = model.fitting["crop"]
         format = (folder and args.format) or "png"
         if not (folder or samples.save or is_npz(args.out)):
             samples.columns = args.columns or samples.columns
@@ -271,7 +285,7 @@ def main() -> None:
             args.out,
             format,
             shared=bool(args.layout),
-            inputs=input_files(args.peek),
+            inputs=all_inputs(args.peek),
             overwrite=args.overwrite,
             job=(outputs.job_flags(args.peek), weights, samples.names),
         )

@@ -2,22 +2,30 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+import media
 from checkpoints import LoadedModel
 from clips import Clips, play
-from dataset import Pictures
-from errors import UserError
+from dataset import Pictures, default_size
+from errors import UnreadableError, UserError
+from model.tokenizer import psnr
 from runtime.console import counted, notice, progress_bar
-from runtime.evaluation import EvalContext, check_readable, shares
+from runtime.evaluation import EvalContext, check_readable, shares, spread
 from runtime.loader import to_device
 from sources.base import Label
+from sources.options import ReadOptions
 from sources.packed import is_packed
+from sources.paths import on_disk
 from sources.video_index import Videos
 from sources.video_reader import MOVIES
+
+_CLEARLY_BETTER = 0.25  # dB; a smaller difference between the two blocks could be chance
 
 
 class Item(NamedTuple):
@@ -30,11 +38,15 @@ class Item(NamedTuple):
 
 
 class Inputs(Protocol):
+    data: Any
     count: int
     classes: Sequence[str] = ()
     batched: bool = False
 
     def item(self, index: int) -> Item: ...
+
+    def caption(self, index: int) -> str:
+        return ""
 
     def stream(self, index: int) -> Iterator[Any]:
         """One input's frames on the device, each as a batch of one."""
@@ -54,21 +66,27 @@ class WholeVideos(Inputs):
     def __init__(
         self, path: str, fit: dict[str, Any], stills: bool, labels: bool, context: EvalContext
     ) -> None:
-        found = Videos(path, fit["size"], stills, together=True, labels=labels)
+        found = Videos(
+            path, fit["size"], stills, together=True, labels=labels, options=fit["options"]
+        )
         broken = [f"cannot read {x} in {path}: {why}" for x, why in sorted(found.broken.items())]
         if not found.videos:
             raise UserError(f"{broken[0]}. Repair it, or give another video.")
         for note in (*found.notes, *(f"{line}; left out" for line in broken)):
             notice(note)
         self.count, self.classes = len(found.videos), found.classes
-        self._videos, self._fit, self._device = found.videos, fit, context.device
+        self.data, self._device = found, context.device
+        self._fit = {key: x for key, x in fit.items() if key != "options"}
+
+    def caption(self, index: int) -> str:
+        return self.data.caption(index)
 
     def item(self, index: int) -> Item:
-        video = self._videos[index]
+        video = self.data.videos[index]
         return Item(video.name, video.label if self.classes else 0, video.length, video.fps)
 
     def stream(self, index: int) -> Iterator[Tensor]:
-        frames = counted(play(self._videos[index], **self._fit))
+        frames = counted(play(self.data.videos[index], **self._fit))
         return (frame[None].to(self._device) for frame in frames)
 
 
@@ -82,19 +100,22 @@ class Batched(Inputs):
         for note in data.notes:
             notice(note)
         self.count, self.classes = len(data), data.classes
-        self._data, self._length, self._context = data, length, context
+        self.data, self._length, self._context = data, length, context
+
+    def caption(self, index: int) -> str:
+        return self.data.caption(index)
 
     def item(self, index: int) -> Item:
-        fps = self._data.fps(index) if isinstance(self._data, Clips) else 25
-        return Item(self._data.name(index), self._data.label(index), self._length, fps)
+        fps = self.data.fps(index) if isinstance(self.data, Clips) else 25
+        return Item(self.data.name(index), self.data.label(index), self._length, fps)
 
     def stream(self, index: int) -> Iterator[Tensor]:
-        sample = self._data[index]
+        sample = self.data[index]
         pixels = sample if isinstance(sample, Tensor) else sample[0]
         yield from _frames(to_device(pixels[None], self._context.device))
 
     def batches(self, chosen: Sequence[int]) -> Iterator[tuple[list[int], Iterator[Tensor]]]:
-        batches = self._context.images(Subset(self._data, chosen), "encoding")
+        batches = self._context.images(Subset(self.data, chosen), "encoding")
         return ((places, _frames(batch)) for places, batch in batches)
 
 
@@ -102,19 +123,66 @@ def _frames(batch: Tensor) -> Iterator[Tensor]:
     return iter(batch.unbind(2) if batch.dim() == 5 else [batch])
 
 
-def fit_for(tokenizer: LoadedModel) -> dict[str, Any]:
-    """A dataset's arguments for resizing and cropping as in the tokenizer's training."""
-    config = tokenizer.network.config
-    return {"size": config.size, "channels": config.channels, **tokenizer.fitting}
+def input_files(*paths: str | None) -> list[str]:
+    """The files and folders behind a command's inputs, which may be patterns or absent."""
+    return [file for path in paths if path and path != "demo" for file in on_disk(path)]
+
+
+def fit_for(model: LoadedModel, args: object) -> dict[str, Any]:
+    """A dataset's arguments for reading as in the model's training, unless `args` differ."""
+    config, options = model.network.config, ReadOptions.of(args, model.file["flags"])
+    return {"size": config.size, "channels": config.channels, **model.fitting, "options": options}
+
+
+def _is_movie(path: str) -> bool:
+    return os.path.isfile(path) and path.lower().endswith(MOVIES)
 
 
 def open_inputs(
-    path: str, tokenizer: LoadedModel, stills: bool, context: EvalContext, labels: bool = False
+    path: str,
+    tokenizer: LoadedModel,
+    fit: dict[str, Any],
+    stills: bool,
+    context: EvalContext,
+    labels: bool = False,
 ) -> Inputs:
     """With `stills`, a video tokenizer takes each image alone, and not as its folder's frame."""
-    if tokenizer.network.video or (os.path.isfile(path) and path.lower().endswith(MOVIES)):
+    if tokenizer.network.video or _is_movie(path):
         stills = stills or tokenizer.file["flags"].get("frames") == 1 or is_packed(path)
-        return WholeVideos(path, fit_for(tokenizer), stills, labels, context)
-    data = Pictures(path, **fit_for(tokenizer), labels=None if labels else False)
+        return WholeVideos(path, fit, stills, labels, context)
+    data = Pictures(path, **fit, labels=None if labels else False)
     data.notes = data.notes if labels else []
     return Batched(data, context)
+
+
+def adapt_to_data(tokenizer: LoadedModel, path: str, args: Any) -> LoadedModel:
+    """Settle from the images at `path` what an upstream file does not record and no flag gives."""
+    if not tokenizer.file.get("upstream") or _is_movie(path):
+        return tokenizer
+    if not args.size:
+        own, options = tokenizer.network.config.size, fit_for(tokenizer, args)["options"]
+        if min(size := default_size(path, min(own), options)) < min(own):
+            tokenizer = tokenizer.rebuilt(size=size)
+        used = media.format_size(tokenizer.network.config.size)
+        notice(f"{tokenizer.file['path']} runs at size {used}. --size sets another.")
+    if args.old_relu is not None or tokenizer.file["kind"] != "vqvae":
+        return tokenizer
+
+    data, images = Pictures(path, **fit_for(tokenizer, args)), []
+    check_readable(data)
+    for index in spread(len(data), 16):
+        with suppress(UnreadableError):
+            images.append(data[index][0])
+    batch, older = (
+        to_device(torch.stack(images), tokenizer.device),
+        tokenizer.rebuilt(old_relu=True),
+    )
+    networks = (tokenizer.network, older.network)
+    new, old = (psnr(x.from_codes(x.to_codes(batch)), batch).mean().item() for x in networks)
+    if old < new + _CLEARLY_BETTER:
+        return tokenizer
+    notice(
+        f"Using --old_relu, which reconstructs these images better ({old:.1f} against {new:.1f} "
+        "dB). --no-old_relu keeps upstream's newer residual block."
+    )
+    return older

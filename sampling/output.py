@@ -45,7 +45,7 @@ class Samples:
     # Writes one file on rank 0, in place of that grid, and returns the end of the "Wrote" line.
     save: Callable[[Path], str] | None = None
     labels: Tensor | None = None  # for an .npz
-    crop: str = "center"  # that of a reconstruction's input
+    crop: str = "center"  # that of the model's training data
     report: Callable[[], None] = lambda: None  # runs on all ranks at the end
 
 
@@ -123,7 +123,7 @@ def _write_folder(samples: Samples, output: outputs.Output, format: str) -> str:
 
 def _save_png(image: Tensor, path: Path, crop: str) -> None:
     info = PngInfo()
-    if crop != "center":  # evaluate.py --paired must crop the originals in the same way
+    if crop != "center":  # evaluate.py must crop the real images in the same way
         info.add_text("crop", crop)
     media.to_image(image).save(path, "PNG", pnginfo=info)
 

@@ -4,7 +4,14 @@ import os
 
 import torch
 
-from checkpoints import LoadedModel, check_codes, open_model, open_tokenizer, places_near
+from checkpoints import (
+    LoadedModel,
+    check_codes,
+    held_tokenizer,
+    open_model,
+    open_tokenizer,
+    places_near,
+)
 from errors import UserError
 from model.pixelsnail_sampler import PriorPair
 
@@ -25,16 +32,19 @@ def open_priors(
         raise UserError(
             f"--top is a {above.hier} prior and --bottom a {below.hier} one. Are they swapped?"
         )
-    vqvae = open_tokenizer(
-        vqvae_path and _find(vqvae_path),
-        device,
-        top.codes_from,
-        f"--top {top_path} learnt",
-        [*places_near(top), *places_near(bottom)],
-        kind="vqvae",
-        size=(8 * above.grid[0], 8 * above.grid[1]),
-        old_relu=old_relu,
-    )
+    if "tokenizer" in top.file and not vqvae_path:
+        vqvae = held_tokenizer(top)
+    else:
+        vqvae = open_tokenizer(
+            vqvae_path and _find(vqvae_path),
+            device,
+            top.codes_from,
+            f"--top {top_path} learnt",
+            [*places_near(top), *places_near(bottom)],
+            kind="vqvae",
+            size=(8 * above.grid[0], 8 * above.grid[1]),
+            old_relu=old_relu,
+        )
     check_codes(f"--bottom {bottom_path} learnt", bottom.codes_from, vqvae.identity())
     if not above.n_embed == below.n_embed == vqvae.network.n_embed:
         raise UserError(

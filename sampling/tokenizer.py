@@ -12,7 +12,7 @@ import distributed as dist
 import media
 from checkpoints import LoadedModel, check_shape, open_tokenizer
 from errors import UserError
-from model.tokenizer import Levels, psnr, unstacked
+from model.tokenizer import Levels, Tokenizer, psnr, unstacked
 from runtime.console import counted, leaving_out, notice
 from runtime.evaluation import spread
 from sources.base import numbered
@@ -68,9 +68,8 @@ class StoredCodes(Inputs):
         return counted(unstacked({level: x.to(self.model.device) for level, x in codes.items()}))
 
 
-def reconstruct(model: LoadedModel, inputs: Inputs, count: int | None) -> Samples:
+def reconstruct(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samples:
     """Up to `count` evenly spaced inputs, encoded and decoded. Stored codes are only decoded."""
-    tokenizer = model.network
     chosen = spread(inputs.count, count or inputs.count)
     items = [inputs.item(index) for index in chosen]
     moving = tokenizer.video or any(item.length > 1 for item in items)
@@ -110,7 +109,7 @@ def reconstruct(model: LoadedModel, inputs: Inputs, count: int | None) -> Sample
             notice(f"Mean PSNR over {frames:.0f} {unit}: {decibels / frames:.2f} dB")
 
     names = [numbered(n, inputs.count, item.name) for n, item in zip(chosen, items)]
-    return Samples(names, compute, save=save, report=report, crop=model.fitting["crop"])
+    return Samples(names, compute, save=save, report=report)
 
 
 def _write_comparison(samples: Sequence[_Frames], out: Path) -> str:

@@ -22,7 +22,7 @@ from sources.base import numbered
 from sources.tree import portable
 
 from .generator import batches, seed_labels, seed_names
-from .inputs import Batched, Inputs, WholeVideos, fit_for
+from .inputs import Batched, Inputs, WholeVideos
 from .output import Sample, Samples, unbatch
 
 
@@ -139,6 +139,7 @@ def complete(
     model: LoadedModel,
     task: Task,
     path: str,
+    fit: dict[str, Any],
     count: int | None,
     seeds: Sequence[int] | None,
     label: str | None,
@@ -147,10 +148,9 @@ def complete(
     fps: float,
 ) -> Samples:
     """Run `task` on up to `count` evenly spaced inputs, once for each seed."""
-    assert model.tokenizer
-    fit = fit_for(model.tokenizer)
-    stride = (model.codes_from or {}).get("frame_stride", 1)
     if window_length(model) > 1:
+        if rate := (model.codes_from or {}).get("fps"):  # it includes the codes' --frame_stride
+            fit = fit | {"options": fit["options"]._replace(fps=rate)}
         inputs: Inputs = WholeVideos(path, fit, False, True, context)
     else:
         inputs = Batched(Pictures(path, **fit, labels=None), context)
@@ -165,7 +165,7 @@ def complete(
             starts = {}
             for n in part:
                 with leaving_out():
-                    starts[n] = _first_frames(inputs, pairs[n][0], task.given_frames, stride)
+                    starts[n] = _first_frames(inputs, pairs[n][0], task.given_frames)
             if own := list(starts):
                 out = task.run(
                     [pairs[n][1] for n in own], labels[own], torch.cat([*starts.values()])
@@ -177,9 +177,9 @@ def complete(
     return Samples(names, compute, len(seeds) if seeds else None)
 
 
-def _first_frames(inputs: Inputs, index: int, count: int, stride: int) -> Tensor:
+def _first_frames(inputs: Inputs, index: int, count: int) -> Tensor:
     """[1, C, T, H, W]."""
-    frames = list(itertools.islice(inputs.stream(index), 0, (count - 1) * stride + 1, stride))
+    frames = list(itertools.islice(inputs.stream(index), count))
     if len(frames) < count:
         name = inputs.item(index).name
         raise UnreadableError(f"{name} has {len(frames)} of the {count} frames that are needed")

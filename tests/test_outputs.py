@@ -55,7 +55,7 @@ def contents(path):
 
 def rows(path):
     codes = Codes(path, labels=None)
-    return [{key: x.tolist() for key, x in codes.row(n).items()} for n in range(len(codes))]
+    return [{key: np.asarray(x).tolist() for key, x in codes.row(n).items()} for n in range(len(codes))]
 
 
 def leftovers(folder):
@@ -178,7 +178,7 @@ def test_a_second_job_on_one_output_is_refused(jobs, photos):
     wait = "def hook(n):\n    open('began', 'w').close()\n    while not os.path.exists('go'): time.sleep(0.05)"
     flags = ["prepare_data.py", "data", "--out out.zip --n_worker 0"]
     first = jobs.start(hooked(jobs, wait), flags)
-    wait_for((jobs.cwd / "began").exists)
+    wait_for(lambda: (jobs.cwd / "began").exists() or first.codes())
     jobs.run(*flags, "--size 4").refused("another job", "out.zip")
     (jobs.cwd / "go").touch()
     assert "40 of 40" in first.wait().ok().text and not leftovers(jobs.cwd)
@@ -334,3 +334,37 @@ def test_limit_reports_the_classes_that_it_kept(run, write_images):
     assert (
         "4 of 10 images in 2 classes" in run("prepare_data", "data", "--out out.zip --limit 4 --n_worker 0").ok().text
     )
+
+
+def test_captions_travel_through_preparation_and_extraction(run, write_images):
+    folder, captions = write_images(names=3), ['a "red" caf\u00e9', "", "two\nlines"]
+    lines = [json.dumps({"file_name": f"{n}.png", "text": text}) for n, text in enumerate(captions)]
+    (folder / "metadata.jsonl").write_text("\n".join(lines))
+    for out, flags in (("lmdb", []), ("a.zip", []), ("folder", ["--folder"])):
+        run("prepare_data", "data", "--size 8 --n_worker 0 --out", out, flags).ok()
+        run("extract_code", TOKENIZER, out, f"--mirror --name {out}_codes --npy {out}_npy").ok()
+        for codes in (Codes(f"{out}_codes"), Codes(f"{out}_npy")):
+            assert [codes.caption(n) for n in range(0, 6, 2)] == captions == [codes.caption(n) for n in (1, 3, 5)]
+    for flags, name in ((["--stills"], "stills"), (["--frames 1"], "windows")):
+        run("extract_code", "--ckpt", FILES["magvit"], "data", flags, f"--name {name} --npy {name}_npy").ok()
+        assert [Codes(f"{name}_npy").caption(n) for n in range(3)] == captions
+
+
+def test_only_the_erased_part_of_a_mask_is_inpainted(jobs, run, shared):
+    folder = shared / "cases/mask"
+    size = Image.open(folder / "photo.png").size[0]
+    run("extract_code", TOKENIZER, f"--size {size} --name codes", folder / "photo.png").ok()
+    tiny = "--iter 1 --batch 1 --depth 1 --width 16 --heads 1 --sample_every 0 --objective masked --out run"
+    jobs.run("train_transformer.py", "codes", tiny).ok()
+    flags = ["--input", folder / "photo.png", "--mask", shutil.copy(folder / "erased.png", "m.png")]
+    run("sample", "--ckpt run/checkpoint/000001.pt", flags, "m.png", "--overwrite").refused("the input")
+    run("sample", "--ckpt run/checkpoint/000001.pt", flags, "out.png").ok()
+    changed = (np.array(Image.open("out.png")) != np.array(Image.open(folder / "photo.png").convert("RGB"))).any(2)
+    assert changed.sum() == 16 and np.array_equal(changed, np.array(Image.open("m.png"))[..., 3] == 0)
+
+
+def test_continuous_latents_are_reconstructed_and_extraction_says_why_not(run, photos, monkeypatch):
+    monkeypatch.setattr(VQVAE, "to_codes", lambda _, x: {"z": x[:, :, ::2, ::2]})
+    monkeypatch.setattr(VQVAE, "from_codes", lambda _, codes: torch.nn.functional.interpolate(codes["z"], 8))
+    assert "over 40 images" in run("sample", TOKENIZER, "--input data out").ok().text
+    run("extract_code", TOKENIZER, "data", "--name codes").refused("continuous latents", "quantiser")
