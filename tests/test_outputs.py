@@ -246,8 +246,7 @@ def test_a_job_that_stops_between_its_two_outputs_resumes(run, tmp_path, photos,
     with monkeypatch.context() as patch:
         patch.setattr(outputs, "_publish", stop_at_the_lmdb)
         run("extract_code", flags).refused("stopped")
-    monkeypatch.setattr(VQVAE, "code_stream", lambda *_: pytest.fail("it encodes again"))
-    monkeypatch.setattr(VQVAE, "grids", Codes("arrays").grids)
+    monkeypatch.setattr(outputs.Pieces, "save", lambda *_: pytest.fail("it encodes again"))
     run("extract_code", flags).ok()
     assert rows("codes") == rows("arrays") and not leftovers(tmp_path)
 
