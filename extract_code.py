@@ -155,10 +155,14 @@ def main() -> None:
     }
     job = (outputs.job_flags(args), meta, batch, inputs.count)
     with ExitStack() as stack:
-        out = stack.enter_context(outputs.writing(args.name, replace=False, job=job, **rules))
+        out = stack.enter_context(
+            outputs.writing(args.name, replace=False, job=job, flag="--name", **rules)
+        )
         if args.npy:  # it is published first, so a resumed job may find its own there
             again = bool(out.pieces.names)
-            arrays = stack.enter_context(outputs.writing(args.npy, replace=again, **rules)).path
+            arrays = stack.enter_context(
+                outputs.writing(args.npy, replace=again, flag="--npy", **rules)
+            ).path
         with eval_context(device):
             encode(tokenizer, inputs, args.mirror, batch, out.pieces)
         pieces, length = out.pieces.load(), 0

@@ -223,6 +223,7 @@ def writing(
     names: Collection[str] | None = None,
     job: object = None,
     shared: bool = False,
+    flag: str = "",
 ) -> Iterator[Output]:
     """Yields a temporary path, which becomes `path` if the block succeeds. All ranks enter it.
 
@@ -232,6 +233,7 @@ def writing(
 
     Only Lockstep's own earlier output is replaced, and without `replace` not even that.
     `overwrite` replaces anything but `inputs`. `job` says what is computed, as in `resumable`.
+    `flag` is the flag that gave `path`, for messages.
     """
     target = Path(os.path.realpath(path))
     folder = Path(f"{target}.partial")
@@ -239,7 +241,7 @@ def writing(
         folder = target / ".partial"
     if not (os.path.isabs(path) or os.path.islink(path)):
         folder = Path(os.path.relpath(folder))  # shorter in messages
-    rules = _Rules(Path(path), inputs, overwrite, replace or folder.exists(), shared)
+    rules = _Rules(Path(path), inputs, overwrite, replace or folder.exists(), shared, flag)
     with as_write_error(path):
         if dist.is_primary():
             rules.replaced(names)
@@ -274,6 +276,7 @@ class _Rules(NamedTuple):
     overwrite: bool
     replace: bool
     shared: bool
+    flag: str
 
     @property
     def _record(self) -> Path:
@@ -301,7 +304,8 @@ class _Rules(NamedTuple):
             raise UserError(f"{path} exists, and is not {kind}. Choose another name.")
         entries = [path] if names is None else sorted(path.glob("[!.]*"))
         if entries and not (self.replace or self.overwrite):
-            raise UserError(f"{path} exists already. Choose another name, or add --overwrite.")
+            subject = f"{self.flag} {path}".strip()
+            raise UserError(f"{subject} exists already. Choose another name, or add --overwrite.")
 
         wanted = {path.name} if names is None else set(names)
         stems, old = {Path(name).stem for name in wanted}, []

@@ -13,10 +13,10 @@ from errors import UserError
 
 
 @pytest.fixture
-def run(tmp_path, tmp_path_factory, monkeypatch, capsys):
+def run(tmp_path, monkeypatch, capsys):
     """`run("sample", flags...)` works like `jobs.run("sample.py", flags...)`, in `tmp_path`."""
     monkeypatch.chdir(tmp_path)
-    for name, value in (ENV | {"LOCKSTEP_CACHE": str(tmp_path_factory.mktemp("cache"))}).items():
+    for name, value in ENV.items():
         monkeypatch.setenv(name, value)
 
     def join(args):

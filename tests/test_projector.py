@@ -95,7 +95,7 @@ def test_a_conditional_gan_takes_labels_from_a_flag_or_folders_and_explains_a_mi
 
 def test_a_grey_gan_projects_with_no_network_at_hand(jobs, run):
     save_gan(jobs, channels=1)
-    result = jobs.run("projector.py", "--ckpt gan.pt in --step 120")
+    result = jobs.run("projector.py", "--ckpt gan.pt in --step 120", env={"HF_HOME": ".hub"})
     assert lowest_psnr(result) > 30 and "--perceptual lpips=" in result.text
     assert Image.open(jobs.cwd / "projected/000000_a.png").mode == "L"
 
