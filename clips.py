@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
-import dataset
 import media
 from errors import UnreadableError, UserError
 from sources import stats
@@ -200,10 +199,14 @@ class Clips(Dataset[Tensor]):
 
 def default_size(path: str, most: int, options: ReadOptions = DEFAULT_OPTIONS) -> tuple[int, int]:
     """The size to use when none is given: `most`, or less if that would enlarge the videos."""
+    if path == "demo":
+        return most, most
     options = options._replace(all_splits=True)  # they are checked when the data is opened for use
-    tree = None if path == "demo" else open_data(path, None, is_sample, False, None, options)
+    tree = open_data(path, None, is_sample, False, None, options)
+    if stored := getattr(tree, "sizes", None):  # an LMDB is read only at its own sizes
+        return max([size for size in stored if max(size) <= most] or [min(stored)])
     if not isinstance(tree, Tree):
-        return dataset.default_size(path, most, options)
+        return stats.default_size(len(tree), tree.measure, most)
     movies = [file for file in tree.files if file.lower().endswith(MOVIES)]
     if movies:
         return stats.default_size(

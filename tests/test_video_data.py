@@ -12,10 +12,13 @@ import tifffile
 import torch
 from PIL import Image
 from test_clips import counting, numbers, write, write_frames
+from test_train_magvit import train
+from test_video import read_back
 
 import media
 from clips import Clips, default_size, read_video
 from errors import UnreadableError, UserError
+from sources.codes import Codes
 from sources.options import ReadOptions
 from sources.pyav_reader import Movie
 from video import save_video
@@ -114,6 +117,19 @@ def test_the_rate_is_the_commonest_and_does_not_change_the_fingerprint(tmp_path)
 def test_a_whole_video_can_be_read_at_a_models_rate(tmp_path):
     frames = torch.stack(list(read_video(movie(tmp_path / "a.mp4", 50, 50), (8, 8), fps=10)), 1)
     assert numbers(media.to_uint8(frames)) == list(range(0, 50, 5))
+
+
+def test_a_run_stores_its_rate_and_sampling_and_extraction_use_it(jobs, run):
+    movie(jobs.cwd / "slow.mp4", 10, 10)
+    movie(jobs.cwd / "fast.mp4", 50, 50)
+    checkpoint = train(jobs, "run", "--iter 1 --gan_weight 0", data="slow.mp4")
+    assert torch.load(checkpoint)["flags"]["fps"] == 10
+    run("sample", "--ckpt", checkpoint, "--input fast.mp4 out.mp4").ok()
+    frames, fps = read_back(jobs.cwd / "out.mp4")
+    assert (len(frames), fps) == (10, 10)
+    run("extract_code", "--ckpt", checkpoint, "--frames 5 --name codes fast.mp4").ok()
+    codes = Codes(str(jobs.cwd / "codes"), False, None)
+    assert len(codes) == 2 and codes.tokenizer["fps"] == 10
 
 
 def test_tiff_stacks_are_videos(cases, tmp_path):
