@@ -107,7 +107,7 @@ class Discriminator(nn.Module):
     the groups stay the same when a batch is split into micro-batches.
     """
 
-    def __init__(self, config: GANConfig, mbstd: int = 4, adjacent: bool = True) -> None:
+    def __init__(self, config: GANConfig, mbstd: int = 4) -> None:
         super().__init__()
         self.config, self.mbstd = config, mbstd
         widths = level_widths(config, config.d_widths)
