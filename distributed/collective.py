@@ -20,11 +20,12 @@ def call_site() -> str:
     return describe(traceback.walk_stack(sys._getframe()))
 
 
-def _checked(
+def checked(
     name: str, operation: Callable[[], object], site: str | None = None, any_line: bool = False
 ) -> None:
+    """Runs a collective `operation`, after checking that all ranks give this `name` and line."""
     if torch.compiler.is_compiling():  # as a decorator, `disable` would slow down every start
-        return torch.compiler.disable(_checked)(name, operation, site, any_line)
+        return torch.compiler.disable(checked)(name, operation, site, any_line)
     watchdog = job.watchdog
     if get_world_size() == 1:
         if watchdog is not None:
@@ -50,7 +51,7 @@ def _checked(
 def sum_in_place(tensor: Tensor, name: str, site: str | None = None) -> Tensor:
     """`all_reduce`, with the name and call site that a report should show."""
     dense = tensor.detach().contiguous()
-    _checked(f"{name}({list(tensor.shape)}, {tensor.dtype})", lambda: c10d.all_reduce(dense), site)
+    checked(f"{name}({list(tensor.shape)}, {tensor.dtype})", lambda: c10d.all_reduce(dense), site)
     if not tensor.is_contiguous():
         tensor.detach().copy_(dense)
     return tensor
@@ -61,17 +62,20 @@ def all_reduce(tensor: Tensor) -> Tensor:
     return sum_in_place(tensor, "all_reduce")
 
 
-def all_gather(value: T) -> list[T]:
-    """Every rank's `value`, in rank order. It is pickled, so keep tensors in it on the CPU."""
+def all_gather(value: T, any_line: bool = False) -> list[T]:
+    """Every rank's `value`, in rank order. It is pickled, so keep tensors in it on the CPU.
+
+    With `any_line`, the ranks may call it from different lines.
+    """
     values: list[Any] = [value] * get_world_size()
-    _checked("all_gather", lambda: c10d.all_gather_object(values, value))
+    checked("all_gather", lambda: c10d.all_gather_object(values, value), any_line=any_line)
     return values
 
 
 def broadcast(value: T) -> T:
     """The primary rank's `value`. It is pickled, so keep tensors in it on the CPU."""
     box = [value]
-    _checked("broadcast", lambda: c10d.broadcast_object_list(box, src=0))
+    checked("broadcast", lambda: c10d.broadcast_object_list(box, src=0))
     return value if is_primary() else box[0]
 
 
@@ -93,6 +97,6 @@ def any_rank(flag: bool | Tensor) -> bool:
 
 
 def synchronize() -> None:
-    """A barrier. Unlike the other collectives, the ranks may call it from different lines."""
+    """A barrier. The ranks may call it from different lines."""
     token = torch.zeros(1, device=job.device)
-    _checked("synchronize", lambda: (c10d.all_reduce(token), token.item()), any_line=True)
+    checked("synchronize", lambda: (c10d.all_reduce(token), token.item()), any_line=True)

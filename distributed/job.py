@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,8 @@ from typing import NoReturn, ParamSpec, TypeVar
 import torch
 import torch.distributed as c10d
 
-from . import lifeline
+from . import network
+from .report import State
 from .watchdog import Watchdog
 
 P = ParamSpec("P")
@@ -86,7 +86,7 @@ def init(timeout: float = DEFAULT_TIMEOUT, device: str | None = None) -> torch.d
         if "RANK" in os.environ or get_world_size() > 1 or c10d.is_initialized():
             _join(job.device, timeout)
         else:
-            job.watchdog = Watchdog(0, 1, timeout, None)
+            job.watchdog = Watchdog(0, 0, 1, timeout, None)
             job.watchdog.meet(c10d.HashStore(), timeout)
             if not (hasattr(sys, "ps1") or sys.flags.inspect or "ipykernel" in sys.modules):
                 job.watchdog.start()  # but an interactive prompt may be idle for hours
@@ -98,20 +98,24 @@ def init(timeout: float = DEFAULT_TIMEOUT, device: str | None = None) -> torch.d
 def _join(device: torch.device, timeout: float) -> None:
     rank, world_size, master, seconds = get_rank(), get_world_size(), _master(), max(timeout, 60)
     store_rank = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
-    watchdog = Watchdog(rank, world_size, timeout, store_rank)
+    watchdog = Watchdog(rank, get_local_rank(), world_size, timeout, store_rank)
     if master and store_rank is None:
         watchdog.watch_store(master)  # torchrun's store is up first, and torch would retry for ever
     store = c10d.PrefixStore("lockstep", _connect(master, rank == store_rank, seconds))
+    state = watchdog.state
     if master:
-        family, *_, target = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect(target)  # this sends nothing; it picks the interface that leads there
-            watchdog.state.address = route.getsockname()[0]
-        watchdog.state.port = lifeline.listen(watchdog.state.address)
+        if store_rank not in (None, rank):
+            watchdog.watch_store(master)
+        state.address, state.master = network.route(*master)
+        local = network.is_loopback(state.address)
+        state.host += "" if local else f" ({state.address})"
+        # A node that reaches the store by loopback does not know its outside address yet.
+        state.port = network.listen("" if local and not _single_node() else state.address)
     if device.type == "cuda":
-        watchdog.state.gpu = str(torch.cuda.get_device_properties(device).uuid)
+        state.gpu = str(torch.cuda.get_device_properties(device).uuid)
 
     attempt = watchdog.meet(store, seconds)
+    _choose_interface(watchdog.members, rank)
     job.watchdog = watchdog
     watchdog.start()
     gpus = {member.gpu for member in watchdog.members if member.gpu}
@@ -131,6 +135,24 @@ def _join(device: torch.device, timeout: float) -> None:
             watchdog.hook_exceptions()  # not earlier: torch's own hook would swallow our output
 
 
+def _choose_interface(members: list[State], rank: int) -> None:
+    """Points gloo at the interface that leads to the store.
+
+    By default it uses the address of the host's name, which may be 127.0.1.1 or not exist. For the
+    same reason, the store's own node has to learn its address from the other nodes.
+    """
+    outside = [member.master for member in members if not network.is_loopback(member.master)]
+    for member in members:
+        if outside and network.is_loopback(member.address):
+            member.address = outside[0]
+    if name := network.interface(members[rank].address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def _single_node() -> bool:
+    return os.environ.get("LOCAL_WORLD_SIZE") == str(get_world_size())
+
+
 def _master() -> tuple[str, int] | None:
     """The address and port of the store, where the ranks meet."""
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
@@ -140,7 +162,9 @@ def _master() -> tuple[str, int] | None:
         port = port or str(
             15000 + (int(os.environ["SLURM_JOB_ID"]) * 7 + int(os.environ["SLURM_STEP_ID"])) % 15000
         )
-    return (address, int(port)) if address and port else None
+    if address and port:
+        return "127.0.0.1" if _single_node() else address, int(port)
+    return None
 
 
 def _connect(master: tuple[str, int] | None, serve: bool, seconds: float) -> c10d.Store:

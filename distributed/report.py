@@ -26,6 +26,7 @@ class State:
     gpu: str = ""  # its UUID
     address: str = ""  # with `port`, where the rank's lifeline listens
     port: int = 0
+    master: str = ""  # the store's address, as this rank resolves it
     beats: int = 0
     # Or waiting, raised, lost (a loader worker), exited, terminated, or silent (no heartbeat).
     status: str = "running"
@@ -86,7 +87,8 @@ def _finding(states: Mapping[int, State], timeout: float) -> tuple[str, str]:
         return [rank for rank, state in states.items() if state.status == status]
 
     if ranks := having("silent"):
-        return "A rank is dead or frozen", _ranks(ranks)
+        hosts = ", ".join(dict.fromkeys(states[rank].host for rank in ranks))
+        return f"A rank is dead or frozen, or cut off from the network, on {hosts}", _ranks(ranks)
     if ranks := having("lost"):
         return "A loader worker died", _ranks(ranks)
     if ranks := having("terminated"):
@@ -125,8 +127,13 @@ def compose(states: Mapping[int, State], timeout: float) -> str:
     happened, culprit = _finding(states, timeout)
     lines = {}
     for rank, state in states.items():
-        at = "last seen at" if state.status == "silent" else "at"
+        at = "last seen at" if state.status in ("silent", "exited") else "at"
         words = [f"on {state.host}:", state.status, state.detail, state.place and at, state.place]
         lines[rank] = " ".join(filter(None, words))
+    if any(x.torch_calls for x in states.values()) and not any(x.calls for x in states.values()):
+        happened += (
+            "\nThe script calls torch's own collectives, which are not compared. If the ranks "
+            "made different\ncalls, the rank named here may be only the first to fail."
+        )
     body = without_plumbing(f"{happened}\nculprit: {culprit}{_grouped(lines, ' ')}")
     return f"{' The job cannot continue ':=^80}\n{body}\n{'=' * 80}"

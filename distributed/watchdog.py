@@ -24,20 +24,22 @@ from typing import NoReturn
 
 import torch.distributed as c10d
 
-from . import lifeline
+from . import network
 from .report import EXIT, State, compose, describe
 
 BEAT = 0.5  # seconds between heartbeats
 GRACE = 4.0  # seconds without a heartbeat, after which a report calls a rank silent
 KEPT_KEYS = 1000  # no rank runs this many collectives ahead of another
 _ENDED = ("exited", "terminated")
-_LAUNCHER_GONE = "error: the launcher is gone or does not answer, so the ranks end too."
 
 
 class Watchdog:
     store: c10d.Store  # set by `meet`
 
-    def __init__(self, rank: int, world_size: int, timeout: float, store_rank: int | None) -> None:
+    def __init__(
+        self, rank: int, local_rank: int, world_size: int, timeout: float, store_rank: int | None
+    ) -> None:
+        self.local_rank = local_rank
         self.rank, self.world_size, self.timeout = rank, world_size, timeout
         self.store_rank = store_rank  # the rank that serves the store; None if the launcher does
         self.state = State(socket.gethostname(), os.getpid())
@@ -46,10 +48,15 @@ class Watchdog:
         self.folder: Path | None = None  # where to write failures.txt
         self.strict = False  # if set, only collectives and `extra_time` count as progress
         self.running = False
+        self.wants_restart = False  # if set, the process ends with exit code 1, even on success
+        self._node = os.environ.get("GROUP_RANK", "0")  # torchrun's number for this node
+        self._last_place = ""
+        self._reported = False
         self._extensions = 0  # grows while any rank has extra time
         self._signalled = False
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._closed, self._leaving = threading.Event(), threading.Lock()
+        self._closed = threading.Event()
+        self._printing, self._leaving = threading.Lock(), threading.Lock()
         self._threads: list[threading.Thread] = []
 
     def meet(self, store: c10d.Store, seconds: float) -> c10d.Store:
@@ -108,7 +115,7 @@ class Watchdog:
 
         def watch() -> None:
             try:
-                if lifeline.breaks(address, self._closed):
+                if network.lifeline_breaks(address, 35, self._closed):
                     raise ConnectionError("the connection broke")
             except OSError as error:
                 self._store_lost(f"{address[0]}:{address[1]}: {error}")
@@ -165,20 +172,31 @@ class Watchdog:
                 self.end_job(report, keep=True, frozen=frozen)
 
     def end_job(self, text: str, keep: bool = False, frozen: Sequence[int] = ()) -> NoReturn:
-        """Ends every rank, and prints `text` unless another rank has reported first."""
-        with suppress(RuntimeError):  # there may be no memory for a thread
-            threading.Timer(3 * GRACE, os._exit, [1]).start()  # a full pipe could block the print
-        with suppress(RuntimeError):
+        """Ends every rank. Each node prints `text`, unless another rank has reported first."""
+        try:
             if self.store.add("reports", 1) == 1:
+                _exit_soon()
                 if keep:
                     self._keep(text)
-                _say(text)
-                self.store.set("over", "")
+                self.store.set("report", json.dumps(text))
                 for pid in frozen:  # so that it can exit too; torchrun would wait 30 s for it
                     with suppress(OSError):
                         os.kill(pid, signal.SIGCONT)
-            else:
-                time.sleep(GRACE)  # the heartbeat thread exits sooner, once the report is printed
+            self._print_report()
+        except RuntimeError:
+            self._store_lost()
+
+    def _print_report(self) -> NoReturn:
+        """Prints the job's report, if this is the first rank on its node to do so, and exits."""
+        self._printing.acquire()
+        text = json.loads(self.store.get("report"))
+        first = self.store.add(f"printed/{self.state.host}/{self._node}", 1) == 1
+        self._reported = True
+        _exit_soon()
+        if first:
+            _say(text)
+        else:
+            time.sleep(BEAT)  # let that rank print before the launcher ends it
         self._exit(1)
 
     def _spawn(self, target: Callable[..., object], *arguments: object) -> None:
@@ -187,8 +205,10 @@ class Watchdog:
         self._threads.append(thread)
 
     def _current_state(self) -> State:
-        running = self.state.status == "running"
-        return replace(self.state, place=describe(_main_stack())) if running else self.state
+        if self.state.status != "running":
+            return self.state
+        self._last_place = describe(_main_stack()) or self._last_place
+        return replace(self.state, place=self._last_place)
 
     def _post(self) -> None:
         self.state.beats += 1
@@ -206,8 +226,8 @@ class Watchdog:
                 self._post()
                 extended = max(self.deadlines, default=0) > time.monotonic()
                 self._extensions = self.store.add("extensions", int(extended))
-                if self.store.check(["over"]):
-                    self._exit(1)
+                if self.store.check(["report"]):
+                    self._print_report()
                 self._closed.wait(BEAT)
         except RuntimeError:
             self._store_lost()
@@ -240,7 +260,7 @@ class Watchdog:
         address = self.members[rank].address, self.members[rank].port
         # If a firewall forbids the lifeline, the time-out remains. Others report a lost store.
         with suppress(OSError, RuntimeError):
-            if lifeline.breaks(address, self._closed) and self.state.status != "exited":
+            if network.lifeline_breaks(address, 5, self._closed) and self.state.status != "exited":
                 # At a normal end, its own state is enough, and we need not read all the others.
                 status = json.loads(self.store.get(f"state/{rank}"))["status"]
                 if status not in _ENDED:
@@ -274,18 +294,21 @@ class Watchdog:
             self._terminate(signal.SIGTERM)
 
     def _store_lost(self, reason: str = "") -> NoReturn:
+        """Ends this rank without the store. One rank on each node says why."""
         self._leaving.acquire()  # several threads may notice; the first ends the process
+        _exit_soon()
+        own_launcher = self.store_rank is None and self._node == "0"  # it serves the store
         if not self.members:
             _say(f"error: rank {self.rank} cannot meet the others at {reason}")
-        elif self.store_rank is None and os.environ.get("LOCAL_RANK") == "0":
-            _say(_LAUNCHER_GONE)
-        elif self.store_rank is not None and self.rank == 1:
+        elif self._reported or (self.local_rank and (self.rank, self.store_rank) != (1, 0)):
+            time.sleep(2 * BEAT)  # let the other rank print before the launcher ends it
+        elif own_launcher or self._launcher not in (None, os.getppid()):
+            _say("error: the launcher is gone or does not answer, so the ranks end too.")
+        else:
             server = State(self.members[0].host, status="silent")
             report = compose({0: server, self.rank: self._current_state()}, self.timeout)
             self._keep(report)
             _say(report)
-        else:
-            time.sleep(2 * BEAT)  # let that rank print before the launcher ends it
         os._exit(1)
 
     def _keep(self, report: str) -> None:
@@ -302,8 +325,9 @@ class Watchdog:
         self._exit(128 + number)
 
     def _exit(self, code: int) -> NoReturn:
-        if self.rank == self.store_rank:
-            time.sleep(3 * BEAT)  # the other ranks learn of the end from our store
+        several_nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1
+        if self.rank == 0 and (self.store_rank == 0 or several_nodes):
+            time.sleep(3 * BEAT)  # the store ends with us, and the other ranks still need it
         with suppress(OSError, ValueError):
             sys.stdout.flush()
         os._exit(code)  # the main thread may be stuck in a collective
@@ -311,7 +335,7 @@ class Watchdog:
     def _close(self) -> None:
         if os.getpid() != self.state.pid:  # a forked child
             return
-        self.state.status, self.state.place, self.state.detail = "exited", "", ""
+        self.state.status, self.state.place, self.state.detail = "exited", self._last_place, ""
         self.announce(EXIT)  # so a rank that exits early is found at once
         self._post()
         serving = self.rank == self.store_rank
@@ -327,6 +351,14 @@ class Watchdog:
         if c10d.is_initialized():
             c10d.destroy_process_group()
         faulthandler.cancel_dump_traceback_later()
+        if self.wants_restart:
+            self._exit(1)
+
+
+def _exit_soon() -> None:
+    """A full pipe or a stuck disk could block a report for ever."""
+    with suppress(RuntimeError):  # there may be no memory for a thread
+        threading.Timer(3 * GRACE, os._exit, [1]).start()
 
 
 def _say(text: str) -> None:

@@ -229,7 +229,7 @@ def test_a_stall_in_a_training_script_is_kept_in_the_run_folder(jobs):
 
 OWN_DDP = """
     import sys, time, torch
-    import distributed as dist
+    import lockstep_dist as dist
 
     if sys.argv[1] == "own group":
         torch.distributed.init_process_group("gloo")
@@ -252,12 +252,41 @@ OWN_DDP = """
 
 
 def test_the_folder_copied_alone_serves_a_ddp_script(jobs):
-    shutil.copytree(ROOT / "distributed", jobs.cwd / "distributed")
+    shutil.copytree(ROOT / "distributed", jobs.cwd / "lockstep_dist")
     script = jobs.script(OWN_DDP)
     started = {fault: jobs.start(script, fault, ranks=3, path=()) for fault in ("own group", "sleep", "leave")}
     assert started.pop("own group").wait().ok().text == ""
     for fault, job in started.items():
         check_report(job.wait(), script, fault, 1)
+
+
+def test_the_manuals_recipe_works_under_spawn_beside_another_package_called_distributed(jobs):
+    """As in rosinality's VQ-VAE trainer, rank 0 alone runs the DDP model, which broadcasts its buffers."""
+    shutil.copytree(ROOT / "distributed", jobs.cwd / "lockstep_dist")
+    jobs.script("THEIRS = True", "distributed.py")
+    script = jobs.script(f"""
+        import time, torch
+        from distributed import THEIRS
+
+        def main(rank):
+            torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", rank=rank, world_size=2)
+            import lockstep_dist
+            lockstep_dist.init(timeout=5)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
+            for step in range(3):
+                time.sleep(0.6)
+                if rank == 0:
+                    with torch.no_grad():
+                        model(torch.ones(3, 2))
+                torch.distributed.all_reduce(torch.ones(1000))
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=2)
+    """)
+    result = jobs.start(script, path=()).wait(90)
+    assert all(result.codes) and "may be only the first to fail" in result.text, result.text
+    assert all(re.search(rf"^  .*rank {rank}.* at script.py:\d+", result.text, re.M) for rank in (0, 1)), result.text
+    assert not re.search("finished|memory|loader", result.text.partition("cannot continue")[2])
 
 
 def test_store_calls_do_not_grow_with_the_ranks_and_old_keys_go(jobs):
