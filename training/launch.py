@@ -17,11 +17,16 @@ import torch
 import distributed as dist
 from errors import UserError
 
+from .nodes import check_command
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def join(args: Namespace) -> torch.device:
-    """Start the ranks that `--n_gpu` asks for, join them, and return this rank's device."""
+    """Start the ranks that `--n_gpu` asks for, join them, and return this rank's device.
+
+    It refuses if the ranks differ in their code or flags.
+    """
     if args.device is not None:
         _check_device(args.device)
     if args.n_gpu not in (None, dist.get_world_size()):
@@ -39,6 +44,7 @@ def join(args: Namespace) -> torch.device:
             )
         sys.path.append(os.path.dirname(os.path.abspath(path)))
         runpy.run_path(path, run_name="kinds")
+    check_command(args)
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Reuse freed memory. By default the kernel maps and zeroes each large tensor again.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30)):
@@ -76,13 +82,17 @@ def _start_ranks(count: int, url: str) -> NoReturn:
     from torch.distributed.run import main as torchrun
 
     try:
-        address = urlsplit("tcp://127.0.0.1:0" if url == "auto" else url)
-        with socket.create_server((address.hostname, address.port)) as probe:
-            host, port = probe.getsockname()
+        listener = socket.create_server(("127.0.0.1", 0 if url == "auto" else urlsplit(url).port))
     except (OSError, TypeError, ValueError) as error:
         raise UserError(
             f"--dist_url {url} cannot be used ({error}). Leave it out to take a free port."
         ) from error
+    host, port = listener.getsockname()
+    # torchrun's own store would listen on all interfaces. It reuses this one, on the same port.
+    _store = torch.distributed.TCPStore(
+        host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     options = [f"--nproc_per_node={count}", f"--master_addr={host}", f"--master_port={port}"]
     # These would kill torchrun, which passes SIGTERM on.

@@ -23,6 +23,7 @@ from .flags import LENGTHS, UNSTORED, TrainingParser
 from .folder import RunFolder
 from .launch import choose_kernels, join
 from .logger import check_extras
+from .nodes import check_newest_is_on_rank_0
 from .redact import is_secret
 from .state import PLAIN
 
@@ -174,13 +175,7 @@ def _find_checkpoint(args: Namespace, typed: dict[str, Any], kind: str) -> Resum
 
     header = {key: value for key, value in checkpoint.items() if key != "state"}
     header, mode, origin = dist.broadcast((header, mode, origin))
-    newest = dist.all_gather(max(folder.steps(), default=0))
-    if max(newest) > newest[0]:
-        raise UserError(
-            f"rank {newest.index(max(newest))} sees step {max(newest)} in {args.out}, but rank 0 "
-            f"sees {newest[0] or 'no checkpoint'}: their nodes do not share that folder. "
-            "Copy it to rank 0's node."
-        )
+    check_newest_is_on_rank_0(folder.path, max(folder.steps(), default=0))
     return ResumeInfo(kind, folder, checkpoint or header, mode, origin, typed)
 
 
