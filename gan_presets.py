@@ -46,6 +46,9 @@ def defaults(args: Namespace) -> dict[str, Any]:
     values: dict[str, Any] = {"w_dim": args.latent}
     if args.cfg not in (None, "small") or args.amp == "fp16":
         values["conv_clamp"] = 256.0
+    if args.cfg != "small":
+        values["always_lazy"] = args.cfg is not None
+        values |= {"d_reg_every": 1} if args.loss == "r3gan" else {}  # as in its paper
     if args.cfg:
         values |= _row(args) | {"mbstd": 0, "augment": True, "mirror": False}
     elif args.path == "demo":  # to show something within a minute

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Adam
 
+import distributed as dist
 import training
 from model import adversarial
 from model.quantize import QUANTIZERS, Quantized, Quantizer
@@ -26,6 +27,10 @@ _GAN_LOSSES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
         lambda _, fake: adversarial.g_nonsaturating_loss(fake),
     ),
     "hinge": (adversarial.d_hinge_loss, lambda _, fake: -fake.mean()),
+    "hinge_logistic": (
+        adversarial.d_hinge_loss,
+        lambda _, fake: adversarial.g_nonsaturating_loss(fake),
+    ),
 }
 _GAN_FLAGS = {  # name: (type, default, help)
     "gan_start": (flags.natural, None, "the step at which the discriminator joins"),
@@ -35,6 +40,7 @@ _GAN_FLAGS = {  # name: (type, default, help)
     "fooling": (flags.fraction, 0.03, "weight of the GAN loss; the rest is feature matching"),
     "r1": (flags.weight, 0.003, "weight of the gradient penalty; 0 turns it off"),
     "d_reg_every": (flags.positive, 8, "steps between gradient penalties"),
+    "d_betas": (flags.betas, "0,0.99", "Adam's betas for the discriminator"),
     "lecam": (flags.weight, 0.001, "weight of the LeCam regulariser"),
 }
 _Table = Mapping[str, type[Quantizer]]
@@ -67,6 +73,7 @@ def add_tokenizer_flags(parser: flags.TrainingParser, quantizers: _Table = QUANT
 
     add = parser.add_argument_group("adversarial loss, for sharper reconstructions").add_argument
     add("--gan_loss", choices=_GAN_LOSSES, default="relativistic", help="the GAN objective")
+    add("--gan_fixed", action=flags.Switch, help="use --gan_weight itself, not an adaptive weight")
     for name, (kind, default, text) in _GAN_FLAGS.items():
         add(f"--{name}", type=kind, default=default, help=text)
 
@@ -83,14 +90,42 @@ def quantizer_recipe(args: Namespace, quantizers: _Table = QUANTIZERS) -> dict[s
     return {name: getattr(args, name) for name in chosen.recipe}
 
 
-def quantizer_losses(run: Run, levels: Mapping[str, Quantized]) -> dict[str, Tensor]:
-    """The quantiser's own losses, summed over the levels. Its statistics are logged."""
+class QuantizerLosses:
+    """The quantiser's own losses in one step. Make it before the step's micro-batch loop.
 
-    def summed(first: Mapping[str, Tensor], *others: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: sum((other[name] for other in others), x) for name, x in first.items()}
+    LFQ's entropy loss needs the code usage of the whole batch. If each rank has one micro-batch,
+    an all-reduce after the forward pass gives it. Otherwise the encoder runs once more, up front.
+    """
 
-    run.log(**summed(*(level.stats for level in levels.values())))
-    return summed(*(level.losses for level in levels.values()))
+    def __init__(self, run: Run, model: Any) -> None:
+        self._run, plan = run, run.plan
+        self._quantizers = [x for x in model.modules() if isinstance(x, Quantizer)]  # by level
+        self._usages: list[Tensor] = []
+        one_each = plan.count == plan.world_size and not run.args.deterministic
+        if self._quantizers[0].needs_batch_usage and plan.count > 1 and not one_each:
+            with torch.no_grad(), run.autocast():
+                outputs = [list(model.quantize(_pixels(x)).values()) for x in run.batches]
+            for level, quantizer in enumerate(self._quantizers):
+                total = run.sum([x[level].usage for x in outputs], (quantizer.n_embed,))
+                self._usages.append(total / plan.count)
+
+    def __call__(self, levels: Mapping[str, Quantized]) -> dict[str, Tensor]:
+        """Each loss, summed over the levels. The quantiser's statistics are logged."""
+        outputs = list(levels.values())
+        for level, (quantizer, output) in enumerate(zip(self._quantizers, outputs)):
+            if output.usage is not None:
+                usage = self._usages[level] if self._usages else self._average(output.usage)
+                outputs[level] = quantizer.usage_losses(output, usage)
+        self._run.log(**_summed(*(output.stats for output in outputs)))
+        return _summed(*(output.losses for output in outputs))
+
+    def _average(self, usage: Tensor) -> Tensor:
+        count = self._run.plan.count
+        return usage.detach() if count == 1 else dist.all_reduce(usage.detach() / count)
+
+
+def _summed(first: Mapping[str, Tensor], *others: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: sum((other[name] for other in others), x) for name, x in first.items()}
 
 
 def weighted_sum(args: Namespace, losses: Mapping[str, Tensor]) -> Tensor:
@@ -122,12 +157,16 @@ class Adversary:
             when, cause = "with --gan_weight 0", "gan_weight"
             if args.gan_weight:
                 when, cause = "without --gan_start", "gan_start"
-            training.warn_unused(args, when, "gan_loss", *(x for x in _GAN_FLAGS if x != cause))
+            training.warn_unused(
+                args, when, "gan_loss", "gan_fixed", *(x for x in _GAN_FLAGS if x != cause)
+            )
             return
         self.discriminator = build().to(args.device)
-        self.optimizer = Adam(self.discriminator.parameters(), args.lr, (0.0, 0.99), fused=True)
+        self.optimizer = Adam(self.discriminator.parameters(), args.lr, args.d_betas, fused=True)
         self.lecam = adversarial.LeCam(args.device)
-        self.weight = adversarial.AdaptiveWeight(args.device, args.gan_weight, args.gan_weight_max)
+        self.weight = adversarial.AdaptiveWeight(
+            args.device, args.gan_weight, args.gan_weight_max, bool(args.gan_fixed)
+        )
         self.state = {"discriminator": self.discriminator, "d_optimizer": self.optimizer}
         self.state |= {"lecam": self.lecam, "adaptive": self.weight}
         if args.compile:

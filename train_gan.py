@@ -32,6 +32,7 @@ from model.stylegan2 import Discriminator, Generator
 from sources.options import ReadOptions
 from training import Run, flags
 
+ALWAYS_LAZY = "scale the rate for a lazy regulariser even if its weight is 0, as NVlabs does"
 AUGPIPES = "blit, geom, color, filter, noise, cutout, bg, bgc, bgcf, bgcfn or bgcfnc"
 
 
@@ -66,6 +67,11 @@ def interleave(first: Tensor, second: Tensor, group: int) -> Tensor:
     return torch.stack(groups, 1).flatten(0, 2)
 
 
+def joint_penalty(args: Namespace) -> bool:
+    """R3GAN adds its penalties to every update of D. A lazy penalty has an update of its own."""
+    return args.loss == "r3gan" and args.d_reg_every == 1
+
+
 @dataclass
 class State:
     """Everything that a checkpoint holds."""
@@ -93,6 +99,16 @@ def train(
         fake = g.synthesis(*sample_latents(run, g, labels, args.mixing))
         return interleave(real, fake, d.mbstd), interleave(labels, labels, d.mbstd)
 
+    def add_gradient_penalty() -> None:
+        for real, labels in run.micro_batches("r1"):
+            with run.autocast():
+                images, labels = with_fakes(real, labels) if r3gan else (real.detach(), labels)
+                # `forward` bypasses --compile, because compiled code has no second derivative.
+                logits = d.forward(augment(images.requires_grad_()), labels)
+            penalty = r1_penalty(logits, images) * (2 if r3gan else 1)  # R1 + R2, from their mean
+            run.backward(args.r1 / 2 * args.d_reg_every * penalty)
+            run.log(r1=penalty)
+
     for step in run.steps():
         factor = training.learning_rate(1, step, run.total_steps, args.sched, args.warmup)
         for optimizer in (state.g_optim, state.d_optim):
@@ -114,20 +130,14 @@ def train(
                 d=loss, real_score=real_logits, fake_score=fake_logits, real_sign=real_logits.sign()
             )
             signs.append(real_logits.detach().sign().sum())
+        if args.r1 and joint_penalty(args):
+            add_gradient_penalty()
         run.average_gradients(d)
         if run.step(state.d_optim) and adaptive:
             ada.update(run.sum(signs), args.batch)
 
-        # The regularisers call `forward` directly: compiled code has no second derivative.
-        if args.r1 and (step - 1) % args.d_reg_every == 0:
-            for real, labels in run.micro_batches("r1"):
-                with run.autocast():
-                    images, labels = with_fakes(real, labels) if r3gan else (real.detach(), labels)
-                    logits = d.forward(augment(images.requires_grad_()), labels)
-                # R1 + R2, from their mean.
-                penalty = r1_penalty(logits, images) * (2 if r3gan else 1)
-                run.backward(args.r1 / 2 * args.d_reg_every * penalty)
-                run.log(r1=penalty)
+        if args.r1 and not joint_penalty(args) and (step - 1) % args.d_reg_every == 0:
+            add_gradient_penalty()
             run.average_gradients(d)
             run.step(state.d_optim)
 
@@ -192,9 +202,9 @@ def preview(g: Generator, count: int, chunk: int) -> Tensor:
     return torch.cat([g.generate(seeds.tolist()) for seeds in torch.arange(count).split(chunk)])
 
 
-def lazy_adam(network: nn.Module, lr: float, weight: float, every: int) -> Adam:
+def lazy_adam(network: nn.Module, lr: float, lazy: bool, every: int) -> Adam:
     """Adam, corrected for a lazy regulariser's extra updates (StyleGAN2, appendix B)."""
-    ratio = every / (every + 1) if weight else 1
+    ratio = every / (every + 1) if lazy else 1
     return Adam(network.parameters(), lr=lr * ratio, betas=(0.0, 0.99**ratio), fused=True)
 
 
@@ -224,10 +234,11 @@ def make_parser() -> flags.TrainingParser:
     add("--mbstd", type=flags.natural, default=0, help="minibatch-stddev group size; 0 chooses")
     add("--loss", choices=("logistic", "r3gan"), default="logistic", help="the GAN objective")
     add("--r1", "--gamma", type=flags.weight, default=10, help="weight of R1; 0 turns it off")
-    add("--d_reg_every", type=flags.positive, default=16, help="steps between R1 penalties")
+    add("--d_reg_every", type=flags.positive, default=16, help="steps between R1s; r3gan: 1")
     add("--path_regularize", type=flags.weight, default=2, help="weight of the path length penalty")
     add("--g_reg_every", type=flags.positive, default=4, help="steps between path length penalties")
     add("--path_batch_shrink", type=flags.positive, default=2, help="it uses the batch over this")
+    add("--always_lazy", action=switch, default=False, help=ALWAYS_LAZY)
     add("--mixing", type=flags.fraction, default=0.9, help="probability of style mixing")
     add("--ema_kimg", type=flags.weight, default=10, help="half-life of G's EMA, in 1000 images")
     add("--ema_ramp", type=flags.weight, default=0, help="cap it at this fraction of images seen")
@@ -272,12 +283,14 @@ def main() -> None:
     with as_user_error("--augpipe"):
         pipe = Augment(args.augpipe).to(args.device)
     ada = AdaptiveP(target=args.ada_target, length=args.ada_length, every=args.ada_every)
+    lazy_g = args.always_lazy or args.path_regularize > 0
+    lazy_d = (args.always_lazy or args.r1 > 0) and not joint_penalty(args)
     state = State(
         g=g,
         d=d,
         g_ema=make_average(g),
-        g_optim=lazy_adam(g, args.lr, args.path_regularize, args.g_reg_every),
-        d_optim=lazy_adam(d, args.lr, args.r1, args.d_reg_every),
+        g_optim=lazy_adam(g, args.lr, lazy_g, args.g_reg_every),
+        d_optim=lazy_adam(d, args.lr, lazy_d, args.d_reg_every),
         ada=ada.to(args.device),
         path_mean=torch.zeros((), device=args.device),
     )

@@ -36,10 +36,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch": 4, "micro_batch": 4, "iter": 3000, "mirror": True,
         "lr": 2e-3, "warmup": 50, "sched": "linear", "ema_decay": 0.99, "gan_weight": 0,
     },
-    "paper": {
-        **asdict(MagViTConfig()),  # the config's defaults are the paper's
-        "frames": 17, "lr": 1e-4, "commit_weight": 0.25, "entropy_weight": 0.1,
-        "perceptual": "vgg16.tv_in1k",
+    "paper": {  # the paper's network, with Open-MAGVIT2's recipe for UCF-101 (docs/magvit.md)
+        **asdict(MagViTConfig()), "frames": 17, "crop": "random", "batch": 128, "iter": 149_000,
+        "lr": 1e-4, "betas": (0.5, 0.9), "warmup": 149, "sched": "cosine", "clip": 0,
+        "mse_weight": 0, "l1_weight": 1, "commit_weight": 0.25, "entropy_weight": 0.1,
+        "sharpness": 400, "perceptual": "lpips", "perceptual_weight": 1, "every_frame": True,
+        "gan_start": 0, "gan_loss": "hinge_logistic", "gan_weight": 0.3, "gan_fixed": True,
+        "d_betas": (0.5, 0.9), "r1": 0, "lecam": 0.05,
     },
 }
 DEMO = {
@@ -55,17 +58,21 @@ def tokenizer_losses(
 ) -> dict[str, Tensor]:
     """Each loss is logged under its name, and weighted by the flag `--NAME_weight`, if any."""
     losses = {"mse": F.mse_loss(out, clip), "commit": levels["code"].loss}
-    if perceptual is not None:  # on one random frame: all would cost more than the tokenizer does
+    if run.args.l1_weight:
+        losses["l1"] = F.l1_loss(out, clip)
+    if perceptual is not None and run.args.every_frame:
+        losses["perceptual"] = perceptual(*(x.transpose(1, 2).flatten(0, 1) for x in (out, clip)))
+    elif perceptual is not None:  # on one random frame, which is much cheaper
         rows = torch.arange(len(clip), device=clip.device)
         frames = (run.rand(len(clip)) * clip.shape[2]).long()
         losses["perceptual"] = perceptual(out[rows, :, frames], clip[rows, :, frames])
-    return losses | shared.quantizer_losses(run, levels)
+    return losses
 
 
 def train(args: Namespace, data: Any, val: Any, model: MagViT) -> Run:
     perceptual = shared.open_perceptual(args)
     validate = shared.Validator(args, val)
-    optimizer = torch.optim.Adam(model.parameters(), args.lr, betas=(0.9, 0.99), fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), args.lr, args.betas, fused=True)
     ema = make_average(model) if args.ema_decay else None
     adversary = shared.Adversary(args, lambda: ClipDiscriminator(model.config))
     if args.compile:
@@ -73,8 +80,7 @@ def train(args: Namespace, data: Any, val: Any, model: MagViT) -> Run:
 
     state = {"model": model, "ema": ema, "optimizer": optimizer, **adversary.state}
     cap = 2**26 // (args.frames * args.size[0] * args.size[1] * args.channel)  # 1 with --cfg paper
-    fixed = model.quantizer.couples_samples
-    run = Run(args, data, val=val, max_micro_batch=cap, fixed_micro_batch=fixed, **state)
+    run = Run(args, data, val=val, max_micro_batch=cap, **state)
     if adversary.state and not adversary.active(run.total_steps):
         training.notice(f"This run ends before the discriminator joins, at step {args.gan_start}.")
     preview = run.preview(args.n_sample)
@@ -84,11 +90,13 @@ def train(args: Namespace, data: Any, val: Any, model: MagViT) -> Run:
         training.set_lr(optimizer, lr)
 
         outputs = []
+        quantizer_losses = shared.QuantizerLosses(run, model)
         for clip in run.micro_batches("g"):  # this rank's share of the batch
             with run.autocast():
                 out, levels = model(clip)
                 out, gan_losses = adversary.generator_loss(run, step, out, clip)
-                losses = tokenizer_losses(run, out, clip, levels, perceptual) | gan_losses
+                losses = tokenizer_losses(run, out, clip, levels, perceptual)
+                losses |= quantizer_losses(levels) | gan_losses
             run.backward(shared.weighted_sum(args, losses))
             run.log(**losses)
             outputs.append(levels["code"])
@@ -132,7 +140,10 @@ def make_parser() -> flags.TrainingParser:
     add = parser.recipe.add_argument
     add("--frames", type=flags.positive, default=17, help="1 plus a multiple of --time_compression")
     add("--frame_stride", type=flags.positive, default=1, help="take every nth frame")
-    add("--mse_weight", type=flags.weight, default=5.0, help="weight of the reconstruction loss")
+    add("--mse_weight", type=flags.weight, default=5.0, help="weight of the squared error")
+    add("--l1_weight", type=flags.weight, default=0.0, help="weight of the absolute error")
+    add("--every_frame", action=flags.Switch, help="perceptual loss on all frames, not on one")
+    add("--betas", type=flags.betas, default="0.9,0.99", help="Adam's")
     add("--commit_weight", type=flags.weight, default=0.05, help="weight of the commitment loss")
     add("--activation_checkpointing", action=flags.Switch, help="less memory, but a slower step")
 

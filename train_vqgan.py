@@ -40,13 +40,13 @@ SMALL = {  # for a few minutes on a CPU, with the VQ-VAE's gentler adversarial l
 
 
 def tokenizer_losses(
-    run: Run, out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: Any
+    out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: Any
 ) -> dict[str, Tensor]:
     """Each loss is logged under its name, and weighted by the flag `--NAME_weight`, if any."""
     losses = {"l1": F.l1_loss(out, image), "commit": levels["code"].loss}
     if perceptual is not None:
         losses["perceptual"] = perceptual(out, image)
-    return losses | shared.quantizer_losses(run, levels)
+    return losses
 
 
 def train(args: Namespace, data: Any, val: Any, model: VQGAN) -> Run:
@@ -62,8 +62,7 @@ def train(args: Namespace, data: Any, val: Any, model: VQGAN) -> Run:
 
     state = {"model": model, "optimizer": optimizer, "ema": ema, **adversary.state}
     cap = 2**26 // (args.size[0] * args.size[1] * args.widths[0])  # 8 images with the defaults
-    fixed = model.quantizer.couples_samples
-    run = Run(args, data, val=val, max_micro_batch=cap, fixed_micro_batch=fixed, **state)
+    run = Run(args, data, val=val, max_micro_batch=cap, **state)
     preview, _ = run.preview(args.n_sample)
     noise = {"randn": run.randn} if model.continuous else {}  # a KL model samples its latents
 
@@ -72,11 +71,13 @@ def train(args: Namespace, data: Any, val: Any, model: VQGAN) -> Run:
         training.set_lr(optimizer, lr)
 
         outputs = []
+        quantizer_losses = shared.QuantizerLosses(run, model)
         for image, _ in run.micro_batches():  # this rank's share of the batch
             with run.autocast():
                 out, levels = model(image, **noise)
                 out, gan_losses = adversary.generator_loss(run, step, out, image)
-                losses = tokenizer_losses(run, out, image, levels, perceptual) | gan_losses
+                losses = tokenizer_losses(out, image, levels, perceptual)
+                losses |= quantizer_losses(levels) | gan_losses
             run.backward(shared.weighted_sum(args, losses))
             run.log(**losses)
             outputs.append(levels["code"])

@@ -27,13 +27,13 @@ from training import Run, flags
 
 
 def tokenizer_losses(
-    run: Run, out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: Any
+    out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: Any
 ) -> dict[str, Tensor]:
     """Each loss is logged under its name, and weighted by the flag `--NAME_weight`, if any."""
     losses = {"mse": F.mse_loss(out, image), "latent": levels["top"].loss + levels["bottom"].loss}
     if perceptual is not None:
         losses["perceptual"] = perceptual(out, image)
-    return losses | shared.quantizer_losses(run, levels)
+    return losses
 
 
 def train(args: Namespace, data: Any, val: Any, model: VQVAE) -> Run:
@@ -47,8 +47,7 @@ def train(args: Namespace, data: Any, val: Any, model: VQVAE) -> Run:
 
     state = {"model": model, "optimizer": optimizer, "ema": ema, **adversary.state}
     cap = 2**21 // (args.size[0] * args.size[1])  # 32 images of 256 px
-    fixed = model.top_quantizer.couples_samples
-    run = Run(args, data, val=val, max_micro_batch=cap, fixed_micro_batch=fixed, **state)
+    run = Run(args, data, val=val, max_micro_batch=cap, **state)
     preview, _ = run.preview(args.n_sample)
 
     for step in run.steps():
@@ -56,11 +55,13 @@ def train(args: Namespace, data: Any, val: Any, model: VQVAE) -> Run:
         training.set_lr(optimizer, lr)
 
         outputs = []
+        quantizer_losses = shared.QuantizerLosses(run, model)
         for image, _ in run.micro_batches():  # this rank's share of the batch
             with run.autocast():
                 out, levels = model(image)
                 out, gan_losses = adversary.generator_loss(run, step, out, image)
-                losses = tokenizer_losses(run, out, image, levels, perceptual) | gan_losses
+                losses = tokenizer_losses(out, image, levels, perceptual)
+                losses |= quantizer_losses(levels) | gan_losses
             run.backward(shared.weighted_sum(args, losses))
             run.log(**losses)
             outputs.append(levels)

@@ -114,11 +114,15 @@ class AdaptiveWeight(_RunningPair):
 
     It scales the adversarial gradient on the pixels to `share` times the other losses', and is at
     most `limit`. Hooks measure both gradients in the one backward pass. It starts at 0.
+    If `fixed`, the weight is simply `share`.
     """
 
-    def __init__(self, device: torch.device, share: float, limit: float) -> None:
+    def __init__(
+        self, device: torch.device, share: float, limit: float, fixed: bool = False
+    ) -> None:
         super().__init__(device, decay=0.9)
         self._share, self._limit = share, limit
+        self._fixed = torch.tensor(share, device=device) if fixed else None
 
     def _combine(self, parts: list[Tensor], total: _Sum) -> Tensor:
         # The norms over the whole batch.
@@ -126,6 +130,8 @@ class AdaptiveWeight(_RunningPair):
 
     @property
     def value(self) -> Tensor:
+        if self._fixed is not None:
+            return self._fixed
         return (self._share * self._means[0] / self._means[1].clamp(min=1e-20)).clamp(
             max=self._limit
         )

@@ -179,10 +179,13 @@ class MagViT(Tokenizer):
 
     def forward(self, clip: Tensor) -> tuple[Tensor, dict[str, Quantized]]:
         """For training, on the whole clip: its reconstruction, and the quantiser's output."""
+        levels = self.quantize(clip)
+        return self.decoder(levels["code"].values, None), levels
+
+    def quantize(self, clip: Tensor) -> dict[str, Quantized]:
         self._check(clip)
         self.config.check_frames(clip.shape[2])
-        quantized = self.quantizer(self.encoder(clip, None))
-        return self.decoder(quantized.values, None), {"code": quantized}
+        return {"code": self.quantizer(self.encoder(clip, None))}
 
     def encode(self, clip: Tensor) -> Tensor:
         """The tokens of a clip of any length."""

@@ -1,6 +1,8 @@
 """Brings a checkpoint of an older format up to date. No other file knows about old formats."""
 
+import hashlib
 import math
+import os
 import unicodedata
 from typing import Any
 
@@ -15,6 +17,11 @@ def migrate(file: dict[str, Any]) -> dict[str, Any]:
     if file["format"] == 1:
         _from_format_1(file)
     return file
+
+
+def path_hash(path: str) -> str:
+    """Checkpoints recognise a path by this, because an absolute path is private."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
 
 def _from_format_1(file: dict[str, Any]) -> None:
@@ -38,6 +45,7 @@ def _from_format_1(file: dict[str, Any]) -> None:
 
     if run := file.get("run"):
         run["code"] = {}  # the upgrade changed every file, so these hashes would reveal no edit
+        run["origin"] = run.get("origin") and path_hash(run["origin"])
         old = run.get("health", {})
         run["health"] = {
             "lowest": old.get("lowest") or math.inf,

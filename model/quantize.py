@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 # Distances computed at once: 4 MB stay in a CPU's cache, and 64 MB save kernel launches on a GPU.
 _CPU_CELLS, _GPU_CELLS = 2**20, 2**24
-_SHARPNESS = 8.0  # LFQ's logit per unit of input: a bit that sits on its code is 99.97% sure
 
 Options = dict[str, tuple[Any, str]]  # name: (default, help). The trainers make a flag of each
 
@@ -27,6 +26,7 @@ class Quantized(NamedTuple):
     inputs: Tensor  # [vectors, width], detached
     losses: Mapping[str, Tensor] = {}  # further losses, named as in the quantiser's `loss_weights`
     stats: Mapping[str, Tensor] = {}  # values that are only logged
+    usage: Tensor | None = None  # the mean probability of each code, for `usage_losses`
 
 
 class Reducer(Protocol):
@@ -48,7 +48,7 @@ class Quantizer(nn.Module, ABC):
     loss_weights: ClassVar[dict[str, float]] = {}  # the default weight of each further loss
     latent_weight = 1.0  # the VQ-VAE's default weight of the commitment loss
     width_option = "embed_dim"  # the option that is the natural width of its input
-    couples_samples = False  # whether its losses depend on which samples share a micro-batch
+    needs_batch_usage = False  # whether it has `usage_losses`
     n_embed: int  # the number of codes
 
     @abstractmethod
@@ -57,6 +57,10 @@ class Quantizer(nn.Module, ABC):
     @abstractmethod
     def lookup(self, codes: Tensor) -> Tensor:
         """The `values` of these codes."""
+
+    def usage_losses(self, output: Quantized, batch_usage: Tensor) -> Quantized:
+        """`output`, plus the losses that need `usage` averaged over the whole global batch."""
+        return output
 
     def mean(self) -> Tensor:
         """The mean of all codes' values, [C]."""
@@ -195,34 +199,46 @@ class LFQ(Quantizer):
     """Lookup-free quantisation (Yu et al. 2024, section 3.1): project, and keep the signs."""
 
     architecture: ClassVar[Options] = {"bits": (9, "there are 2^bits codes")}
+    recipe: ClassVar[Options] = {"sharpness": (8.0, "a bit's logit for an input of 1")}
     loss_weights: ClassVar[dict[str, float]] = {"entropy": 0.005}
     latent_weight = 0.01  # a stronger pull would freeze the signs
     width_option = "bits"  # behind a projection, far fewer codes come into use
-    couples_samples = True
+    needs_batch_usage = True
     places: Tensor
 
-    def __init__(self, embed_dim: int, bits: int) -> None:
+    def __init__(self, embed_dim: int, bits: int, sharpness: float = 8.0) -> None:
         super().__init__()
         if not 1 <= bits <= 24:
             raise ValueError(f"bits must be from 1 to 24, not {bits}.")
-        self.bits, self.n_embed = bits, 2**bits
+        self.bits, self.n_embed, self.sharpness = bits, 2**bits, sharpness
         self.project_in = nn.Identity() if embed_dim == bits else nn.Linear(embed_dim, bits)
         self.project_out = nn.Identity() if embed_dim == bits else nn.Linear(bits, embed_dim)
         self.register_buffer("places", torch.arange(bits), persistent=False)
 
     def forward(self, input: Tensor) -> Quantized:
-        losses, stats = {}, {}
+        usage, stats = None, {}
         with torch.autocast(input.device.type, enabled=False):
             z = self.project_in(input.movedim(1, -1).float())
             rows = z.flatten(0, -2)
             if self.training:
-                token, batch = _entropies(_SHARPNESS * rows)
-                losses = {"entropy": token - batch}  # eq. 5
-                stats = {"token_entropy": token, "batch_entropy": batch}
+                stats["token_entropy"], usage = _entropy_and_usage(self.sharpness * rows)
         codes = ((z > 0).long() << self.places).sum(-1)  # eq. 4
         signs = torch.where(z > 0, 1.0, -1.0)
         values = self.project_out(signs + (z - z.detach())).movedim(-1, 1)
-        return Quantized(values, codes, F.mse_loss(z, signs), rows.detach(), losses, stats)
+        return Quantized(values, codes, F.mse_loss(z, signs), rows.detach(), {}, stats, usage)
+
+    def usage_losses(self, output: Quantized, batch_usage: Tensor) -> Quantized:
+        """The entropy loss of eq. 5.
+
+        Averaged over the micro-batches, this cross-entropy has the value and the gradient of the
+        whole batch's entropy.
+        """
+        assert output.usage is not None
+        batch_entropy = -(output.usage * batch_usage.log()).sum()
+        losses = {"entropy": output.stats["token_entropy"] - batch_entropy}
+        return output._replace(
+            losses=losses, stats={**output.stats, "batch_entropy": batch_entropy}
+        )
 
     def lookup(self, codes: Tensor) -> Tensor:
         return self.project_out(2 * _binary(codes, self.bits) - 1).movedim(-1, 1)
@@ -235,8 +251,8 @@ def _binary(codes: Tensor, bits: int) -> Tensor:
     return (codes[..., None] >> torch.arange(bits, device=codes.device) & 1).float()
 
 
-def _entropies(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean entropy of the tokens' code distributions, and the entropy of their mean.
+def _entropy_and_usage(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean entropy of the tokens' code distributions, and their mean.
 
     `logits` is [tokens, bits]. A token's bits are independent, so a code's probability is that of
     its low bits times that of its high bits. The mean over tokens is then one matrix product, with
@@ -250,8 +266,7 @@ def _entropies(logits: Tensor) -> tuple[Tensor, Tensor]:
         return (on @ patterns + off @ (1 - patterns)).clamp(min=-30).exp()  # no zeros or denormals
 
     low, high = map(probabilities, log_on.tensor_split(2, 1), log_off.tensor_split(2, 1))
-    mean = low.T @ high / len(logits)
-    return token_entropy, -(mean * mean.log()).sum()
+    return token_entropy, (low.T @ high / len(logits)).flatten()
 
 
 QUANTIZERS: dict[str, type[Quantizer]] = {

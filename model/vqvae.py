@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from .quantize import Quantized, QuantizerConfig, Reducer, make_quantizer
 from .tokenizer import Levels, Tokenizer, check_size
 
-_Pair = tuple[Quantized, Quantized]  # top, bottom
-
 
 @dataclass(frozen=True)
 class VQVAEConfig(QuantizerConfig):
@@ -111,11 +109,11 @@ class VQVAE(Tokenizer):
 
     def forward(self, image: Tensor) -> tuple[Tensor, dict[str, Quantized]]:
         """The reconstruction, and the quantiser's output on each level."""
-        top, bottom = self._quantize(image)
-        return self._render(top.values, bottom.values), {"top": top, "bottom": bottom}
+        levels = self.quantize(image)
+        return self._render(levels["top"].values, levels["bottom"].values), levels
 
     def encode(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        top, bottom = self._quantize(image)
+        top, bottom = self.quantize(image).values()
         return top.codes, bottom.codes
 
     def decode(self, top: Tensor, bottom: Tensor | None) -> Tensor:
@@ -144,11 +142,11 @@ class VQVAE(Tokenizer):
             stats |= {f"{level}_{name}": value for name, value in own.items()}
         return stats
 
-    def _quantize(self, image: Tensor) -> _Pair:
+    def quantize(self, image: Tensor) -> dict[str, Quantized]:
         features = self.bottom_encoder(image)
         top = self.top_quantizer(self.top_projection(self.top_encoder(features)))
         joined = torch.cat([self.top_decoder(top.values), features], 1)
-        return top, self.bottom_quantizer(self.bottom_projection(joined))
+        return {"top": top, "bottom": self.bottom_quantizer(self.bottom_projection(joined))}
 
     def _render(self, top: Tensor, bottom: Tensor) -> Tensor:
         return self.decoder(torch.cat([self.top_upsample(top), bottom], 1))

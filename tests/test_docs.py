@@ -59,7 +59,14 @@ def test_every_flag_in_a_command_exists_and_every_help_has_an_example(jobs):
             text = re.sub(r"^\|[^|]*", "", text, flags=re.M)  # the first column is upstream's
         for name, rest in re.findall(rf"\b({'|'.join(scripts)})\.py([^`|\n]*)", text.replace("\\\n", "")):
             assert set(re.findall(r"--[\w-]+", rest)) <= flags[name], f"{page.name}: {name}.py{rest}"
-        launchers = {"--shutdown-timeout", "--signals-to-handle", "--kill-on-bad-exit", "--max-restarts", "--nnodes"}
+        launchers = {
+            "--shutdown-timeout",
+            "--signals-to-handle",
+            "--kill-on-bad-exit",
+            "--max-restarts",
+            "--nnodes",
+            "--local-addr",
+        }
         added = {f"--{name}" for name in re.findall(r'add\("--(\w+)"', text)} | RECIPE_FLAGS  # by a recipe
         assert set(re.findall(r"`(--[\w-]+)", text)) <= flags["benchmark"] | launchers | added, page.name
 

@@ -189,7 +189,7 @@ def test_the_papers_preset_passes_a_step_on_fake_tensors():
     with faked(config, "cpu") as (model, discriminator):
         clip = torch.empty(1, 3, args.frames, *args.size)
         out, quantized = forward(model, clip)
-        loss = (out - clip).square().mean() + quantized.loss + quantized.losses["entropy"]
+        loss = (out - clip).square().mean() + quantized.loss + quantized.usage.square().sum()
         real = clip.detach().requires_grad_()
         (loss + discriminator(out)[0].mean() + r1_penalty(discriminator(real)[0], real)).backward()
         parameters = [*model.parameters(), *discriminator.parameters()]

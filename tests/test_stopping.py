@@ -81,13 +81,16 @@ def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs):
     stops, choose, pipe = int(os.environ.get("LOCKSTEP_TEST_STOPS", 6)), random.Random(0), jobs.cwd / "pipe"
     flags = "--deterministic --mirror --micro_batch 4 --save_every 2 --keep 2 --log_every 3 --sample_every 0 --lr 1e-4"
     os.mkfifo(pipe)
-    partial_saves = 0
+    # Half the launches write their checkpoints in the background, as large models do.
+    background = "    training.checkpoint.BACKGROUND_BYTES = 0\n    cap = 2**21"
+    scripts, partial_saves = ["train_vqvae.py", jobs.edited("train_vqvae.py", ("    cap = 2**21", background))], 0
     for number in range(stops):
         kind, before = KINDS[number % len(KINDS)], max(saved_steps(jobs), default=0)
         workers, piped = choose.randint(kind == "killed worker", 1), kind == "closed pipe"
         reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
         words = [ENDLESS, flags, "--workers", workers]
-        job = jobs.start("train_vqvae.py", words, ranks=choose.randint(1, 3), stdout=pipe if piped else None)
+        words += ["--shard"] * choose.randint(0, 1)
+        job = jobs.start(choose.choice(scripts), words, ranks=choose.randint(1, 3), stdout=pipe if piped else None)
         at_start = kind in ("SIGKILL", "SIGTERM") and choose.random() < 0.3
         wait_for(lambda at_start=at_start, before=before: at_start or max(saved_steps(jobs), default=0) > before)
         time.sleep(choose.uniform(0, 0.1))

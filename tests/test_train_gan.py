@@ -133,6 +133,14 @@ def test_a_preset_fills_defaults_but_never_overrides_a_checkpoints_architecture(
     assert stored(jobs.cwd / "tuned/checkpoint/000001.pt")["ada_length"] == 100_000
 
 
+def test_nvlabs_presets_scale_the_rate_with_no_path_penalty_and_r3gan_penalises_every_update(jobs):
+    cifar = torch.load(train(jobs, "cifar", "--cfg cifar --iter 1"))["state"]["g_optim"]["param_groups"][0]
+    assert (cifar["lr"], cifar["betas"][1]) == pytest.approx((0.002, 0.99**0.8))
+    d_optim = torch.load(train(jobs, "r3gan", "--loss r3gan --iter 3"))["state"]["d_optim"]
+    assert d_optim["param_groups"][0]["lr"] == 0.002 and d_optim["state"][0]["step"] == 3
+    assert all("r1" in row for row in log_rows(jobs.cwd / "r3gan"))
+
+
 def test_freeze_d(jobs):
     first = tensors(train(jobs, "run", "--iter 1 --freezed 2"))
     second = tensors(train(jobs, "run", "--iter 2"))

@@ -119,6 +119,24 @@ def test_a_mistake_gets_one_message(jobs, flags, words):
     assert not (jobs.cwd / "runs").exists()
 
 
+def test_the_paper_preset_has_open_magvit2s_losses_and_an_older_run_keeps_its_own(jobs):
+    flags = "--cfg paper --perceptual none --iter 1"
+    file = torch.load(path := train(jobs, "run", flags, "--gan_start 0"))
+    (row,) = log_rows(jobs.cwd / "run")
+    assert row["l1"] > 0 and row["gan_weight"] == pytest.approx(0.3) and "r1" not in row
+    assert [file["state"][x]["param_groups"][0]["betas"] for x in ("optimizer", "d_optimizer")] == [(0.5, 0.9)] * 2
+    assert (file["flags"]["sharpness"], file["flags"]["mse_weight"], file["flags"]["lecam"]) == (400, 0, 0.05)
+
+    del file["flags"]["sharpness"], file["flags"]["l1_weight"]
+    torch.save(file, path)
+    stored = torch.load(train(jobs, "run", "--iter 2"))["flags"]
+    assert (stored["sharpness"], stored["l1_weight"]) == (8, 0)
+
+
+def test_without_a_gan_weight_no_discriminator_is_built(jobs):
+    assert torch.load(train(jobs, "run", "--gan_weight 0 --iter 1"))["state"].keys() == {"model", "ema", "optimizer"}
+
+
 def test_a_compiled_run_has_no_graph_break_and_resumes_without_the_flag(jobs):
     eager = "    torch.nn.Module.compile = __import__('functools').partialmethod(torch.nn.Module.compile, **WHOLE)\n"
     eager = eager.replace("**WHOLE", "backend='eager', fullgraph=True")

@@ -1,13 +1,19 @@
 """`Checkpointer` restores a run, says what has changed since, and saves and prunes checkpoints."""
 
+import copy
 import math
 from argparse import Namespace
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 import distributed as dist
 import media
+from checkpoints import keep_tokenizer
 from distributed.checkpoint import replacing
 from errors import UserError
 from model.migrate import FORMAT
@@ -16,12 +22,15 @@ from runtime.console import notice
 from . import restore
 from .data import ask, data_record, fingerprint
 from .flags import LENGTHS, UNSTORED
-from .folder import SourceFiles
+from .folder import SourceFiles, read_header
 from .health import Health
+from .nodes import check_same, note_checkpoint
 from .redact import is_secret
 from .resume import ResumeInfo, changed_flags, check_architecture, show, storable
 from .script import LIBRARY_FOLDERS, quoted
-from .state import State
+from .state import State, leaves
+
+BACKGROUND_BYTES = 2**26  # a smaller state is written at once, as that takes no time
 
 # These flags cannot change what a loss measures. Any other might, including one that a user adds.
 _NEUTRAL_FLAGS = {
@@ -47,6 +56,9 @@ class Checkpointer:
         self.data = data_record(data, str(args.path))
         self._val = None if val is None else fingerprint(val) + measure
         self._best: float | None = None  # the val_loss of best.pt, once that has been read
+        self._thread = futures.ThreadPoolExecutor(1)
+        self._writing: futures.Future[None] | None = None
+        self._unconfirmed: tuple[int, Path] | None = None  # a save that may be unfinished
         self.health = Health(**self._resumed.get("run", {}).get("health", {}))
 
         self._secrets = [
@@ -56,6 +68,10 @@ class Checkpointer:
             raise UserError(
                 f"--{name} may be a secret, so the run did not store it. Type it again."
             )
+        # The flags are compared again, because the data and a checkpoint have now filled some in.
+        shared = {"DATA": data, "--val": val, "DATA's fingerprint": self.data["fingerprint"]}
+        shared |= {"--val's fingerprint": self._val} | {f"--{k}": x for k, x in self.flags.items()}
+        check_same(shared)
         self._check_data()
         if self._info.checkpoint and dist.is_primary():
             self._restore(self._info.checkpoint)
@@ -65,12 +81,6 @@ class Checkpointer:
 
     def _check_data(self) -> None:
         args, now, before = self._args, self.data, self._resumed.get("data", self.data)
-        ranks = dist.all_gather((now["fingerprint"], self._val))
-        if others := [rank for rank, seen in enumerate(ranks) if seen != ranks[0]]:
-            raise UserError(
-                f"rank {others[0]} finds other data at {args.path} or --val than rank 0. "
-                "Copy it again."
-            )
         made_by = {(record.get("tokenizer") or {}).get("id") for record in (before, now)} - {None}
         if self._info.mode == "ckpt" and len(made_by) > 1:
             notice(f"warning: {self._resumed['path']} was trained on another tokenizer's codes.")
@@ -158,12 +168,15 @@ class Checkpointer:
     def begin(self, step: int) -> None:
         """The first writes to the run folder."""
         self._folder.begin(step, self._code)
+        if self.data.get("tokenizer"):
+            keep_tokenizer(self._dataset, self._folder.path)
         same = self._resumed.get("data", {}).get("fingerprint") == self.data["fingerprint"]
         if not (same and self._folder.listing.exists()) and (text := ask(self._dataset, "listing")):
             with replacing(self._folder.listing) as file:
                 file.write(text)
 
     def recovery_advice(self) -> str:
+        self.flush()
         paths = [self._folder.checkpoint(x) for x in self.health.healthy(self._folder.steps())]
         paths = paths or ([self._resumed["path"]] if self._info.mode == "ckpt" else [])
         since = f"The trouble began at step {self.health.good_step + 1}."
@@ -187,7 +200,7 @@ class Checkpointer:
     @dist.primary_only
     def _score_to_beat(self) -> float:
         """It is read from best.pt, which may be newer than the checkpoint that was resumed."""
-        if not (best := self._folder.read_best()):
+        if not (best := read_header(self._folder.best)):
             return math.inf
         other_data = best["run"]["val"] != self._val and "--val has changed, or its metric has"
         if not (why := other_data or self._loss_change(best)):
@@ -199,38 +212,97 @@ class Checkpointer:
         return math.inf
 
     def save(
-        self, step: int, images: int, progress: dict[str, Any], regular: bool, best: bool
+        self,
+        step: int,
+        images: int,
+        progress: dict[str, Any],
+        regular: bool,
+        best: bool,
+        final: bool,
     ) -> None:
-        """Write the step's numbered checkpoint if `regular`, and best.pt if `best`."""
+        """Write the step's numbered checkpoint if `regular`, and best.pt if `best`.
+
+        A large state is copied and written in the background, unless the save is `final`.
+        """
+        self.check_write(wait=True)
         state = self._state.for_saving()
         if dist.is_primary():
-            late = self._code.scan()  # files that the script imported inside its loop
-            for name in late.intersection(self._code.changed_since(self._resumed.get("run", {}))):
-                notice(f"{name} has changed since this checkpoint")
-            self._folder.keep_code(self._code, late, self._resumed.get("step", 0))
-            header = {
-                "format": FORMAT,
-                "kind": self._info.kind,
-                "architecture": self._args.architecture,
-                "flags": self.flags,
-                "data": self.data,
-                "images": images,
-            }
-            run = progress | self._state.initial | self._code.hashes()
-            run |= {"origin": self._info.origin, "defaults": self._info.defaults}
-            run |= {"secrets": self._secrets}
-            run |= {"health": asdict(self.health), "val": self._val, "best": self._best}
-            # best.pt comes first, because a resume from the other would not score this step again.
-            for path in [self._folder.best] * best + [self._folder.checkpoint(step)] * regular:
-                dist.save_checkpoint(header | {"step": step, "state": state, "run": run}, path)
-            if regular and self._snapshot:
-                weights = {"step": None, "state": {self._snapshot: state[self._snapshot]}}
-                dist.save_checkpoint(header | weights, self._folder.snapshot(step))
-        dist.synchronize()  # no rank may exit, or use the file, before it is written
+            self._keep_late_imports()
+            size = sum(x.nbytes for _, x in leaves(state) if isinstance(x, Tensor))
+            background = size >= BACKGROUND_BYTES and not final
+            state = self._state.detached(state) if background else state
+            files = self._files(step, images, state, progress, regular, best)
+            # A run that ends well needs no older checkpoint to fall back on.
+            steps = sorted({*self._folder.steps(), *[step] * regular})
+            ended_well = final and self.health.good_step == step
+            spared = self.health.before_rise(steps) + (
+                [] if ended_well else self.health.healthy(steps)
+            )
+            if background:
+                self._writing = self._thread.submit(self._write, files, spared)
+            else:
+                self._write(files, spared)
+        self._unconfirmed = step, self._folder.checkpoint(step) if regular else self._folder.best
+        self.check_write(wait=False)
 
-    @dist.primary_only
-    def prune(self, step: int, final: bool) -> None:
-        """A run that ends well needs no older checkpoint to fall back on."""
-        saved, ended_well = self._folder.steps(), final and self.health.good_step == step
-        spared = self.health.before_rise(saved) + ([] if ended_well else self.health.healthy(saved))
+    def _keep_late_imports(self) -> None:
+        late = self._code.scan()
+        for name in late.intersection(self._code.changed_since(self._resumed.get("run", {}))):
+            notice(f"{name} has changed since this checkpoint")
+        self._folder.keep_code(self._code, late, self._resumed.get("step", 0))
+
+    def _files(
+        self,
+        step: int,
+        images: int,
+        state: Any,
+        progress: dict[str, Any],
+        regular: bool,
+        best: bool,
+    ) -> dict[Path, dict[str, Any]]:
+        """What to write where, in order."""
+        header = {
+            "format": FORMAT,
+            "kind": self._info.kind,
+            "architecture": self._args.architecture,
+            "flags": self.flags,
+            "data": self.data,
+            "images": images,
+        }
+        run = progress | self._state.initial | self._code.hashes()
+        run |= {"origin": self._info.origin, "defaults": self._info.defaults}
+        run |= {"health": asdict(self.health), "val": self._val, "best": self._best}
+        run |= {"secrets": self._secrets}
+        # best.pt comes first, because a resume from the other would not score this step again.
+        paths = [self._folder.best] * best + [self._folder.checkpoint(step)] * regular
+        whole = header | {"step": step, "state": state, "run": copy.deepcopy(run)}
+        files = dict.fromkeys(paths, whole)
+        if regular and self._snapshot:  # people share these, so they hold no sample's label
+            if vectors := self.data.get("vectors"):
+                blank = {"vectors": [[0.0] * len(vectors[0])], "vectors_omitted": True}
+                header["data"] = self.data | blank
+            weights = {"step": None, "state": {self._snapshot: state[self._snapshot]}}
+            files[self._folder.snapshot(step)] = header | weights
+        return files
+
+    def _write(self, files: dict[Path, dict[str, Any]], spared: list[int]) -> None:
+        for path, content in files.items():
+            dist.save_checkpoint(content, path)
         self._folder.prune(self._args.keep, spared)
+
+    def check_write(self, wait: bool) -> None:
+        """Tell all ranks if the last save is on the disk, and raise its error if it failed."""
+        if self._unconfirmed is None:
+            return
+        if self._writing and (wait or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
+        # This is also a barrier: no rank exits, or uses the file, before it is written.
+        if dist.all_gather(self._writing is None)[0]:
+            (step, path), self._unconfirmed = self._unconfirmed, None
+            if path != self._folder.best:
+                note_checkpoint(self._folder.path, path, step)
+
+    def flush(self) -> None:
+        """Wait for a write in the background. This is not a collective."""
+        futures.wait([self._writing] if self._writing else [])

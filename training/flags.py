@@ -24,7 +24,7 @@ Defaults = Callable[[argparse.Namespace], dict[str, Any]]
 UNSTORED = {
     *("path", "out", "ckpt", "finetune", "device", "workers", "compile", "timeout", "time_limit"),
     *("tensorboard", "wandb", "dry_run", "n_gpu", "dist_url", "local_rank", "kinds_file"),
-    "decoded_gb",
+    *("decoded_gb", "shard"),
 }
 _FEATURES = "feature network for --val: none, inception, a timm name, or i3d (docs/evaluation.md)"
 _PRECISIONS = ("off", "bf16", "fp16")
@@ -89,6 +89,13 @@ _duration = _number(
 def list_of(item: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
     """The type of a flag whose values are separated by commas."""
     return lambda text: tuple(item(part.strip()) for part in text.rstrip(", ").split(","))
+
+
+betas = _number(
+    list_of(float),
+    lambda x: len(x) == 2 and all(0 <= beta < 1 for beta in x),
+    "two numbers from 0 to below 1, such as 0.9,0.99",
+)
 
 
 def ranges(text: str) -> list[int]:
@@ -293,6 +300,7 @@ class TrainingParser(Parser):
         add("--time_limit", type=_duration, help="save and stop after this long: 90m, 4h, 3:50:00")
         add("--decoded_gb", type=weight, default=2, help="cache decoded data if it fits in this")
         add("--compile", action="store_true", help="use torch.compile")
+        add("--shard", action="store_true", help="split the optimiser's state among the ranks")
         add("--tensorboard", action="store_true", help="also log to TensorBoard")
         add("--wandb", action="store_true", help="also log to Weights & Biases")
         add("--dry_run", action="store_true", help="check everything, print the plan, and exit")

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+import zipfile
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ from checkpoints import open_checkpoint
 from distributed.checkpoint import DamagedCheckpointError
 from distributed.report import is_users
 from errors import UserError, as_write_error
+from model.migrate import migrate
 from runtime.console import notice
 
 from .redact import redacted
@@ -46,6 +48,14 @@ def _git(*arguments: str) -> str:
 
 def _short_hash(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()[:8]
+
+
+def read_header(path: str | Path) -> dict[str, Any]:
+    """A checkpoint whose tensors stay on the disk, or an empty dict if it is damaged or missing."""
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:
+            return migrate(torch.load(path, "cpu", weights_only=True, mmap=True))
+    return {}
 
 
 class SourceFiles:
@@ -230,11 +240,6 @@ class RunFolder:
             self._unsaved.unlink(missing_ok=True)
             for step in set(self.steps()[:-keep] if keep else []) - set(spared):
                 self.checkpoint(step).unlink(missing_ok=True)
-
-    def read_best(self) -> dict[str, Any] | None:
-        with suppress(dist.CheckpointError, UserError):
-            return open_checkpoint(self.best)
-        return None
 
     def retire_best(self, step: int) -> Path:
         with as_write_error(self.best):

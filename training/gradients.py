@@ -1,7 +1,7 @@
 """Gradient accumulation, the all-reduce and loss scaling: one update, the same on every rank."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import distributed as dist
 from distributed.collective import sum_in_place
 from distributed.gradients import FlatGradients
 
+from . import overlap
 from .batches import Plan
 from .health import DivergedError
 from .script import misuse
@@ -22,8 +23,12 @@ _MAX_SKIPS = 20
 
 
 class Updater:
-    def __init__(self, plan: Plan, deterministic: bool, amp: str, saved: dict[str, Any]) -> None:
+    def __init__(
+        self, plan: Plan, deterministic: bool, amp: str, sync_norm: bool, saved: dict[str, Any]
+    ) -> None:
         self._plan, self._deterministic, self._fp16 = plan, deterministic, amp == "fp16"
+        # SyncBatchNorm has collectives of its own in the backward pass.
+        self._may_overlap = plan.world_size > 1 and not (deterministic or sync_norm)
         # For each phase: fp16's loss scale, the updates since it changed, and the skips in a row.
         self.phases: dict[str, dict[str, float]] = saved
         self._phase: str | None = None  # the first phase of the current update
@@ -33,6 +38,11 @@ class Updater:
         self._finite: dict[Tensor, bool] = {}  # for each parameter whose gradient is averaged
         self._applied = False  # whether `step` has been called for the current update
         self.pending = False  # whether there are gradients that no `step` has used
+        self._buffers: dict[tuple[int, ...], FlatGradients] = {}  # kept from step to step
+        # The buffer that followed each phase's loop last time. None if overlap failed there.
+        self._expected: dict[str, overlap.BucketedGradients | None] = {}
+        self._overlapping: overlap.BucketedGradients | None = None
+        self._last_phase = ""
 
     def begin(self, phase: str, parameters: Sequence[Tensor]) -> None:
         """Start a micro-batch loop. The gradients of two loops with no update between add up."""
@@ -47,6 +57,18 @@ class Updater:
             self.phases.setdefault(phase, {"scale": _FIRST_SCALE, "good": 0, "skips": 0})
         self._touched.update(dict.fromkeys(parameters))
         self._stored += [None] * self._plan.count
+        if self._overlapping:  # the script did not ask for those gradients after all
+            self._overlapping.wait()
+            self._expected[self._last_phase] = None
+        self._overlapping, self._last_phase = self._expected.get(phase), phase
+
+    def before_last_micro_batch(self) -> None:
+        if self._overlapping:
+            self._overlapping.watch_backward()
+
+    def end_loop(self) -> None:
+        if self._overlapping:
+            self._overlapping.send_rest()
 
     def _scale(self) -> float:
         return self.phases[self._phase]["scale"] if self._fp16 and self._phase is not None else 1.0
@@ -77,28 +99,43 @@ class Updater:
                 "run.average_gradients needs a micro-batch loop before it, and modules that are "
                 "named in Run(...)."
             )
-        if self._deterministic:
-            flat = FlatGradients(parameters, [None] * len(parameters), [False])
-            # In global order; adding the other ranks' zeros rounds nothing.
+        flat = self._buffer(parameters)
+        if flat is self._overlapping:
+            self._overlapping = None
+        if self._deterministic:  # in global order; adding the other ranks' zeros rounds nothing
+            total = torch.zeros_like(flat.buffer)
             for own in self._stored:
-                part = FlatGradients(
-                    parameters, [(own or {}).pop(p, None) for p in parameters], [stop]
-                )
-                flat.buffer += sum_in_place(part.buffer, "average_gradients")
+                flat.all_reduce([(own or {}).pop(p, None) for p in parameters], [stop, False])
+                total += flat.buffer
+            flat.buffer.copy_(total)
         else:
-            flat = FlatGradients(parameters, [parameter.grad for parameter in parameters], [stop])
-            sum_in_place(flat.buffer, "average_gradients")
+            flat.all_reduce([parameter.grad for parameter in parameters], [stop, False])
         if self._fp16:
             flat.values /= self._scale()  # after the sum, so that all ranks see the same overflow
 
         bounds = [bound[None] for bound in flat.values.aminmax()]
-        # The one wait for the device.
-        *used, stops, low, high = torch.cat([flat.flags, *bounds]).tolist()
+        *used, stops, stale, low, high = torch.cat(
+            [flat.flags, *bounds]
+        ).tolist()  # waits for a GPU
+        if stale:  # as after two backward passes in one micro-batch
+            self._expected[self._last_phase] = None
+            return self.average(parameters, stop)
+        if isinstance(flat, overlap.BucketedGradients):
+            self._expected.setdefault(self._last_phase, flat)
         flat.assign(used)
         self._finite.update(dict.fromkeys(parameters, math.isfinite(low) and math.isfinite(high)))
         return bool(stops)
 
-    def step(self, optimizer: Optimizer) -> tuple[bool, bool]:
+    def _buffer(self, parameters: Sequence[Tensor]) -> FlatGradients:
+        key = tuple(map(id, parameters))
+        if key not in self._buffers:
+            large = sum(p.nbytes for p in parameters) > 2 * overlap.BUCKET_BYTES
+            bucketed = large and self._may_overlap
+            kind = overlap.BucketedGradients if bucketed else FlatGradients
+            self._buffers[key] = kind(parameters, n_flags=2)
+        return self._buffers[key]
+
+    def step(self, optimizer: Optimizer, update: Callable[[], object]) -> tuple[bool, bool]:
         """Returns whether it updated, and whether fp16 is still lowering its loss scale."""
         parameters = [
             p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
@@ -108,12 +145,10 @@ class Updater:
                 "run.step got gradients that were not averaged, so the ranks would drift apart. "
                 "Call run.average_gradients on every module that this optimiser trains."
             )
-        finite, searching = (
-            all(self._finite[parameter] for parameter in parameters),
-            self._scale() > 1,
-        )
+        finite = all(self._finite[parameter] for parameter in parameters)
+        searching = self._scale() > 1
         if finite:
-            optimizer.step()
+            update()
         optimizer.zero_grad()
         if not self._applied:
             self._update_scale(self.phases[self._phase], all(self._finite.values()), searching)

@@ -15,7 +15,7 @@ from checkpoints import is_numbered
 from errors import UserError, as_user_error
 from runtime.console import notice, some
 
-from .state import State, leaves, load_into
+from .state import State, leaves
 
 _SCHEDULER_PROGRESS = ("last_epoch", "_step_count", "_last_lr")
 
@@ -43,7 +43,7 @@ def resume(state: State, saved: dict[str, Any], run: dict[str, Any], path: str) 
         try:
             if name in state.modules and (misfits := _misfits(value, saved[name])):
                 raise ValueError("; ".join(f"{key}: {why}" for key, why in [*misfits.items()][:3]))
-            load_into(value, saved[name])
+            state.load(name, saved.pop(name))  # popped, to free its memory
         except (ValueError, RuntimeError) as error:
             cure = "To keep the weights that fit, use --finetune and a new --out."
             raise UserError(f"`{name}` does not fit {path} ({error}). {cure}") from error

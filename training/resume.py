@@ -14,13 +14,14 @@ import media
 import model
 from checkpoints import open_checkpoint
 from errors import UserError
+from model.migrate import path_hash
 from runtime.console import notice
 from runtime.seeds import seed_all
 from runtime.stop import ignore_broken_output
 from sources.paths import on_disk
 
 from .flags import LENGTHS, UNSTORED, TrainingParser
-from .folder import RunFolder
+from .folder import RunFolder, read_header
 from .launch import choose_kernels, join
 from .logger import check_extras
 from .nodes import check_newest_is_on_rank_0
@@ -36,7 +37,7 @@ class ResumeInfo:
     folder: RunFolder
     checkpoint: dict[str, Any]  # empty for a new run. Only rank 0 has its `state`
     mode: str  # where the checkpoint is from: new, folder, ckpt or finetune
-    origin: str | None  # the --ckpt or --finetune that the run began with
+    origin: str | None  # a hash of the path of the --ckpt or --finetune that the run began with
     typed: dict[str, Any]  # the flags on the command line
     start_time: float = 0
     defaults: dict[str, Any] = field(default_factory=dict)  # for a new run, with its preset
@@ -68,13 +69,12 @@ def setup(parser: TrainingParser, argv: list[str] | None = None) -> Namespace:
         notice("No DATA was given, so this is a short demo on generated data.")
         args.path = "demo"
     args.out = args.out or _default_out(parser, args, typed)
-    out = Path(os.path.realpath(args.out))
-    inside = any(out.is_relative_to(os.path.realpath(x)) for x in on_disk(args.path))
-    if inside and args.path != "demo":
-        raise UserError(
-            f"--out {args.out} is inside {args.path}, so its samples would become data. "
-            "Choose another folder."
-        )
+    for data in {args.path, args.val} - {None, "demo"}:
+        if any(Path(args.out).resolve().is_relative_to(Path(x).resolve()) for x in on_disk(data)):
+            raise UserError(
+                f"--out {args.out} is inside {data}, so its samples would become data. "
+                "Choose another folder."
+            )
 
     info = args.resume_info = _find_checkpoint(args, typed, parser.kind)
     info.start_time = start_time
@@ -102,7 +102,10 @@ def _merge_flags(parser: TrainingParser, args: Namespace, info: ResumeInfo) -> N
             if x.default is not MISSING and x.name in args:
                 architecture.setdefault(x.name, x.default)
 
-    stored = info.resumed.get("flags", {})
+    info.plain_defaults, stored = storable(parser.defaults()), info.resumed.get("flags", {})
+    if "run" in info.resumed and typed.get("cfg", stored.get("cfg")) == stored.get("cfg"):
+        # A flag that is newer than the run keeps its plain default, whatever the preset now says.
+        stored = {name: x for name, x in info.plain_defaults.items() if x is not None} | stored
     if info.mode == "ckpt" and info.resumed.get("data", {}).get("path") != args.path:
         stored = stored | {"val": None}  # it was held out from other data
     # The preset `small` is as quick as the demo, and better.
@@ -137,7 +140,6 @@ def _merge_flags(parser: TrainingParser, args: Namespace, info: ResumeInfo) -> N
         overruled = changed_flags(architecture, preset).keys() - typed.keys()
         if kept := [f"--{name} {show(x)}" for name, x in architecture.items() if name in overruled]:
             notice(f"--cfg cannot change a file's architecture, so it keeps {', '.join(kept)}.")
-    info.plain_defaults = storable(parser.defaults())
     info.defaults = storable(parser.defaults() | preset | demo)
     names = [action.dest for action in parser.architecture._group_actions]
     args.architecture = architecture | {name: getattr(args, name) for name in names}
@@ -160,7 +162,7 @@ def _default_out(parser: TrainingParser, args: Namespace, typed: dict[str, Any])
 def _find_checkpoint(args: Namespace, typed: dict[str, Any], kind: str) -> ResumeInfo:
     """Rank 0 decides, so that nodes with separate disks cannot start from different steps."""
     folder, given = RunFolder(Path(args.out)), args.ckpt or args.finetune
-    checkpoint, mode, origin = dict[str, Any](), "new", given and os.path.realpath(given)
+    checkpoint, mode, origin = dict[str, Any](), "new", given and path_hash(os.path.realpath(given))
     if dist.is_primary():
         if folder.path.exists() and not args.dry_run:
             folder.lock()
@@ -184,20 +186,18 @@ def _check_given_file(
 ) -> None:
     """A folder resumes from its newest checkpoint. Refuse if the command meant another file."""
     flag, given = ("--ckpt", args.ckpt) if args.ckpt else ("--finetune", args.finetune)
-    path, origin = Path(given).resolve(), newest["run"]["origin"]
+    path = Path(given).resolve()
+    used_before = any(x.rpartition("=")[2] == given for words in folder.commands() for x in words)
     if not path.is_relative_to(folder.path.resolve()):
-        # If the first file is gone, the project may have moved, and the name has to suffice.
-        moved = origin and not os.path.exists(origin) and Path(origin).name == path.name
-        if str(path) != origin and not moved:
+        if not used_before and path_hash(str(path)) != newest["run"]["origin"]:
             raise UserError(
                 f"{args.out} holds a run that did not begin with {given}. Give a new --out to "
                 f"start from that file, or drop {flag} to resume the run."
             )
         return
     # A file of the run itself must be its newest, or have been so when this command first ran.
-    used_before = any(x.rpartition("=")[2] == given for words in folder.commands() for x in words)
     repeated = used_before and changed_flags(newest["flags"], typed).keys() <= set(LENGTHS)
-    if not repeated and (args.finetune or open_checkpoint(given)["step"] != newest["step"]):
+    if not repeated and (args.finetune or read_header(given).get("step") != newest["step"]):
         raise UserError(
             f"{args.out} has reached step {newest['step']}, and would resume there and not from "
             f"{given}. To branch from that file, give a new --out. To resume, drop {flag}."

@@ -33,6 +33,7 @@ from .data import ask, check_data_flags, data_warnings, describe_data
 from .gradients import Updater, draw_rows, sum_parts
 from .health import DivergedError
 from .logger import Logger, Means, Row
+from .nodes import restart_without_stopped_nodes
 from .noise import SampleRandom
 from .script import misuse, script_line
 from .state import State
@@ -49,7 +50,6 @@ class Run:
     measure: the name of the metric behind `val_loss`. When it changes, best.pt starts over.
     max_micro_batch: the cap on the default micro-batch.
     group: every micro-batch is a multiple of this.
-    fixed_micro_batch: choose the same micro-batch on any number of ranks.
     snapshot: the name in `state` that each save also writes to a small file that is never pruned.
     worst_loss: a loss above this counts as diverged.
     """
@@ -63,7 +63,6 @@ class Run:
         measure: str = "",
         max_micro_batch: int = 64,
         group: int = 1,
-        fixed_micro_batch: bool = False,
         snapshot: str | None = None,
         worst_loss: float = math.inf,
         **state: Any,
@@ -71,7 +70,8 @@ class Run:
         if "resume_info" not in args:
             raise misuse("Run needs the `args` that training.setup(parser) returns.")
         self.args, self._info, self._device = args, args.resume_info, args.device
-        self._data, self._val, self._state, self._worst_loss = data, val, State(state), worst_loss
+        self._data, self._val, self._worst_loss = data, val, worst_loss
+        self._state = State(state, args.shard)
         check_data_flags(args, self._info.typed, data, val)
         self.plan = plan = make_plan(
             args.batch,
@@ -79,7 +79,7 @@ class Run:
             dist.get_world_size(),
             max_micro_batch,
             group,
-            fixed=fixed_micro_batch or bool(args.deterministic),
+            fixed=bool(args.deterministic),
             even=bool(self._state.sync_norms),
         )
         self.micro_batch = plan.micro_batch
@@ -95,11 +95,12 @@ class Run:
         self.total_steps = args.iter or self._step + self._steps_left()
         samples = len(data) + (0 if val is None else len(val))
         self._means = Means(progress.get("means", {}), progress.get("skipped", 0), samples)
-        self._updater = Updater(plan, args.deterministic, args.amp, progress.get("phases", {}))
+        sync_norm, phases = bool(self._state.sync_norms), progress.get("phases", {})
+        self._updater = Updater(plan, args.deterministic, args.amp, sync_norm, phases)
         self._logger: Logger | None = None
         self._noise = SampleRandom(plan, self._device, self._state.modules.values())
 
-        self._batches: list[Any] = []
+        self.batches: list[Any] = []  # this rank's micro-batches in the current step
         self._calls: Counter[str] = Counter()  # how often this step has called each method
         self._loop: str | None = None  # "train" or "val", inside a loop over this rank's batches
         self._in_step = self._over = False
@@ -170,7 +171,7 @@ class Run:
                 return
             self._row_start = time.monotonic(), self.images
             for step in range(first, self.total_steps + 1):
-                self._step, self._batches = step, self.receive(more=step < self.total_steps)
+                self._step, self.batches = step, self.receive(more=step < self.total_steps)
                 self._in_step, self._stopping, self._stepped = True, None, set()
                 self._calls.clear()
                 self._seed("step")
@@ -190,8 +191,10 @@ class Run:
                     notice(
                         f"Stopped by {reason} and saved at step {step}. The same command resumes."
                     )
+                    if reason.startswith("SIG") and not stop.signal:
+                        restart_without_stopped_nodes()
                     break
-        self._batches, self._over = [], True
+        self.batches, self._over = [], True
         self.finish()
 
     @contextmanager
@@ -208,6 +211,7 @@ class Run:
             stack.enter_context(stop.listening(deadline))
             loader = stack.enter_context(in_workers(reader, indices, workers, ahead, pin))
             self._checkpointer.begin(self._step)
+            stack.callback(self._checkpointer.flush)  # an exception must not cut a save short
             if dist.is_primary():
                 flags = self._checkpointer.flags
                 self._logger = Logger(
@@ -263,7 +267,7 @@ class Run:
             )
         if self._new_phase:  # refuse ranks that drift apart now, and not at the first save
             self._new_phase = False
-            self._state.compare_ranks(self._state.objects)
+            self._state.compare_ranks()
         row = self._log_row() if self._due(self.args.log_every) or self.eval_due else {}
         regular = last or self._due(self.args.save_every)
         if (best := self._checkpointer.is_best(row.get("val_loss"))) or regular:
@@ -281,6 +285,7 @@ class Run:
         (self._warned.add if health.diverged else self._warned.discard)("diverged")
 
     def _log_row(self) -> Row:
+        self._checkpointer.check_write(wait=False)
         self._gather()
         (began, images), self._row_start = self._row_start, (time.monotonic(), self.images)
         speed = (self.images - images) / (self._row_start[0] - began)
@@ -296,8 +301,7 @@ class Run:
             self._logger.sync(self._step)
         progress = {"phases": self._updater.phases, **self._means.state_dict()}
         with self._advising():
-            self._checkpointer.save(self._step, self.images, progress, regular, best)
-        self._checkpointer.prune(self._step, final)
+            self._checkpointer.save(self._step, self.images, progress, regular, best, final)
 
     @contextmanager
     def _advising(self) -> Iterator[None]:
@@ -325,6 +329,7 @@ class Run:
                 f"{name} is inside a micro-batch loop, which ranks repeat unequally often. "
                 "Move it after the loop."
             )
+        self._updater.end_loop()  # if `zip` or `break` ended the loop
         self._calls[name] += 1
         return name, self._calls[name]
 
@@ -333,20 +338,22 @@ class Run:
         if self._over:
             raise misuse("run.steps() has ended. Iterate over it lazily, and not as a list.")
         loop = self._micro_batches(phase, "" if phase in self._phases else script_line())
-        return loop if self._batches else iter(list(loop))  # `zip` would not start an empty loop
+        return loop if self.batches else iter(list(loop))  # `zip` would not start an empty loop
 
     def _micro_batches(self, phase: str, first_use: str) -> Iterator[Any]:
         """`first_use` is the script's line, on a phase's first pass, when the rules are checked."""
-        call, left = self._count_call(f"run.micro_batches({phase!r})"), len(self._batches)
+        call, left = self._count_call(f"run.micro_batches({phase!r})"), len(self.batches)
         self._updater.begin(phase, self._state.parameters())
         self._phases.add(phase)
         self._new_phase |= bool(first_use)
         before = self._state.versions(by_value=True) if first_use and dist.is_primary() else {}
         self._loop = "train"
         try:
-            for index, batch in zip(self.plan.indices(dist.get_rank()), self._batches):
+            for index, batch in zip(self.plan.indices(dist.get_rank()), self.batches):
                 self._seed(call, index)
                 left -= 1
+                if not left:
+                    self._updater.before_last_micro_batch()
                 try:
                     with self._noise.micro_batch((self.args.seed, self._step, call), index):
                         yield batch
@@ -356,6 +363,7 @@ class Run:
             self._loop, self._cut_short = None, left > 0
             if not sys.is_finalizing():
                 self._seed(call, "after")
+        self._updater.end_loop()
         after = self._state.versions(by_value=True) if before else {}
         if changed := [name for name, version in after.items() if before.get(name) != version]:
             self._warn(
@@ -435,8 +443,9 @@ class Run:
                 "this optimiser is not named in Run(...), so a resume would lose its state."
             )
         self._stepped |= names
+        stepper = self._state.sharded.get(min(names), optimizer)
         with self._advising():
-            done, searching = self._updater.step(optimizer)
+            done, searching = self._updater.step(optimizer, stepper.step)
         self._means.skipped += not done
         if not (done or searching):
             self._means.add_loss(self._step, math.nan)

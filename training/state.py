@@ -1,13 +1,14 @@
 """The objects named in `Run(...)`: copying them for a save, and checking that the ranks agree."""
 
 import copy
-import zlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map, tree_map_only
 
 import distributed as dist
 from distributed.checkpoint import on_cpu
@@ -17,6 +18,7 @@ from .health import DivergedError
 from .script import misuse
 
 PLAIN = (bool, int, float, str, type(None))
+_LARGE = 2**20  # bytes
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -35,7 +37,27 @@ def _tensors(value: Any) -> dict[str, Tensor]:
 
 
 def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    """The sum of its bits as integers, on its own device."""
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    aligned = len(data) % 4 == data.storage_offset() % 4 == 0
+    return int((data.view(torch.int32) if aligned else data).sum(dtype=torch.int32))
+
+
+def _broadcast(value: Any) -> Any:
+    """Large tensors go one at a time, because pickling the whole would copy it twice."""
+    large = list[Tensor]()
+
+    def set_aside(x: Tensor) -> Any:
+        return x if x.nbytes < _LARGE else large.append(x) or ...  # type: ignore[func-returns-value]
+
+    skeleton, queue = dist.broadcast(tree_map_only(Tensor, set_aside, value)), iter(large)
+    return tree_map(lambda x: dist.broadcast(next(queue, None)) if x is ... else x, skeleton)
+
+
+def _finite(x: Tensor) -> bool:
+    return not (x.is_floating_point() and x.numel()) or all(
+        map(math.isfinite, x.detach().aminmax())
+    )
 
 
 def _plain_entries(value: Any) -> dict[str, Any]:
@@ -52,11 +74,13 @@ def load_into(target: Any, state: Any) -> None:
     for parameter, entries in target.state.items() if isinstance(target, Optimizer) else ():
         for key, value in entries.items():
             if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
+                if value.stride() == parameter.stride():
+                    continue
                 entries[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 class State:
-    def __init__(self, objects: dict[str, Any]) -> None:
+    def __init__(self, objects: dict[str, Any], shard: bool) -> None:
         for name, value in objects.items():
             if not (value is None or isinstance(value, Tensor) or hasattr(value, "state_dict")):
                 raise misuse(f"Run cannot save `{name}`. It must be a tensor or have a state_dict.")
@@ -80,7 +104,19 @@ class State:
             elif not isinstance(x, Tensor | nn.Module):
                 self.initial["built"][name] = copy.deepcopy(_plain_entries(x))
         # Tensors that are not finite by design, such as a causal mask.
-        self._unbounded = {k for k, x in _tensors(self.objects).items() if not x.isfinite().all()}
+        self._unbounded = {k for k, x in _tensors(self.objects).items() if not _finite(x)}
+
+        self.sharded: dict[str, Any] = {}
+        self._unsent: dict[str, Any] = {}  # their loaded state, until `broadcast`
+        if shard and dist.get_world_size() > 1:
+            from .shard import ShardedOptimizer
+
+            self.sharded = {name: ShardedOptimizer(x) for name, x in self.optimizers.items()}
+
+    def load(self, name: str, saved: Any) -> None:
+        if name in self.sharded:
+            self._unsent[name], saved = saved["state"], saved | {"state": {}}
+        load_into(self.objects[name], saved)
 
     def parameters(self) -> list[Tensor]:
         loose = [x for x in self.objects.values() if isinstance(x, Tensor)]
@@ -107,14 +143,16 @@ class State:
     def broadcast(self) -> None:
         """Give every rank the state of rank 0. It travels on the CPU, to spare GPU 0's memory."""
         for value in self.objects.values() if dist.get_world_size() > 1 else ():
-            state = dist.broadcast(on_cpu(value) if dist.is_primary() else None)
+            state = _broadcast(on_cpu(value) if dist.is_primary() else None)
             if not dist.is_primary():
                 load_into(value, state)
+        for name, sharded in self.sharded.items():
+            load_into(sharded.local, sharded.scatter(self._unsent.pop(name, {})))
 
-    def compare_ranks(self, state: dict[str, Any]) -> None:
+    def compare_ranks(self) -> None:
         if dist.get_world_size() == 1:
             return
-        own = {name: _checksum(x) for name, x in _tensors(state).items()}
+        own = {name: _checksum(x) for name, x in _tensors(self.objects).items()}
         primary = dist.broadcast(own)
         first = next((name for name in primary | own if primary.get(name) != own.get(name)), None)
         for rank, name in enumerate(dist.all_gather(first)):
@@ -126,13 +164,27 @@ class State:
                 )
 
     def for_saving(self) -> dict[str, Any]:
-        """The state on the CPU, checked to be finite and the same on all ranks."""
-        state = on_cpu(self.objects)
-        self.compare_ranks(state)
+        """On rank 0, the state on the CPU, checked to be finite and the same on all ranks."""
+        self.compare_ranks()
+        state = on_cpu(self.objects) if dist.is_primary() else {}
+        for name, sharded in self.sharded.items():
+            state.setdefault(name, {})["state"] = sharded.gather()
         weights = {f"{k}.{key}" for k, x in self.modules.items() for key, _ in x.named_parameters()}
-        for name, x in _tensors(state).items():
-            # Other tensors, such as a running minimum, may be infinite, but not NaN.
-            trained = name in weights or name.partition(".")[0] in self.optimizers
-            if name not in self._unbounded and not (x.isfinite() if trained else ~x.isnan()).all():
-                raise DivergedError(f"{name} is not finite, so nothing was saved.")
+        # Tensors that are not trained, such as a running minimum, may be infinite, but not NaN.
+        diverged = (
+            name
+            for name, x in _tensors(state).items()
+            if name not in self._unbounded and not _finite(x)
+            if name in weights or name.partition(".")[0] in self.optimizers or x.isnan().any()
+        )
+        if name := dist.broadcast(next(diverged, "")):
+            raise DivergedError(f"{name} is not finite, so nothing was saved.")
         return state
+
+    def detached(self, saved: Any) -> Any:
+        """`saved` with copies of the tensors that training would go on changing."""
+        live = {x.data_ptr() for x in _tensors(self.objects).values() if x.is_cpu}
+        live |= {
+            x.data_ptr() for own in self.sharded.values() for x in _tensors(own.local).values()
+        }
+        return tree_map_only(Tensor, lambda x: x.clone() if x.data_ptr() in live else x, saved)
