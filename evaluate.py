@@ -1,25 +1,28 @@
 """Score a model, or a set of images or videos, against real data: FID, KID, PSNR, LPIPS and more.
 
 Under torchrun the ranks share the work. The last line printed is JSON: the scores, and under
-"settings" everything that they depend on.
+"settings" everything that they depend on. If it is stopped, the same command resumes.
 
 Examples:
   python evaluate.py --ckpt GAN_OR_TOKENIZER.pt photos.zip
+  python evaluate.py --ckpt A.pt --ckpt B.pt photos.zip
   python evaluate.py --vqvae VQVAE.pt --top TOP.pt --bottom BOTTOM.pt photos.zip
   python evaluate.py --ckpt TOP.pt photos_codes
   python evaluate.py photos.zip samples/
+  python evaluate.py VIRTUAL_imagenet256_labeled.npz samples.npz
   python evaluate.py videos/ samples/ --frames 16 --features i3d=i3d_pretrained_400.pt
 """
 
+import io
 import json
 import math
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import StackDataset
 
 import media
 import training
@@ -28,14 +31,23 @@ from checkpoints import LoadedModel, check_codes
 from clips import Clips
 from dataset import Pictures, open_codes
 from errors import UserError
+from metrics.features import InceptionFeatures
 from metrics.generator import PATH_STEP, bits_per_code, labels_like, path_length, renumber
-from metrics.inputs import first_size, limited, stride_of_samples
+from metrics.inputs import (
+    NoImages,
+    first_size,
+    limited,
+    read_reference,
+    recorded_crop,
+    stride_of_samples,
+)
 from metrics.pairs import paired
 from metrics.scorer import FID_IMAGES, FVD_CLIPS, Scorer, Scores
-from metrics.scores import score_name
+from metrics.scores import moments_of_gaussian, score_name
+from metrics.statistics import ScoringContext, hash_dataset
 from model.stylegan2 import Generator
-from model.tokenizer import Tokenizer, codes_of
-from runtime.evaluation import EvalContext, check_readable, eval_context
+from model.tokenizer import Tokenizer, codes_of, digest, tokenizer_id
+from runtime.evaluation import check_readable, eval_context
 from sampling.flags import (
     GENERATE_FLAGS,
     add_generate_flags,
@@ -43,30 +55,43 @@ from sampling.flags import (
     generate_options,
     open_models,
 )
+from sampling.inputs import adapt_to_data
+from sources.options import ReadOptions
 from training import flags
+from training.nodes import check_same
 
 Result = tuple[Scores, dict[str, Any]]  # the scores, and the settings that they depend on
 
 GENERATOR_FLAGS = ["seed", *GENERATE_FLAGS]
-READING = {"crop": "center", "resample": "lanczos", "frames": None, "frame_stride": None}
+READING_FLAGS = ["crop", "resample", "frames", "frame_stride"]
+# Real images are resized alike for all models, so that their scores can be compared.
+# These are the training scripts' default filters.
+RECONSTRUCTION_FILTER, GENERATION_FILTER = "bilinear", "lanczos"
 
 
-def reading(args: Namespace, **defaults: Any) -> dict[str, Any]:
-    """How to read the data: as the flags say, or else as in `defaults`, or else as in READING."""
-    return READING | defaults | {name: x for name in READING if (x := getattr(args, name))}
+def reading(args: Namespace, model: LoadedModel | None, **defaults: Any) -> dict[str, Any]:
+    """How to read the data: as the flags say, or else as in `defaults`, or else as in training."""
+    trained = (model.tokenizer or model).file.get("flags", {}) if model else {}
+    crop = model.fitting["crop"] if model else "center"
+    how = {"crop": crop, "frames": None, "frame_stride": None} | defaults
+    how |= {name: x for name in READING_FLAGS if (x := getattr(args, name))}
+    return how | {"options": ReadOptions.of(args, trained)}
 
 
 def open_data(path: str, how: dict[str, Any], labels: bool = False) -> Any:
-    options = {name: how[name] for name in ("size", "channels", "crop", "resample")}
-    if not how["frames"]:
-        images = Pictures(path, **options, labels=None if labels else False)
-        check_readable(images)
-        return images
-    options |= {"frames": how["frames"], "stride": how["frame_stride"] or 1}
-    clips = Clips(path, **options, labels=labels, together=True)
-    for note in clips.notes:
-        training.notice(note)
-    return clips
+    """Opens images, or clips if `how` has frames. For clips it notes their frame rate in `how`."""
+    options = {name: how[name] for name in ("size", "channels", "crop", "resample", "options")}
+    if how["frames"]:
+        options |= {"frames": how["frames"], "stride": how["frame_stride"] or 1}
+        data: Any = Clips(path, **options, labels=labels, together=True)
+        how["options"] = how["options"]._replace(fps=data.frame_rate)
+        for note in data.notes:
+            training.notice(note)
+    else:
+        data = Pictures(path, **options, labels=None if labels else False)
+        check_readable(data)
+    check_same({path: data, "the size of the samples": how["size"]})
+    return data
 
 
 def make_scorer(args: Namespace, data: Any, **options: Any) -> Scorer:
@@ -74,37 +99,82 @@ def make_scorer(args: Namespace, data: Any, **options: Any) -> Scorer:
     return Scorer(limited(data, args.n_real), args.features, **work, **options)
 
 
+def generation_scorer(
+    args: Namespace, how: dict[str, Any], labels: bool = False, perceptual: str | None = "none"
+) -> Scorer:
+    """A scorer for generated samples, which takes DATA's own FID statistics if it has them."""
+    if (reference := read_reference(args.path)) is None:
+        data = open_data(args.path, how, labels)
+        return make_scorer(args, data, generative=True, perceptual=perceptual)
+
+    # As in ADM's evaluator, the file's images keep their size and its labels are not used.
+    data = NoImages()
+    if reference.has_images:
+        data = open_data(args.path, how | {"size": first_size(args.path, False, how["options"])})
+    scorer = make_scorer(args, data, generative=True, perceptual=perceptual)
+    if isinstance(scorer.features, InceptionFeatures):
+        scorer.reference = moments_of_gaussian(reference.mean, reference.covariance, FID_IMAGES)
+        how["reference_statistics"] = digest([reference.mean, reference.covariance])
+        check_same({f"the statistics in {args.path}": how["reference_statistics"]})
+        training.notice(f"FID uses the statistics in {args.path}, and the other scores its images.")
+    elif reference.has_images:
+        training.notice(f"The statistics in {args.path} are Inception's, so its images are used.")
+    else:
+        raise UserError(f"{args.path} holds only Inception statistics. Give --features inception.")
+    return scorer
+
+
+def make_resumable(work: ScoringContext, args: Namespace, *settings: Any) -> None:
+    """From now on, finished batches are saved. A rerun with the same `settings` reuses them."""
+    work.stack, work.job = args.unfinished, (args.identity, settings)
+    work.files = [args.kinds_file] if args.kinds_file else []
+
+
 def score_two_sets(args: Namespace) -> Result:
-    size = args.size or first_size(args.samples, video=bool(args.frames))
+    resample = RECONSTRUCTION_FILTER if args.paired else GENERATION_FILTER
+    crop = recorded_crop(args.samples, ReadOptions.of(args))
+    how = reading(args, None, channels=args.channels or 3, crop=crop, resample=resample)
+    how["size"] = args.size or first_size(args.samples, bool(args.frames), how["options"])
     if not args.size:
         training.notice(
-            f"Both sets are resized to {media.format_size(size)}, the size of the first sample. "
-            "--size sets another."
+            f"Images are resized to {media.format_size(how['size'])}, the size of the first "
+            "sample. --size sets another."
         )
-    how = reading(args, size=size, channels=args.channels or 3)
-    stride = args.frames and stride_of_samples(args.samples, args.frames, args.frame_stride or 1)
-    real, fake = open_data(args.path, how), open_data(args.samples, how | {"frame_stride": stride})
-    if not args.paired:
-        scorer, fake = make_scorer(args, real, generative=True), limited(fake, args.n_sample)
-        scores = scorer.samples(len(fake), scorer.work.images(fake, "features of the samples"))
-        return scores, how | scorer.settings()
+    if args.paired:
+        real, fake = open_data(args.path, how), open_samples(args, how)
+        real, fake = paired(real, fake, (args.frames or 1) > 1, how["options"])
+        scorer, fake = (
+            make_scorer(args, real, perceptual=args.perceptual),
+            limited(fake, args.n_real),
+        )
+    else:
+        scorer = generation_scorer(args, how)
+        fake = limited(open_samples(args, how), args.n_sample)
+    how["samples_hash"] = hash_dataset(fake, scorer.work)
+    make_resumable(scorer.work, args, how, scorer.settings())
+    if args.paired:
+        return scorer.pairs(fake), how | scorer.settings()
+    scores = scorer.samples(len(fake), scorer.work.images(fake, "features of the samples"))
+    return scores, how | scorer.settings()
 
-    real, fake = (limited(x, args.n_real) for x in paired(real, fake, (args.frames or 1) > 1))
-    scorer = make_scorer(args, real, perceptual=args.perceptual)
-    reconstructions = scorer.reconstructions()
-    for _, pair in scorer.work.read(StackDataset(real, fake), "pairs"):
-        original, out = (x if args.frames else x[0] for x in pair)  # images come with labels
-        reconstructions.add(out, original)
-    return reconstructions.finish(), how | scorer.settings()
+
+def open_samples(args: Namespace, how: dict[str, Any]) -> Any:
+    stride = args.frame_stride
+    if stride:
+        stride = stride_of_samples(args.samples, args.frames, stride, how["options"])
+    return open_data(args.samples, how | {"frame_stride": stride})
 
 
 def score_tokenizer(args: Namespace, model: LoadedModel) -> Result:
+    model = adapt_to_data(model, args.path, args)
     config, trained = model.network.config, model.file["flags"]
     clip = {x: trained.get(x, 1) for x in ("frames", "frame_stride") if model.network.video}
-    how = reading(args, size=config.size, channels=config.channels, **model.fitting, **clip)
+    shape = {"size": config.size, "channels": config.channels, **clip}
+    how = reading(args, model, **shape, resample=RECONSTRUCTION_FILTER)
     scorer = make_scorer(args, open_data(args.path, how), perceptual=args.perceptual)
-    scores = scorer.tokenizer(model.network)
-    return scores, how | scorer.settings() | {"old_relu": getattr(config, "old_relu", None)}
+    settings = how | {"old_relu": getattr(config, "old_relu", None)}
+    make_resumable(scorer.work, args, settings, scorer.settings())
+    return scorer.tokenizer(model.network), settings | scorer.settings()
 
 
 def score_generator(args: Namespace, model: LoadedModel) -> Result:
@@ -122,14 +192,16 @@ def score_generator(args: Namespace, model: LoadedModel) -> Result:
         )
     stride = (model.codes_from or {}).get("frame_stride", 1)
     clip = {"frames": frames[0], "frame_stride": stride} if frames else {}
-    how = reading(args, size=(height, width), channels=channels, **model.fitting, **clip)
-    data = open_data(args.path, how, labels=bool(model.classes))
-    if (labels := labels_like(data, model.classes, count)) is None:
-        labels = model.usual_labels(seeds)
+    shape = {"size": (height, width), "channels": channels, **clip}
+    how = reading(args, model, **shape, resample=GENERATION_FILTER)
     perceptual = args.perceptual if is_gan else "none"
-    scorer = make_scorer(args, data, generative=True, perceptual=perceptual)
+    scorer = generation_scorer(args, how, bool(model.classes), perceptual)
+    if (labels := labels_like(scorer.data, model.classes, count)) is None:
+        labels = model.usual_labels(seeds)
+    settings = how | options | {"seed": args.seed}
+    make_resumable(scorer.work, args, settings, scorer.settings(), digest([labels]))
     scores = scorer.generated(generate, seeds, labels)
-    settings = how | options | {"seed": args.seed} | scorer.settings()
+    settings |= scorer.settings()
 
     if scorer.distance:
         scores[score_name("ppl", scorer.distance.name)] = path_length(
@@ -137,26 +209,28 @@ def score_generator(args: Namespace, model: LoadedModel) -> Result:
         )
         settings["ppl"] = {"space": "w", "sampling": "end", "step": PATH_STEP, "crop": False}
     if tokenizer := model.tokenizer:
-        scores |= (
-            likelihood(model, tokenizer.network, scorer) if hasattr(model.network, "nats") else {}
-        )
+        if hasattr(model.network, "nats") and not read_reference(args.path):
+            scores |= likelihood(args, model, how, scorer.work)
         settings[tokenizer.file["kind"]] = tokenizer.file["path"]
         settings["old_relu"] = getattr(tokenizer.network.config, "old_relu", None)
     return scores, settings
 
 
-def likelihood(model: LoadedModel, tokenizer: Tokenizer, scorer: Scorer) -> Scores:
-    """The bits per code of a generator of codes, on the encoded data."""
-    data = scorer.data
+def likelihood(args: Namespace, model: Any, how: dict[str, Any], work: ScoringContext) -> Scores:
+    """The bits per code of a generator of codes, on data that is encoded as for its training."""
+    how = how | {"resample": args.resample or model.fitting["resample"]}
+    data = limited(open_data(args.path, how, bool(model.classes)), args.n_real)
     if model.classes and not data.classes:
         training.notice("There are no bits per code, since this model needs each sample's label")
         return {}
 
-    def encode(indices: list[int], images: torch.Tensor) -> Any:
+    def encode(batch: tuple[list[int], torch.Tensor]) -> Any:
+        indices, images = batch
         labels = torch.tensor([data.label(index) for index in indices], device=images.device)
-        return codes_of(tokenizer, images), renumber(labels, data, model.classes)
+        return codes_of(model.tokenizer.network, images), renumber(labels, data, model.classes)
 
-    bits, _ = bits_per_code(model.network, (encode(*x) for x in scorer.work.images(data, "codes")))
+    batches = ((batch[0], batch) for batch in work.images(data, "codes"))
+    bits, _ = bits_per_code(model.network, batches, encode, work)
     return {f"{level}_bits_per_code": x for level, x in bits.items()}
 
 
@@ -173,12 +247,14 @@ def score_prior(args: Namespace, model: LoadedModel) -> Result:
         raise UserError(
             f"the codes in {args.path} do not fit {path}. Extract them with its own VQ-VAE."
         )
-    work = EvalContext(args.device, args.batch or 16, args.workers)
-    batches = (
-        (dict(zip(data.grids, batch)), renumber(batch[-1], data, model.classes))
-        for _, batch in work.read(limited(data, args.n_real), "codes")
-    )
-    bits, count = bits_per_code(model.network, batches)
+    check_same({args.path: data})
+
+    def encode(batch: list[torch.Tensor]) -> Any:
+        return dict(zip(data.grids, batch)), renumber(batch[-1], data, model.classes)
+
+    work = ScoringContext(args.device, args.batch or 16, args.workers)
+    batches = work.read(limited(data, args.n_real), "codes")
+    bits, count = bits_per_code(model.network, batches, encode, work)
     settings = {name: getattr(config, name) for name in ("hier", "n_embed", "grid")}
     return {"bits_per_code": bits.get(config.hier, math.nan)}, settings | {"n_real": count}
 
@@ -193,7 +269,7 @@ def choose(parser: flags.Parser, args: Namespace, model: Any) -> Callable[[], Re
         else:
             parser.refuse(perceptual, "without --paired: it compares an image with its original")
         parser.refuse([] if args.frames else ["frame_stride"], "without --frames")
-        unused = [*GENERATOR_FLAGS, "state", "old_relu", "tokenizer"]
+        unused = [*GENERATOR_FLAGS, "state", "old_relu", "tokenizer", "config"]
         parser.refuse(unused, f"to the samples in {args.samples}")
         return partial(score_two_sets, args)
 
@@ -203,27 +279,56 @@ def choose(parser: flags.Parser, args: Namespace, model: Any) -> Callable[[], Re
         no_ppl = [] if isinstance(model.network, Generator) else perceptual
         score, unused = score_generator, ["frames", "frame_stride", *no_ppl]
     elif model.file["kind"] == "pixelsnail":
-        score, unused = score_prior, [*GENERATOR_FLAGS, "n_sample", *READING, *networks]
+        score, unused = (
+            score_prior,
+            [*GENERATOR_FLAGS, "n_sample", *READING_FLAGS, *ReadOptions._fields, *networks],
+        )
     else:
         raise UserError(f"{model} is no Tokenizer, and has no `generate`. See docs/editing.md.")
     parser.refuse([*unused, "paired", "channels"], f"to {model}")
     return partial(score, args, model)
 
 
-def evaluate(parser: flags.Parser, args: Namespace) -> Result:
+def evaluate_one(parser: flags.Parser, args: Namespace) -> Result:
     model = open_models(args, args.device)
-    with eval_context(args.device):
-        scores, settings = choose(parser, args, model)()
+    networks = [x.network for x in (model, model and model.tokenizer) if x]
+    check_same(dict(zip(("the model", "the tokenizer"), networks)))
     settings = {
         "kind": model.file["kind"] if model else "clips" if args.frames else "images",
         "data": args.path,
-        **{name: getattr(args, name) for name in ("samples", "ckpt", "top", "bottom")},
+        **{name: getattr(args, name) for name in ("samples", "ckpt", "top", "bottom", "config")},
         **({"step": model.file.get("step"), "state": model.state} if model else {}),
-        **settings,
         "device": args.device.type,
-        "torch": torch.__version__,
+        "torch": str(torch.__version__),
     }
-    return scores, {name: x for name, x in settings.items() if x is not None}
+    args.identity = repr((settings, args.old_relu, [tokenizer_id(x) for x in networks]))
+    with eval_context(args.device):
+        scores, used = choose(parser, args, model)()
+    options = used.pop("options", ReadOptions())._asdict()
+    return scores, {name: x for name, x in (settings | used | options).items() if x is not None}
+
+
+def evaluate(parser: flags.Parser, args: Namespace) -> list[Result]:
+    """A result for each --ckpt. The work is saved until the last one is finished."""
+    with ExitStack() as args.unfinished:
+        each = [Namespace(**vars(args) | {"ckpt": x}) for x in dict.fromkeys(args.ckpt or [None])]
+        for own in each[1:]:  # a mistake in the last file should not wait for the others' scores
+            with redirect_stdout(io.StringIO()):
+                choose(parser, own, open_models(own, torch.device("cpu")))
+        return [evaluate_one(parser, own) for own in each]
+
+
+def table(results: list[Result]) -> str:
+    """A row for each score, and a column for each model. Settings that differ get rows too."""
+    columns = [{name: f"{x:.5g}" for name, x in scores.items()} for scores, _ in results]
+    for name in ("step", "size", "crop", "frames", "ckpt"):
+        values = [str(settings.get(name, "-")) for _, settings in results]
+        if len(set(values)) > 1:
+            columns = [{name: value} | column for value, column in zip(values, columns)]
+    names = list(dict.fromkeys(name for column in columns for name in column))
+    cells = [names, *([column.get(name, "-") for name in names] for column in columns)]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in cells]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded))
 
 
 def make_parser() -> flags.Parser:
@@ -232,7 +337,7 @@ def make_parser() -> flags.Parser:
     add("path", metavar="DATA", help="the real data: any dataset that training takes")
     add("samples", nargs="?", metavar="SAMPLES", help="images or videos, in place of a model")
     add("--paired", action="store_true", help="SAMPLES are reconstructions, named as in DATA")
-    add_model_flags(parser)
+    add_model_flags(parser, several=True)
 
     title = "networks (NAME=FILE reads local weights; a timm NAME@96 runs at 96 px)"
     add = parser.add_argument_group(title).add_argument
@@ -247,13 +352,30 @@ def make_parser() -> flags.Parser:
         help="none, lpips or a timm name (default: as --features, but lpips for inception and i3d)",
     )
 
-    add = parser.add_argument_group("the real data (default: read as in training)").add_argument
+    add = parser.add_argument_group("the real data").add_argument
     add("--n_real", type=flags.positive, help="use this many samples, evenly spaced (default: all)")
     add("--channels", type=int, choices=(1, 3, 4), help="with SAMPLES: grey, RGB (default) or RGBA")
-    add("--crop", choices=("center", "pad"), help="how to reach the aspect ratio of --size")
-    add("--resample", choices=media.FILTERS, help="the resize filter")
-    add("--frames", type=flags.positive, help="frames in a clip; it makes SAMPLES count as videos")
-    add("--frame_stride", type=flags.positive, help="video: take every nth frame")
+    add(
+        "--crop",
+        choices=("center", "pad", "adm"),
+        help="adm is as in ADM's evaluator (default: the model's own, or center)",
+    )
+    add(
+        "--resample",
+        choices=media.FILTERS,
+        help="the resize filter (default: bilinear for reconstructions, lanczos for generators)",
+    )
+    add(
+        "--frames",
+        type=flags.positive,
+        help="frames in a clip; with it, SAMPLES are videos (default: as in training)",
+    )
+    add(
+        "--frame_stride",
+        type=flags.positive,
+        help="video: take every nth frame (default: as in training)",
+    )
+    parser.add_data_flags()
 
     add = parser.add_argument_group("the samples").add_argument
     add(
@@ -278,13 +400,15 @@ def main() -> None:
             "with their --vqvae (see evaluate.py --help)"
         )
     args.device = training.join(args)
-    scores, settings = evaluate(parser, args)
+    results = evaluate(parser, args)
 
-    width = max(map(len, scores))
-    training.notice("\n".join(f"{name:<{width}}  {score:.5g}" for name, score in scores.items()))
-    # JSON has no NaN.
-    numbers = {name: float(f"{x:.7g}") if math.isfinite(x) else None for name, x in scores.items()}
-    training.notice(json.dumps(numbers | {"settings": settings}))
+    training.notice(table(results))
+    records = [
+        {name: float(f"{x:.7g}") if math.isfinite(x) else None for name, x in scores.items()}
+        | {"settings": settings}
+        for scores, settings in results
+    ]  # JSON has no NaN
+    training.notice(json.dumps(records if len(records) > 1 else records[0]))
 
 
 if __name__ == "__main__":

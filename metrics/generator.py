@@ -1,7 +1,7 @@
 """For scoring generators: their samples' labels, bits per code, and perceptual path length."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,10 @@ from checkpoints import is_numbered
 from errors import UserError
 from model.tokenizer import Levels
 from runtime.console import notice, some
-from runtime.evaluation import EvalContext, Table
+from runtime.evaluation import Table
 
 from .features import Distance, shrink
-from .statistics import gather_lists
+from .statistics import ScoringContext, gather_lists
 
 PATH_STEP = 1e-4
 
@@ -53,13 +53,18 @@ def labels_like(data: Any, classes: Sequence[str], count: int) -> Tensor | None:
 
 
 def bits_per_code(
-    network: Any, batches: Iterable[tuple[Levels, Tensor]]
+    network: Any,
+    batches: Iterable[tuple[Sequence[int], Any]],
+    encode: Callable[[Any], tuple[Levels, Tensor]],
+    work: ScoringContext,
 ) -> tuple[dict[str, float], int]:
-    """The loss on each level over all ranks' batches of (codes, labels), and the sample count."""
-    nats = gather_lists(
-        {level: x.double().flatten(1).mean(1).tolist() for level, x in network.nats(*batch).items()}
-        for batch in batches
-    )
+    """The loss on each level, and the sample count. `encode(batch)` gives codes and labels."""
+
+    def losses(batch: Any) -> dict[str, list[float]]:
+        nats = network.nats(*encode(batch))
+        return {level: x.double().flatten(1).mean(1).tolist() for level, x in nats.items()}
+
+    nats = gather_lists(values for _, values in work.map("codes", losses, batches))
     bits = {level: math.fsum(x) / len(x) / math.log(2) for level, x in nats.items()}
     return bits, max(map(len, nats.values()), default=0)
 
@@ -70,19 +75,23 @@ def path_length(
     labels: Tensor,
     truncation: float,
     distance: Distance,
-    work: EvalContext,
+    work: ScoringContext,
 ) -> float:
     """A StyleGAN2's perceptual path length in W, at t = 0 (Karras et al. 2019, eq. 3).
 
     As in NVlabs' code, it is the mean from the 1st to the 99th percentile.
     """
-    table = Table(len(seeds))
-    for part in work.deal(len(seeds), "path length"):
+
+    def lengths_of(part: range) -> Tensor:
         own = seeds[part.start : part.stop]
         w, target = (g.seeded_w(own, labels[part], truncation, nth) for nth in (0, 1))
         noise = g.draw_noise(own)
         ends = (shrink(g.synthesis(end, noise)) for end in (w, w.lerp(target, PATH_STEP)))
-        table.put(part, distance(*ends) / PATH_STEP**2)
+        return distance(*ends) / PATH_STEP**2
+
+    table, parts = Table(len(seeds)), work.deal(len(seeds), "path length")
+    for indices, values in work.map("path length", lengths_of, ((part, part) for part in parts)):
+        table.put(indices, values)
     lengths = table.gather()
     low = lengths.quantile(0.01, interpolation="lower")  # NaN if any length is, and so is the mean
     high = lengths.quantile(0.99, interpolation="higher")

@@ -1,9 +1,16 @@
-"""Helpers for the datasets that `evaluate.py` opens: subsets, and the size of their images."""
+"""Helpers for the data that `evaluate.py` opens: subsets, sizes and reference statistics."""
 
+import io
+import zipfile
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
 from torch.utils.data import Subset
 
 import media
@@ -12,9 +19,11 @@ from errors import UnreadableError, UserError
 from runtime.console import notice
 from runtime.evaluation import spread
 from sources.database import is_lmdb
+from sources.options import ReadOptions
 from sources.video_index import Videos
 from sources.video_reader import Video
 
+_INCEPTION_WIDTH = 2048
 _FULL_SIZE = (media.LONGEST_SIDE, media.LONGEST_SIDE)  # so that no frame is scaled down
 
 
@@ -45,28 +54,71 @@ def limited(data: Any, count: int | None) -> Any:
     return data if count is None or count >= len(data) else Part(data, spread(len(data), count))
 
 
-def list_videos(path: str) -> list[Video]:
-    return Videos(path, _FULL_SIZE, stills=False, together=True).videos
+def list_videos(path: str, options: ReadOptions) -> list[Video]:
+    return Videos(path, _FULL_SIZE, stills=False, together=True, options=options).videos
 
 
-def first_size(path: str, video: bool) -> tuple[int, int]:
+def first_size(path: str, video: bool, options: ReadOptions) -> tuple[int, int]:
     """The height and width of the first readable image or frame."""
     sized = path != "demo" and not is_lmdb(path)  # these two serve several sizes
     if sized and video:
-        for clip in list_videos(path):
+        for clip in list_videos(path, options):
             with suppress(ValueError):
                 return clip.sides()
     elif sized:
-        source = open_source(path, None, need_labels=False)
+        source = open_source(path, None, False, options=options)
         for index in range(len(source)):
             with suppress(UnreadableError):
                 return source.image(index, 1).size[::-1]
     raise UserError(f"the size of the images in {path} is not known. Give --size.")
 
 
-def stride_of_samples(path: str, frames: int, stride: int) -> int:
+def recorded_crop(path: str, options: ReadOptions) -> str:
+    """`sample.py` notes the model's crop in each PNG, unless it is `center`."""
+    with suppress(UserError, ValueError, OSError):
+        first = open_source(path, None, False, options=options).read(0)
+        return Image.open(io.BytesIO(first), formats=["PNG"]).info.get("crop", "center")
+    return "center"
+
+
+class Reference(NamedTuple):
+    """The Inception statistics in an .npz, as ADM's evaluator and pytorch-fid store them."""
+
+    mean: Tensor
+    covariance: Tensor
+    has_images: bool
+
+
+class NoImages(list):
+    """The dataset of an .npz that holds only statistics."""
+
+    classes = ()
+
+
+def read_reference(path: str) -> Reference | None:
+    if not (path.lower().endswith(".npz") and zipfile.is_zipfile(path)):
+        return None
+    try:
+        with np.load(path) as arrays:  # reads only the arrays that are asked for
+            if not {"mu", "sigma"} <= set(arrays.files):
+                return None
+            mean, covariance = (torch.from_numpy(arrays[x].astype(float)) for x in ("mu", "sigma"))
+            has_images = "arr_0" in arrays.files
+    except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"cannot read the statistics in {path}: {error}") from error
+    if (mean.shape, covariance.shape) != ((_INCEPTION_WIDTH,), (_INCEPTION_WIDTH,) * 2):
+        raise UserError(
+            f"mu and sigma in {path} have the shapes {list(mean.shape)} and "
+            f"{list(covariance.shape)}, so they are not statistics of Inception's 2048 features."
+        )
+    return Reference(mean, covariance, has_images)
+
+
+def stride_of_samples(path: str, frames: int, stride: int, options: ReadOptions) -> int:
     """A generator trained on every nth frame writes only those, so its clips get no stride."""
-    if stride == 1 or any(video.length > (frames - 1) * stride for video in list_videos(path)):
+    if stride == 1 or any(
+        video.length > (frames - 1) * stride for video in list_videos(path, options)
+    ):
         return stride
     notice(
         f"The clips in {path} are too short for --frame_stride {stride}, "

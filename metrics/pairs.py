@@ -15,6 +15,8 @@ from errors import UnreadableError, UserError
 from runtime.console import notice, some
 from runtime.evaluation import spread
 from sources.base import numbered
+from sources.options import ReadOptions
+from sources.tree import portable
 from sources.video_reader import MOVIES
 
 from .features import resize
@@ -23,7 +25,8 @@ from .inputs import Part, list_videos
 _PROBES = 64  # pairs whose pixels are compared
 _MAX_MISMATCH = 0.25  # of their comparisons. Right pairs give about 0, and shuffled ones 0.5
 _SHUFFLED = "the reconstructions do not resemble the originals of the same number"
-_SAMPLE_PY = re.compile(r"\d{6,}_[^/]+")
+_SAMPLE_PY = re.compile(r"\d{6,}_.+")
+_SAMPLE_PY_FRAME = re.compile(r"\d{6,}_[^/]+/\d{6}\.png")
 
 
 def match_names(originals: Sequence[str], copies: Sequence[str]) -> list[int] | None:
@@ -77,10 +80,13 @@ def _match(real: Any, fake: Any, originals: list[str], copies: list[str]) -> lis
     return pairs
 
 
-def paired(real: Any, fake: Any, video: bool) -> tuple[Part, Part]:
+def paired(real: Any, fake: Any, video: bool, options: ReadOptions) -> tuple[Part, Part]:
     """Both datasets in matching order. With `video`, each video is paired clip by clip."""
     names = [[data.name(n) for n in range(len(data))] for data in (real, fake)]
-    pairs = _match_clips(real, fake, names) if video else _match(real, fake, *names)
+    if video or (names[0] != names[1] and all(map(_SAMPLE_PY_FRAME.fullmatch, names[1]))):
+        pairs = _match_videos(real, fake, names, video, options)
+    else:
+        pairs = _match(real, fake, *names)
     first, second = (Part(data, own) for data, own in zip((real, fake), zip(*pairs)))
     # A name that is only a number may be a position in some other order, or in a subset.
     numbers = all(posixpath.basename(_without_extension(x)).isdecimal() for x in names[0])
@@ -114,12 +120,20 @@ def _look_shuffled(real: Part, fake: Part) -> bool:
     return closer > _MAX_MISMATCH * len(pairs) * (len(pairs) - 1)
 
 
-def _match_clips(real: Any, fake: Any, names: list[list[str]]) -> list[tuple[int, int]]:
-    clips = defaultdict(list)  # the indices of each video's clips
+def _match_videos(
+    real: Any, fake: Any, names: list[list[str]], clips: bool, options: ReadOptions
+) -> list[tuple[int, int]]:
+    """Pairs the videos by name, and then their `clips`, or else their frames' files, in order."""
+    by_name = defaultdict(list)
     for side, own in enumerate(names):
         for index, name in enumerate(own):
-            clips[side, name].append(index)
-    originals, copies = list_videos(str(real)), list_videos(str(fake))
+            by_name[side, name].append(index)
+
+    def samples(side: int, video: Any) -> list[int]:
+        own = [video.name] if clips else map(portable, getattr(video, "files", ()))
+        return [index for name in own for index in by_name[side, name]]
+
+    originals, copies = list_videos(str(real), options), list_videos(str(fake), options)
     pairs: list[tuple[int, int]] = []
     for n, m in _match(real, fake, [x.name for x in originals], [x.name for x in copies]):
         a, b = originals[n], copies[m]
@@ -128,5 +142,7 @@ def _match_clips(real: Any, fake: Any, names: list[list[str]]) -> list[tuple[int
                 f"--paired: {a.name} in {real} has {a.length} frames, and {b.name} in {fake} has "
                 f"{b.length}. Give them the same length, or score the tokenizer with --ckpt."
             )
-        pairs += zip(clips[0, a.name], clips[1, b.name])
+        pairs += zip(samples(0, a), samples(1, b))
+    if not pairs:
+        raise UserError(f"--paired: {real} and {fake} share no whole clip. Give a lower --frames.")
     return pairs

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import StackDataset, Subset
 
 import distributed as dist
 from errors import UserError
 from model.tokenizer import Levels, Tokenizer, codes_of, pixels_of, psnr
 from runtime.console import notice
-from runtime.evaluation import EvalContext, eval_context, spread, summed
+from runtime.evaluation import eval_context, spread, summed
 from runtime.stop import stop
 
 from .features import Perceptual, Thumbnails, clip_length, frames
@@ -32,6 +32,7 @@ from .scores import (
 from .statistics import (
     MAX_VECTORS,
     Collector,
+    ScoringContext,
     Statistics,
     dataset_statistics,
     describe,
@@ -87,13 +88,14 @@ class Scorer:
         from .networks import load_networks
 
         self.data = data
-        self.work = EvalContext(torch.device(device), batch or default_batch(data), workers)
+        self.work = ScoringContext(torch.device(device), batch or default_batch(data), workers)
         names = ("none", "none") if data is None else (features, perceptual)
         self.features, self.distance = load_networks(*names, self.work.device)
         if generative and self.features is None:
             self.features = Thumbnails()
         self.counts: dict[str, int] = {}  # of the samples behind the last scores
         self.originals: Statistics | None = None  # kept from the first pass of `reconstructions`
+        self.reference: Tensor | None = None  # published moments, to use in place of the data's
         self._warned, self._n_class = False, len(classes)
 
         # Mismatched classes and short clips are refused now, not after hours of training.
@@ -118,12 +120,30 @@ class Scorer:
     def tokenizer(self, tokenizer: Tokenizer, prefix: str = "") -> Scores:
         """Scores its reconstructions of the data, and its codebook usage."""
         scores = self.reconstructions(tokenizer.n_embed)
+
+        def reconstruct(x: Tensor) -> dict[str, Any]:
+            codes = codes_of(tokenizer, x)
+            named = {level if len(codes) > 1 else "code": own for level, own in codes.items()}
+            return scores.measure(pixels_of(tokenizer, codes, clip_length(x)), x, named)
+
         with eval_context(self.work.device):
-            for _, x in self.work.images(self.data, "reconstructions"):
-                codes = codes_of(tokenizer, x)
-                named = {level if len(codes) > 1 else "code": own for level, own in codes.items()}
-                scores.add(pixels_of(tokenizer, codes, clip_length(x)), x, **named)
+            batches = self.work.images(self.data, "reconstructions")
+            for _, measured in self.work.map("reconstructions", reconstruct, batches):
+                scores.accumulate(measured)
         return scores.finish(prefix)
+
+    def pairs(self, copies: Any) -> Scores:
+        """Scores a dataset that holds a reconstruction of each sample, in the same order."""
+        scores = self.reconstructions()
+
+        def compare(pair: Sequence[Any]) -> dict[str, Any]:
+            original, out = (x if isinstance(x, Tensor) else x[0] for x in pair)  # drops labels
+            return scores.measure(out, original, {})
+
+        batches = self.work.read(StackDataset(self.data, copies), "pairs")
+        for _, measured in self.work.map("pairs", compare, batches):
+            scores.accumulate(measured)
+        return scores.finish()
 
     def generator(self, g: Any, prefix: str = "") -> Scores:
         """Scores as many samples as the data has, up to 50,000, from fixed seeds."""
@@ -141,22 +161,32 @@ class Scorer:
     ) -> Scores:
         """Scores `generate(seeds, labels)`, which each rank calls on its own batches."""
         parts = self.work.deal(len(seeds), "samples")
-        batches = ((part, generate(seeds[part.start : part.stop], labels[part])) for part in parts)
-        return self.samples(len(seeds), batches)
+        batches = ((part, slice(part.start, part.stop)) for part in parts)
+        return self.samples(len(seeds), batches, lambda own: generate(seeds[own], labels[own]))
 
-    def samples(self, count: int, batches: Iterable[tuple[Sequence[int], Tensor]]) -> Scores:
-        """Scores `count` images or clips, of which this rank has `batches` of (indices, samples).
+    def samples(
+        self,
+        count: int,
+        batches: Iterable[tuple[Sequence[int], Any]],
+        make: Callable[[Any], Tensor] = lambda batch: batch,
+    ) -> Scores:
+        """Scores `count` images or clips: `make(batch)` for this rank's (indices, batch) pairs.
 
         A score that needs more samples than there are is NaN. Clips have only Fréchet distances.
         """
         assert self.features is not None
+        extract = partial(self.features.extract, logits=True)
         work, name = self.work, partial(score_name, network=self.features.name)
         with eval_context(work.device):
             real, collector = self._real, Collector(count)
-            for indices, batch in batches:
-                collector.add(self.features.extract(batch, logits=True), indices)
+            for indices, vectors in work.map("samples", lambda x: extract(make(x)), batches):
+                collector.add(vectors, indices)
             fake = collector.finish(work.device)
-            scores = self.distances(real, fake)
+            if self.reference is None:
+                scores = self.distances(real, fake)
+            else:
+                scores = self.distances(real._replace(moments=self.reference), fake)
+                self.counts["n_real"] = count_of(real.moments)  # behind the other scores
             if count_of(real.clip_moments):
                 return scores
             x, y = real.rows.to(work.device), fake.rows.to(work.device)
@@ -245,23 +275,35 @@ class Reconstructions:
 
     def add(self, out: Tensor, image: Tensor, **codes: Tensor) -> None:
         """Takes images [N, C, H, W] or clips [N, C, T, H, W] in [-1, 1], and codes by level."""
-        scorer, out = self._scorer, out.float().clamp(-1, 1)
+        self.accumulate(self.measure(out, image, codes))
+
+    def measure(self, out: Tensor, image: Tensor, codes: Levels) -> dict[str, Any]:
+        """What `accumulate` needs of a batch. It is small enough to save."""
+        # Rounded to 8 bits as in a saved PNG, except that a NaN stays one.
+        out = (out.float() * 127.5 + 128).clamp(0, 255).floor() / 127.5 - 1
+        scorer, real, fake = self._scorer, {}, {}
         with eval_context(image.device):
             # Even with no network, clips are compared as thumbnails: PSNR cannot see flicker.
             if network := scorer.features or (clip_length(image) > 1 and Thumbnails()):
-                self._fake.add(network.extract(out))
-                if scorer.originals is None:
-                    self._real.add(network.extract(image))
+                fake = network.extract(out)
+                real = network.extract(image) if scorer.originals is None else {}
             out, image = frames(out), frames(image)
             values = {"psnr": psnr(out, image), "ssim": ssim(out, image)}
             if distance := scorer.distance:
                 parts = list(map(distance, out.split(16), image.split(16)))
                 values[score_name("perceptual", distance.name)] = torch.cat(parts)
-        self._values.append({name: x.tolist() for name, x in values.items()})
-        for level, seen in codes.items():
-            if not seen.is_floating_point():  # continuous latents have no codebook
-                counts = seen.flatten().cpu().bincount(minlength=self._n_embed)
-                self._code_counts[level] = counts + self._code_counts.get(level, 0)
+        # Continuous latents have no codebook.
+        discrete = {level: x.int() for level, x in codes.items() if not x.is_floating_point()}
+        lists = {name: x.tolist() for name, x in values.items()}
+        return {"values": lists, "real": real, "fake": fake, "codes": discrete}
+
+    def accumulate(self, measured: dict[str, Any]) -> None:
+        self._values.append(measured["values"])
+        self._real.add(measured["real"])
+        self._fake.add(measured["fake"])
+        for level, codes in measured["codes"].items():
+            counts = codes.flatten().cpu().bincount(minlength=self._n_embed)
+            self._code_counts[level] = counts + self._code_counts.get(level, 0)
 
     def finish(self, prefix: str = "") -> Scores:
         scorer = self._scorer

@@ -63,6 +63,11 @@ def moments(rows: Tensor) -> Tensor:
     return padded.T @ padded
 
 
+def moments_of_gaussian(mean: Tensor, covariance: Tensor, count: int) -> Tensor:
+    """The `moments` of `count` vectors that have this mean and covariance."""
+    return count * moments(mean[None]) + (count - 1) * F.pad(covariance.double(), (1, 0, 1, 0))
+
+
 def count_of(moments: Tensor) -> int:
     return round(float(moments[0, 0]))
 

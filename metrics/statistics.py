@@ -1,11 +1,11 @@
-"""The feature statistics of a set of images or clips, and their cache on disk."""
+"""The feature statistics of a set of images or clips, and what is kept of them on disk."""
 
 import hashlib
-import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import media
 from model.tokenizer import digest
 from runtime.console import notice
 from runtime.evaluation import EvalContext, Table, spread, summed
+from runtime.outputs import cache_folder, resumable
 from runtime.stop import stop
 
 from .features import Features
@@ -25,6 +26,33 @@ from .scores import moments
 
 MAX_VECTORS = 50_000  # feature vectors that are kept of a set; the moments cover all of it
 _CACHE_VERSION = 3  # raise it when the same key would give other numbers
+
+
+@dataclass
+class ScoringContext(EvalContext):
+    """With a `stack`, each batch's result stays on disk until the stack is closed without error.
+
+    A stopped command then resumes. `job` must hold everything that the results depend on.
+    """
+
+    stack: ExitStack | None = None
+    job: Any = None
+    files: Sequence[str] = ()  # whose change also discards the saved results
+
+    def map(
+        self, stage: str, compute: Callable[[Any], Any], batches: Iterable[tuple[Any, Any]]
+    ) -> Iterator[tuple[Any, Any]]:
+        """(indices, compute(batch)) for each (indices, batch), on exactly one rank each."""
+        if self.stack is None or not all(dist.all_gather(_cache_is_writable())):
+            return ((indices, compute(batch)) for indices, batch in batches)
+        job = stage, self.job, self.batch
+        folder = _cache_path("unfinished", job)
+        pieces = self.stack.enter_context(resumable(folder, job, self.files))
+        done = pieces.done
+        for indices, batch in batches:
+            if (number := indices[0] // self.batch) not in done:
+                pieces.save(number, (list(indices), compute(batch)))
+        return pieces.load()
 
 
 class Statistics(NamedTuple):
@@ -94,13 +122,19 @@ def hash_dataset(data: Any, work: EvalContext) -> str:
 
 
 def _cache_path(name: str, key: object) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lockstep")
-    hashed = hashlib.sha256(json.dumps([_CACHE_VERSION, PIL.__version__, key]).encode()).hexdigest()
-    return Path(os.environ.get("LOCKSTEP_CACHE") or default, f"{name}-{hashed[:24]}").expanduser()
+    hashed = hashlib.sha256(ascii((_CACHE_VERSION, PIL.__version__, key)).encode()).hexdigest()
+    return cache_folder() / f"{name}-{hashed[:24]}"
+
+
+def _cache_is_writable() -> bool:
+    with suppress(OSError):
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        return os.access(cache_folder(), os.W_OK)
+    return False
 
 
 def dataset_statistics(
-    data: Any, data_hash: str, network: Features, work: EvalContext
+    data: Any, data_hash: str, network: Features, work: ScoringContext
 ) -> Statistics:
     """Reads them from the cache, or else computes them and stores them there."""
     key = data_hash, describe(network), work.device.type
@@ -116,8 +150,11 @@ def dataset_statistics(
         return Statistics(*cached)
 
     collector = Collector(len(data))
-    for indices, batch in work.images(data, "features of the data"):
-        collector.add(network.extract(batch), indices)
+    batches = work.images(data, "features of the data")
+    with ExitStack() as stack:  # its saved batches can go early, as the cache takes their place
+        own = replace(work, stack=work.stack and stack)
+        for indices, vectors in own.map("data", network.extract, batches):
+            collector.add(vectors, indices)
     statistics = collector.finish(work.device)
     try:
         if not dist.any_rank(stop.gave_up):  # a stop may have cut the reading short

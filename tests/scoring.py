@@ -75,7 +75,7 @@ def score(*arguments):
         args = parser.parse_intermixed_args()
         args.device, args.workers = CPU, 0
         with contextlib.redirect_stdout(text):
-            scores, settings = evaluate.evaluate(parser, args)
+            ((scores, settings),) = evaluate.evaluate(parser, args)
     return scores, json.loads(json.dumps(settings)), text.getvalue()
 
 

@@ -28,9 +28,8 @@ from metrics import Scorer, features, generator, networks
 from metrics import scores as formulas
 from metrics import statistics as stats
 from model.stylegan2 import GANConfig, Generator
-from runtime.evaluation import EvalContext
 
-WORK = EvalContext(CPU, batch=16, workers=0)
+WORK = stats.ScoringContext(CPU, batch=16, workers=0)
 
 
 def demo(count, size=(32, 32), channels=3, start=0):
@@ -43,13 +42,13 @@ def frechet(a, b):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_psnr_and_ssim_are_scikit_images_on_the_clamped_output(channels):
+def test_psnr_and_ssim_are_scikit_images_on_the_output_as_saved(channels):
     image = demo(5, (24, 40), channels)
     out = image + torch.randn_like(image) * torch.linspace(0.02, 0.6, 5)[:, None, None, None]
     tally = Scorer([]).reconstructions()
     tally.add(out[:4], image[:4])
     tally.add(out[4:], image[4:])
-    pairs = list(zip((image.double().numpy() + 1) / 2, (out.clamp(-1, 1).double().numpy() + 1) / 2))
+    pairs = list(zip((image.double().numpy() + 1) / 2, media.to_uint8(out).double().numpy() / 255))
     assert "gaussian_weights=True, use_sample_covariance=False" in (ROOT / "docs/evaluation.md").read_text()
     wang = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": 0}
     expected = {

@@ -113,8 +113,7 @@ def test_its_folders_of_frames_pair_up_as_videos_when_one_is_missing(jobs):
     scores, settings, said = score("data out --frames 12", PAIRED)
     assert scores["psnr"] == pytest.approx(float(text.split()[-2]), abs=0.02) and scores["rfvd_pixels"] > 0
     assert (settings["n_sample"], settings["n_sample_clips"]) == (24, 2) and "reconstruction: take3" in said
-    with pytest.raises(UserError, match="For videos, give --frames"):
-        score("data out", PAIRED)
+    assert score("data out", PAIRED)[0]["psnr"] == scores["psnr"]  # frame by frame
 
 
 def test_movies_pair_up_by_name_and_must_be_as_long_as_their_originals():
