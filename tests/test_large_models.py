@@ -12,7 +12,7 @@ from test_edits import BACKWARD, BEFORE_EVAL, BEFORE_RUN, before, minimal, run, 
 from test_ranks import TINY, losses, train
 from test_stopping import saved_steps
 
-SMALL_BUCKETS = before(BEFORE_RUN, "    training.overlap.BUCKET_BYTES = 3000\n")
+SMALL_BUCKETS = before(BEFORE_RUN, "    dist.gradients.BUCKET_BYTES = 3000\n")
 IN_BACKGROUND = before(BEFORE_RUN, "    training.checkpoint.BACKGROUND_BYTES = 0\n")
 
 

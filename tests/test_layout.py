@@ -50,7 +50,7 @@ def test_the_vqvae_trainer_is_short_and_loads_only_what_it_uses(jobs):
         import sys, train_vqvae
         print(*sys.modules)
     """
-    loaded = set(jobs.run(jobs.script(script)).ok().text.split()) & MODULES.keys()
+    loaded = set(jobs.run(jobs.script(script)).ok().text.split()) & MODULES.keys() - {"__main__"}
     assert 20 < len(loaded) <= 55 and not loaded & {"video", "metrics", "model.stylegan2"}, sorted(loaded)
     assert len(MODULES["train_vqvae"].read_text().splitlines()) <= 200
 

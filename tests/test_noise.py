@@ -4,14 +4,13 @@ import pytest
 import torch
 
 from model.dropout import OFFSETS, Dropout
-from training.batches import Plan
-from training.noise import SampleRandom
+from runtime.seeds import SampleRandom
 
 CPU = torch.device("cpu")
 
 
 def over_the_batch(batch, micro_batch, compute, modules=(), key=0):
-    noise, parts = SampleRandom(Plan(batch, micro_batch, 1), CPU, modules), []
+    noise, parts = SampleRandom(micro_batch, batch // micro_batch, CPU, modules), []
     for index in range(batch // micro_batch):
         with noise.micro_batch((key,), index):
             parts.append(compute(noise, micro_batch))
@@ -35,7 +34,7 @@ def test_a_micro_batch_generates_little_more_than_its_own_share():
         generated.append(count)
         return torch.randn(count, **options)
 
-    noise = SampleRandom(Plan(32, 1, 1), CPU, ())
+    noise = SampleRandom(1, 32, CPU, ())
     with noise.micro_batch((), 17):
         assert noise.generate(counting, (1, 1_000_000)).untyped_storage().nbytes() < 4.3e6
     assert sum(generated) < 1.07e6
@@ -62,5 +61,5 @@ def test_dropouts_gradient_uses_its_mask_and_eval_mode_drops_nothing():
 
 
 def test_torchs_own_dropout_is_named(capsys):
-    SampleRandom(Plan(1, 1, 1), CPU, [torch.nn.Dropout(0.1)])
+    SampleRandom(1, 1, CPU, [torch.nn.Dropout(0.1)])
     assert "model.dropout.Dropout" in capsys.readouterr().out

@@ -6,7 +6,7 @@ from jobs import ROOT
 from test_edits import before, minimal
 from test_ranks import TINY, train
 
-from training.redact import is_secret, redacted
+from training.flags import is_secret, redacted
 
 TOKEN = "hf_" + "aB3" * 12
 

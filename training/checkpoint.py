@@ -19,13 +19,11 @@ from errors import UserError
 from model.migrate import FORMAT
 from runtime.console import notice
 
-from . import restore
 from .data import ask, data_record, fingerprint
-from .flags import LENGTHS, UNSTORED
+from .flags import LENGTHS, UNSTORED, is_secret
 from .folder import SourceFiles, read_header
 from .health import Health
 from .nodes import check_same, note_checkpoint
-from .redact import is_secret
 from .resume import ResumeInfo, changed_flags, check_architecture, show, storable
 from .script import LIBRARY_FOLDERS, quoted
 from .state import State, leaves
@@ -98,6 +96,8 @@ class Checkpointer:
             )
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
+        from . import restore
+
         numbers = map(str, range(checkpoint["architecture"].get("n_class", 0)))
         old, new = checkpoint.get("data", {}).get("classes") or list(numbers), self.data["classes"]
         # Data that is recognised by its length alone may now have other classes.

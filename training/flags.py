@@ -30,6 +30,10 @@ _FEATURES = "feature network for --val: none, inception, a timm name, or i3d (do
 _PRECISIONS = ("off", "bf16", "fp16")
 Switch = argparse.BooleanOptionalAction  # --flag and --no-flag
 _PATHS = ("DATA", "DIR", "FILE", "LMDB", "OUT", "CKPT", "SAMPLES", "PATHS", "FILES", "NAME")
+_SECRET_NAME = re.compile(
+    r"(^|[_-])(token|(api|access)?key|secret|passw(or)?d|credentials?|auth)$", re.I
+)
+_SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30}|\bsk-[\w-]{20}|://[^/\s]*:[^/\s]*@")
 LENGTHS = ("iter", "epoch", "kimg")
 
 
@@ -119,6 +123,29 @@ def ranges(text: str) -> list[int]:
 def _amp(text: str) -> str:
     # Apex's levels, which upstream takes.
     return {"O0": "off", "O1": "fp16", "O2": "fp16"}.get(text, text)
+
+
+def is_secret(name: str, value: object) -> bool:
+    """Whether a flag holds a token, key or password, judging by its name or its value."""
+    if isinstance(value, list | tuple):
+        return any(is_secret(name, item) for item in value)
+    return isinstance(value, str) and bool(
+        value and (_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
+    )
+
+
+def redacted(argv: list[str]) -> list[str]:
+    """A command line with `***` in place of each secret."""
+    words = []
+    for before, word in zip(["", *argv], argv):
+        if word.startswith("--"):
+            flag, _, value = word.partition("=")
+            words.append(f"{flag}=***" if is_secret(flag, value) else word)
+        else:
+            words.append(
+                "***" if is_secret(before if before.startswith("--") else "", word) else word
+            )
+    return words
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):

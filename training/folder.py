@@ -27,7 +27,7 @@ from errors import UserError, as_write_error
 from model.migrate import migrate
 from runtime.console import notice
 
-from .redact import redacted
+from .flags import redacted
 from .script import ROOT
 
 _LOCK_WAIT = 5  # seconds; the ranks of a killed launcher need a moment to exit

@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 
 import distributed as dist
 from distributed.collective import sum_in_place
-from distributed.gradients import FlatGradients
+from distributed.gradients import BucketedGradients, FlatGradients
 
-from . import overlap
 from .batches import Plan
 from .health import DivergedError
 from .script import misuse
@@ -40,8 +39,8 @@ class Updater:
         self.pending = False  # whether there are gradients that no `step` has used
         self._buffers: dict[tuple[int, ...], FlatGradients] = {}  # kept from step to step
         # The buffer that followed each phase's loop last time. None if overlap failed there.
-        self._expected: dict[str, overlap.BucketedGradients | None] = {}
-        self._overlapping: overlap.BucketedGradients | None = None
+        self._expected: dict[str, BucketedGradients | None] = {}
+        self._overlapping: BucketedGradients | None = None
         self._last_phase = ""
 
     def begin(self, phase: str, parameters: Sequence[Tensor]) -> None:
@@ -120,7 +119,7 @@ class Updater:
         if stale:  # as after two backward passes in one micro-batch
             self._expected[self._last_phase] = None
             return self.average(parameters, stop)
-        if isinstance(flat, overlap.BucketedGradients):
+        if isinstance(flat, BucketedGradients):
             self._expected.setdefault(self._last_phase, flat)
         flat.assign(used)
         self._finite.update(dict.fromkeys(parameters, math.isfinite(low) and math.isfinite(high)))
@@ -129,9 +128,9 @@ class Updater:
     def _buffer(self, parameters: Sequence[Tensor]) -> FlatGradients:
         key = tuple(map(id, parameters))
         if key not in self._buffers:
-            large = sum(p.nbytes for p in parameters) > 2 * overlap.BUCKET_BYTES
+            large = sum(p.nbytes for p in parameters) > 2 * dist.gradients.BUCKET_BYTES
             bucketed = large and self._may_overlap
-            kind = overlap.BucketedGradients if bucketed else FlatGradients
+            kind = BucketedGradients if bucketed else FlatGradients
             self._buffers[key] = kind(parameters, n_flags=2)
         return self._buffers[key]
 

@@ -18,8 +18,8 @@ from distributed.checkpoint import replacing
 from distributed.job import job
 from errors import UserError
 
+from .flags import is_secret
 from .folder import SourceFiles
-from .redact import is_secret
 from .script import LIBRARY_FOLDERS, ROOT
 
 # These flags may differ between ranks, because they change no result.

@@ -20,12 +20,11 @@ from runtime.seeds import seed_all
 from runtime.stop import ignore_broken_output
 from sources.paths import on_disk
 
-from .flags import LENGTHS, UNSTORED, TrainingParser
+from .flags import LENGTHS, UNSTORED, TrainingParser, is_secret
 from .folder import RunFolder, read_header
 from .launch import choose_kernels, join
 from .logger import check_extras
 from .nodes import check_newest_is_on_rank_0
-from .redact import is_secret
 from .state import PLAIN
 
 

@@ -23,7 +23,7 @@ from errors import UserError
 from runtime.console import notice, progress_bar
 from runtime.evaluation import check_readable, read_in_order, spread
 from runtime.loader import Reader, in_workers, to_device
-from runtime.seeds import derive, seed_all
+from runtime.seeds import SampleRandom, derive, seed_all
 from runtime.stop import stop
 
 from . import script
@@ -34,7 +34,6 @@ from .gradients import Updater, draw_rows, sum_parts
 from .health import DivergedError
 from .logger import Logger, Means, Row
 from .nodes import restart_without_stopped_nodes
-from .noise import SampleRandom
 from .script import misuse, script_line
 from .state import State
 
@@ -98,7 +97,8 @@ class Run:
         sync_norm, phases = bool(self._state.sync_norms), progress.get("phases", {})
         self._updater = Updater(plan, args.deterministic, args.amp, sync_norm, phases)
         self._logger: Logger | None = None
-        self._noise = SampleRandom(plan, self._device, self._state.modules.values())
+        modules = self._state.modules.values()
+        self._noise = SampleRandom(plan.micro_batch, plan.count, self._device, modules)
 
         self.batches: list[Any] = []  # this rank's micro-batches in the current step
         self._calls: Counter[str] = Counter()  # how often this step has called each method
