@@ -16,7 +16,6 @@ import distributed as dist
 import media
 from distributed.checkpoint import replacing
 from errors import UserError, as_user_error
-from model import importers
 from model.tokenizer import Tokenizer, pixels_of, tokenizer_id
 from runtime.console import notice
 
@@ -26,6 +25,8 @@ Identity = dict[str, Any] | None
 
 
 def _read(path: str | os.PathLike[str], kind: str | None) -> dict[str, Any]:
+    from model import importers  # a trainer that starts from scratch does not need them
+
     try:
         file = importers.read(path, dist.load_checkpoint)
     except OSError as error:
@@ -197,7 +198,8 @@ def open_model(
             )
         changes["size"] = size
         network, names = _build(file, state, **changes)
-    file["architecture"] = architecture | changes
+    built = getattr(network, "config", None)  # it has expanded shorthand such as grids=24
+    file["architecture"] = architecture | {k: getattr(built, k, x) for k, x in changes.items()}
 
     if len(names) > 1 or is_average(names[0]):
         others = "".join(f" --state {name} takes `{name}` instead." for name in names[1:])

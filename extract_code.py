@@ -36,6 +36,7 @@ from sources.arrays import rate_of, save_arrays, save_clip_arrays
 from sources.codes import Codes, code_row
 from sources.database import writing
 from training import flags
+from training.nodes import check_same
 
 
 def encode(tokenizer: Tokenizer, inputs: Inputs, mirror: bool, batch: int, pieces: Pieces) -> None:
@@ -123,6 +124,7 @@ def main() -> None:
             f"{model} has continuous latents, so it has no codes to extract. Give a tokenizer "
             "with a quantiser. sample.py --input and evaluate.py do work with this one."
         )
+    check_same({"--ckpt": model.network})
     model = adapt_to_data(model, args.path, args)
     tokenizer, context = model.network, EvalContext(device, args.batch, args.workers)
     parser.refuse([] if tokenizer.video else ["stills"], f"to {model}")

@@ -41,6 +41,7 @@ from sampling.inputs import fit_for, input_files
 from sampling.projection import Latents, Search, mean_and_std, project
 from sources.base import numbered
 from training import flags
+from training.nodes import check_same
 
 _FRAMES = 50  # of a progress animation
 
@@ -206,6 +207,7 @@ def main() -> None:
     for path in args.files:
         labelled = None if model.classes and args.label is None else False
         sets.append(Pictures(path, **fit_for(model, args), labels=labelled))
+        check_same({"--ckpt": g, path: sets[-1]})
         check_readable(sets[-1])
     names = [data.name(n) for data in sets for n in range(len(data))]
     labels = all_labels(args.label, sets, model)

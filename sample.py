@@ -43,6 +43,7 @@ from sampling.output import Samples, is_animation, is_folder, is_npz
 from sampling.tokenizer import StoredCodes, reconstruct
 from sources.options import ReadOptions
 from training import flags
+from training.nodes import check_same
 
 GRID_SAMPLES = 16  # the default number
 HARMLESS = ("batch", "workers", "truncation_mean")  # if these go unused, a warning is enough
@@ -268,6 +269,8 @@ def main() -> None:
         model = StoredCodes(args.codes, None, device).model
     if not model:
         raise UserError("give --ckpt FILE, or --top and --bottom (see sample.py --help)")
+    tokenizer = model.tokenizer and model.tokenizer.network
+    check_same({"the model": model.network, "the tokenizer": tokenizer})
 
     with eval_context(device):
         samples = choose(args, model)

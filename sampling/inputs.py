@@ -24,6 +24,7 @@ from sources.packed import is_packed
 from sources.paths import on_disk
 from sources.video_index import Videos
 from sources.video_reader import MOVIES
+from training.nodes import check_same
 
 _CLEARLY_BETTER = 0.25  # dB; a smaller difference between the two blocks could be chance
 
@@ -69,6 +70,7 @@ class WholeVideos(Inputs):
         found = Videos(
             path, fit["size"], stills, together=True, labels=labels, options=fit["options"]
         )
+        check_same({"the input data": f"fingerprint {found.fingerprint()}, {found.contents()}"})
         broken = [f"cannot read {x} in {path}: {why}" for x, why in sorted(found.broken.items())]
         if not found.videos:
             raise UserError(f"{broken[0]}. Repair it, or give another video.")
@@ -96,6 +98,7 @@ class Batched(Inputs):
     batched = True
 
     def __init__(self, data: Pictures | Clips, context: EvalContext, length: int = 1) -> None:
+        check_same({"the input data": data})
         check_readable(data)
         for note in data.notes:
             notice(note)

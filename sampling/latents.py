@@ -14,8 +14,9 @@ import distributed as dist
 from errors import UserError
 from model.ops.styled import StyledConv
 from model.stylegan2 import Generator
-from model.tokenizer import tokenizer_id
+from model.tokenizer import digest, tokenizer_id
 from runtime.console import notice
+from training.nodes import check_same
 
 _NPZ_BYTES, _NPZ_LATENTS = 2**30, 100_000  # a small file can unpack to any size
 _DAMAGED = (EOFError, KeyError, MemoryError, TypeError, ValueError, zipfile.BadZipFile)
@@ -75,14 +76,16 @@ def saved_points(paths: Sequence[str], g: Generator, flag: str = "--latents") ->
         parts = [entry["latent"].expand(1, config.n_style, -1), *(entry.get("noise") or stored)]
         return [part.detach().to(g.w_avg) for part in parts]
 
-    generators = set()
+    generators, digests = set(), []
     for file in (file for path in paths for file in latent_files(path, flag)):
         for name, entry in read(file).items():
             noise = [x.shape for x in entry.get("noise", ())]
             if entry["latent"].shape not in w_shapes or noise not in noise_shapes:
                 raise _other_shape(file)
             generators.add(entry.get("generator"))
+            digests.append(digest([entry["latent"]]))
             points.append(Point(Path(name).stem, len(points), functools.partial(load, file, name)))
+    check_same({flag: " ".join(digests).encode()})
     if generators - {None, tokenizer_id(g.synthesis)}:
         notice(f"Some of {flag} were projected into other weights, so their images will differ")
     return points
@@ -147,4 +150,5 @@ def saved_directions(path: str, g: Generator) -> Tensor:
         raise UserError(f"{path} holds no `eigvec`. Give a file from closed_form_factorization.py.")
     if len(vectors) != g.config.w_dim:
         raise _other_shape(path)
+    check_same({"--factors": vectors})
     return vectors.detach().T.to(g.w_avg)

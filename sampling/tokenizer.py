@@ -17,6 +17,7 @@ from runtime.console import counted, leaving_out, notice
 from runtime.evaluation import spread
 from sources.base import numbered
 from sources.codes import Codes
+from training.nodes import check_same
 
 from .inputs import Inputs, Item
 from .output import NONE_READABLE, Sample, Samples, is_animation, unbatch, write_animation
@@ -36,6 +37,7 @@ class StoredCodes(Inputs):
             self._codes = codes = Codes(path, n_embed=model.network.n_embed if model else None)
         except UserError as error:
             raise UserError(f"--codes {error}" if str(error).startswith(path) else error) from error
+        check_same({"--codes": f"{len(codes):,} rows with fingerprint {codes.fingerprint()}"})
         subject = f"--codes {path} holds"
         if model:
             model = model.matching(codes.tokenizer, subject)

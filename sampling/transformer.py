@@ -20,6 +20,7 @@ from runtime.console import counted, leaving_out, notice
 from runtime.evaluation import EvalContext, spread
 from sources.base import numbered
 from sources.tree import portable
+from training.nodes import check_same
 
 from .generator import batches, seed_labels, seed_names
 from .inputs import Batched, Inputs, WholeVideos
@@ -49,6 +50,7 @@ def inpainting(model: LoadedModel, mask: str, decoded: bool, options: dict[str, 
         )
     tokenizer = model.tokenizer.network
     hole = _read_mask(mask, tuple(tokenizer.config.size)).to(model.device)
+    check_same({"--mask": hole.cpu().numpy().tobytes()})
 
     def run(seeds: Sequence[int], labels: Tensor, clip: Tensor) -> Tensor:
         given = codes_of(tokenizer, _painted_over(clip, hole))

@@ -367,3 +367,22 @@ def test_continuous_latents_are_reconstructed_and_extraction_says_why_not(run, p
     monkeypatch.setattr(VQVAE, "from_codes", lambda _, codes: torch.nn.functional.interpolate(codes["z"], 8))
     assert "over 40 images" in run("sample", TOKENIZER, "--input data out").ok().text
     run("extract_code", TOKENIZER, "data", "--name codes").refused("continuous latents", "quantiser")
+
+
+@pytest.mark.parametrize(
+    ("command", "differs", "word"),
+    [
+        ("extract_code.py --name out data", "vqvae.pt", "--ckpt"),
+        ("extract_code.py --name out data", "data", "input data"),
+        ("sample.py --input data out", "vqvae.pt", "the model"),
+    ],
+)
+def test_a_node_with_other_weights_or_images_is_named_before_any_work(jobs, write_images, command, differs, word):
+    file = torch.load(FILES["vqvae"])
+    for rank in (0, 1):
+        write_images(f"node{rank}/data", names=6 - (rank and differs == "data"))
+        weights = {key: x + (rank and differs == "vqvae.pt") for key, x in file["state"]["model"].items()}
+        torch.save(file | {"state": {"model": weights}}, jobs.cwd / f"node{rank}/vqvae.pt")
+    script = hooked(jobs, "os.chdir('node' + os.environ['RANK'])")
+    jobs.run(script, command.split(), "--ckpt vqvae.pt", ranks=2).refused(word, "rank 1")
+    assert not list(jobs.cwd.glob("*/out*"))
