@@ -205,9 +205,9 @@ def add_sampling_flags(parser: flags.Parser) -> None:
     count, ranges, paths = flags.samples, flags.ranges, flags.list_of(str)
     add = parser.add_argument_group("the output").add_argument
     add("--n_sample", type=count, help="without --seeds, how many (default: 16, or all inputs)")
-    add("--columns", type=count, help="of a sample grid; not for a folder (default: square)")
-    add("--format", choices=("png", "gif", "webp", "mp4"), help="of the clips in a folder")
-    add("--fps", type=flags.fps, help="of generated clips or --interpolate, as GIF, WebP or MP4")
+    add("--columns", type=count, help="columns of a grid, not a folder (default: square)")
+    add("--format", choices=("png", "gif", "webp", "mp4"), help="file type of clips in a folder")
+    add("--fps", type=flags.fps, help="frame rate of an animation: clips or --interpolate")
 
     add = parser.add_argument_group("new samples").add_argument
     add("--seeds", type=ranges, help="one for each new sample, as in 0-7,85; not with --latents")
@@ -279,7 +279,7 @@ def main() -> None:
         if not (folder or samples.save or is_npz(args.out)):
             samples.columns = args.columns or samples.columns
         for name in sorted(args.unread & helps.keys() - {*HARMLESS}):
-            parser.refuse([name], f"to this command with {model} (its help: {helps[name]})")
+            parser.refuse([name], f"to this command with {model} (--help says: {helps[name]})")
         parser.refuse(args.unread & {*HARMLESS}, f"in this command with {model}", harmless=True)
 
         weights = [tokenizer_id(x.network) for x in (model, model.tokenizer) if x]

@@ -39,7 +39,6 @@ class Item(NamedTuple):
 
 
 class Inputs(Protocol):
-    data: Any
     count: int
     classes: Sequence[str] = ()
     batched: bool = False

@@ -91,7 +91,8 @@ def write(samples: Samples, out: str, format: str, shared: bool, **options: Any)
             count = _write_npz(samples, output)
         notice(f"Wrote {count} to {out}")
     else:
-        with outputs.writing(out, **options | {"job": None}) as output:
+        del options["job"]  # one grid or animation is not resumed
+        with outputs.writing(out, **options) as output:
             if not samples.save:
                 detail = _write_grid(samples, output.path)
             else:

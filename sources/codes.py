@@ -28,7 +28,8 @@ def code_row(
     """One sample as an LMDB entry: an .npz, with each array in the smallest type that holds it."""
     arrays: dict[str, Any] = {k: x.astype(np.min_scalar_type(x.max())) for k, x in codes.items()}
     arrays["label"] = np.asarray(label, np.float32 if isinstance(label, list) else np.int64)
-    np.savez(file := io.BytesIO(), name=name, **arrays, **({"caption": caption} if caption else {}))
+    arrays |= {"caption": caption} if caption else {}
+    np.savez(file := io.BytesIO(), name=name, **arrays)
     return {str(index): file.getvalue()}
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT, wait_for
+from jobs import ROOT, assert_same_bits, wait_for
 from PIL import Image
 from test_projector import PIXELS, save_gan
 from test_tools import FILES
 
-from checkpoints import LoadedModel
+from checkpoints import LoadedModel, find_tokenizer, keep_tokenizer
 from errors import UserError
 from model.vqvae import VQVAE
 from runtime import outputs
@@ -386,3 +386,16 @@ def test_a_node_with_other_weights_or_images_is_named_before_any_work(jobs, writ
     script = hooked(jobs, "os.chdir('node' + os.environ['RANK'])")
     jobs.run(script, command.split(), "--ckpt vqvae.pt", ranks=2).refused(word, "rank 1")
     assert not list(jobs.cwd.glob("*/out*"))
+
+
+def test_older_codes_give_a_run_their_tokenizer_but_not_its_absolute_path(run, tmp_path, photos):
+    run("extract_code", TOKENIZER, "--name codes --npy arrays data").ok()
+    copy = next(Path("arrays").glob("tokenizer-*.pt"))
+    copy.unlink()
+    meta = json.loads(Path("arrays/meta.json").read_text())
+    meta["tokenizer"] |= {"path": "typed/elsewhere.pt", "absolute": str(FILES["vqvae"])}
+    Path("arrays/meta.json").write_text(json.dumps(meta))
+    codes = Codes("arrays")
+    assert find_tokenizer(codes, None, torch.device("cpu")) and str(ROOT) not in str(codes.tokenizer)
+    keep_tokenizer(codes, tmp_path / "run")
+    assert_same_bits(Path("run", copy.name), Path("codes", copy.name))
