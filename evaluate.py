@@ -127,7 +127,7 @@ def generation_scorer(
 def make_resumable(work: ScoringContext, args: Namespace, *settings: Any) -> None:
     """From now on, finished batches are saved. A rerun with the same `settings` reuses them."""
     work.stack, work.job = args.unfinished, (args.identity, settings)
-    work.files = [args.kinds_file] if args.kinds_file else []
+    work.files = [file for file in (__file__, args.kinds_file) if file]
 
 
 def score_two_sets(args: Namespace) -> Result:
@@ -143,13 +143,11 @@ def score_two_sets(args: Namespace) -> Result:
     if args.paired:
         real, fake = open_data(args.path, how), open_samples(args, how)
         real, fake = paired(real, fake, (args.frames or 1) > 1, how["options"])
-        scorer, fake = (
-            make_scorer(args, real, perceptual=args.perceptual),
-            limited(fake, args.n_real),
-        )
+        scorer = make_scorer(args, real, perceptual=args.perceptual)
     else:
         scorer = generation_scorer(args, how)
-        fake = limited(open_samples(args, how), args.n_sample)
+        fake = open_samples(args, how)
+    fake = limited(fake, args.n_real if args.paired else args.n_sample)
     how["samples_hash"] = hash_dataset(fake, scorer.work)
     make_resumable(scorer.work, args, how, scorer.settings())
     if args.paired:
@@ -181,7 +179,7 @@ def score_generator(args: Namespace, model: LoadedModel) -> Result:
     is_gan = isinstance(model.network, Generator)
     noise: dict[str, Any] = {"noise": "random"} if is_gan else {}  # as in published FIDs
     options = generate_options(args, model) | noise
-    generate = partial(model.generate, **options)
+    generate: Callable[..., torch.Tensor] = partial(model.generate, **options)
 
     _, channels, *frames, height, width = generate([0], model.usual_labels([0])).shape
     count = args.n_sample or (FVD_CLIPS if frames else FID_IMAGES)
@@ -268,7 +266,7 @@ def choose(parser: flags.Parser, args: Namespace, model: Any) -> Callable[[], Re
             parser.refuse(["n_sample"], "with --paired, where --n_real limits the pairs")
         else:
             parser.refuse(perceptual, "without --paired: it compares an image with its original")
-        parser.refuse([] if args.frames else ["frame_stride"], "without --frames")
+        parser.refuse([] if args.frames else ["frame_stride", "fps"], "without --frames")
         unused = [*GENERATOR_FLAGS, "state", "old_relu", "tokenizer", "config"]
         parser.refuse(unused, f"to the samples in {args.samples}")
         return partial(score_two_sets, args)
@@ -277,12 +275,10 @@ def choose(parser: flags.Parser, args: Namespace, model: Any) -> Callable[[], Re
         score, unused = score_tokenizer, [*GENERATOR_FLAGS, "n_sample"]
     elif hasattr(model.network, "generate"):
         no_ppl = [] if isinstance(model.network, Generator) else perceptual
-        score, unused = score_generator, ["frames", "frame_stride", *no_ppl]
+        score, unused = score_generator, ["frames", "frame_stride", "fps", *no_ppl]
     elif model.file["kind"] == "pixelsnail":
-        score, unused = (
-            score_prior,
-            [*GENERATOR_FLAGS, "n_sample", *READING_FLAGS, *ReadOptions._fields, *networks],
-        )
+        pixels = [*READING_FLAGS, *ReadOptions._fields, *networks]
+        score, unused = score_prior, [*GENERATOR_FLAGS, "n_sample", *pixels]
     else:
         raise UserError(f"{model} is no Tokenizer, and has no `generate`. See docs/editing.md.")
     parser.refuse([*unused, "paired", "channels"], f"to {model}")
@@ -375,7 +371,7 @@ def make_parser() -> flags.Parser:
         type=flags.positive,
         help="video: take every nth frame (default: as in training)",
     )
-    parser.add_data_flags()
+    parser.add_data_flags(video=True)
 
     add = parser.add_argument_group("the samples").add_argument
     add(
