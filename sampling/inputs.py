@@ -69,10 +69,10 @@ class WholeVideos(Inputs):
         found = Videos(
             path, fit["size"], stills, together=True, labels=labels, options=fit["options"]
         )
-        check_same({"the input data": f"fingerprint {found.fingerprint()}, {found.contents()}"})
         broken = [f"cannot read {x} in {path}: {why}" for x, why in sorted(found.broken.items())]
         if not found.videos:
             raise UserError(f"{broken[0]}. Repair it, or give another video.")
+        check_same({"the input data": f"fingerprint {found.fingerprint()}, {found.contents()}"})
         for note in (*found.notes, *(f"{line}; left out" for line in broken)):
             notice(note)
         self.count, self.classes = len(found.videos), found.classes
