@@ -79,8 +79,8 @@ class Archive(Source):
         header = b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height)  # PGM or PPM
         return header + self._pixels[index].tobytes()
 
-    def index_text(self) -> str:
-        return f"{len(self)} {self.labels.tolist()}"
+    def index_text(self) -> list[str]:
+        return [f"{len(self)} {self.labels.tolist()}"]
 
 
 def _unpack(path: str) -> bytes:

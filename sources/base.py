@@ -4,7 +4,7 @@ import hashlib
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 
@@ -73,13 +73,15 @@ class Source(ABC):
         facts = {"label": list(map(self.label, indices))} if self.classes else {}
         return Listing(list(map(self.name, indices)), facts, probe(len(self), self.read))
 
-    def index_text(self) -> str:
-        """What the fingerprint covers apart from the probes. Stored runs depend on its form."""
-        return str(len(self))
+    def index_text(self) -> Iterable[str]:
+        """What the fingerprint covers besides the probes, in pieces. Stored runs depend on it."""
+        return [str(len(self))]
 
     def fingerprint(self) -> str:
         """A quick hash of the index and a few images. Moving the data does not change it."""
-        digest = hashlib.sha256(self.index_text().encode(errors="surrogateescape"))
+        digest = hashlib.sha256()
+        for text in self.index_text():
+            digest.update(text.encode(errors="surrogateescape"))
         for index in spread(len(self), PROBES):
             with suppress(ValueError):
                 digest.update(self.read(index))

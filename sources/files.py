@@ -1,17 +1,18 @@
 """Reads the images in a tree of files: a folder, a zip or tar shards."""
 
-import io
 import itertools
 import os
 from collections import Counter
+from collections.abc import Iterator
 
 import media
 from errors import UserError
 
 from .base import Source
 from .labels import Labels
+from .listing import Listing, joined, probe
 from .options import ReadOptions
-from .tree import Names, Tree, is_table, portable
+from .tree import Names, Tree, is_table
 
 
 class Files(Source):
@@ -31,8 +32,7 @@ class Files(Source):
             if suffixes.keys() & {".gz", ".tgz"}:
                 cure = "Shards such as .tar.gz must be uncompressed, so run gunzip on them"
             raise UserError(f"{self.path} holds no images: {found}. {cure}.")
-        names = Names(map(portable, self._files))
-        self._labels = Labels(tree, names, need_labels, options=options)
+        self._labels = Labels(tree, self._files.portable(), need_labels, options=options)
         self.labels, self.classes = self._labels.values, self._labels.classes
         skipped = [f"{self.path}: skipping files that are not images ({others})"] if others else []
         self.notes = [*skipped, *self._tree.notes, *self._labels.notes]
@@ -49,10 +49,14 @@ class Files(Source):
     def caption(self, index: int) -> str:
         return self._labels.caption(index)
 
-    def index_text(self) -> str:
-        text, start = io.StringIO(newline=""), len(self._labels.root)
-        text.writelines(f"\n{name[start:]}" for name in self._labels.names)
-        return text.getvalue()[1:] + self._labels.fingerprint_text()
+    def listing(self) -> Listing:
+        facts = {"label": self.labels.tolist()} if self.classes else {}
+        return Listing(self._labels.names, facts, probe(len(self), self.read))
+
+    def index_text(self) -> Iterator[str]:
+        start = len(self._labels.root)
+        yield from joined("\n", (name[start:] for name in self._labels.names))
+        yield self._labels.fingerprint_text()
 
     def contents(self) -> str:
         return self._tree.signature(x for x in self._tree.files if media.is_image(x) or is_table(x))

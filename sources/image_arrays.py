@@ -106,8 +106,8 @@ class ImageArray(Source):
         image.save(file := io.BytesIO(), "TGA" if self._channels == 4 else "PPM")
         return file.getvalue()
 
-    def index_text(self) -> str:
-        return f"{list(self._shape)} {self.labels.tolist()}"
+    def index_text(self) -> list[str]:
+        return [f"{list(self._shape)} {self.labels.tolist()}"]
 
 
 def _header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], Any, int]:

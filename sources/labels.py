@@ -18,8 +18,9 @@ from runtime.evaluation import spread
 
 from .columns import as_caption, choose_column, read_metadata
 from .options import DEFAULT_OPTIONS, ReadOptions
+from .paths import common_folder
 from .splits import are_classes
-from .tree import Tree, common_folder, is_table, portable
+from .tree import Tree, portable
 
 _MAX_CLASSES = 1_000_000
 _EXAMPLE = '{"labels": [["cat/1.png", 0], ["dog/2.png", 1]]}'
@@ -72,7 +73,7 @@ class Labels:
         self._tree, self._needed, self._gaps, self._options = tree, needed, gaps, options
         folders = {name[: name.rfind("/") + 1] for name in names}
         self.root, column = common_folder(list(folders)), options.label_column
-        tables = list(filter(is_table, tree.files))
+        tables = tree.files.tables()
         self._metadata = [table for table in tables if not table.endswith(".json")]
         tables = [x for x in tables if x.endswith(".json") and self.root.startswith(_folder_of(x))]
 

@@ -1,17 +1,26 @@
 """The list of a dataset's files that a run stores, so that a resume can name one that changed."""
 
 import hashlib
+import itertools
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from runtime.evaluation import spread
 
-from .tree import common_folder
+from .paths import common_folder
 
 PROBES = 16  # how many samples have their bytes hashed
+
+
+def joined(separator: str, texts: Iterable[str]) -> Iterator[str]:
+    """`separator.join(texts)` in pieces, so that a million names are never in memory at once."""
+    rest, start = iter(texts), ""
+    while chunk := list(itertools.islice(rest, 10_000)):
+        yield start + separator.join(chunk)
+        start = separator
 
 
 def probe(count: int, read: Callable[[int], bytes]) -> list[tuple[int, str]]:
@@ -24,12 +33,17 @@ def probe(count: int, read: Callable[[int], bytes]) -> list[tuple[int, str]]:
 
 
 class Listing(NamedTuple):
-    names: list[str]
+    names: Sequence[str]
     facts: dict[str, list[Any]]  # such as "label", with a value for each name
     digests: list[tuple[int, str]]
 
     def pack(self) -> bytes:
-        return zlib.compress(json.dumps(self).encode())
+        """The listing as compressed JSON."""
+        names = joined(", ", map(json.encoder.encode_basestring_ascii, self.names))
+        rest = "], " + json.dumps([self.facts, self.digests])[1:]
+        packer = zlib.compressobj(1)
+        parts = [packer.compress(text.encode()) for text in itertools.chain(["[["], names, [rest])]
+        return b"".join([*parts, packer.flush()])
 
     def fingerprint(self) -> str:
         text = json.dumps([list(self._indices(True)), self.facts, self.digests])
@@ -37,7 +51,7 @@ class Listing(NamedTuple):
 
     def _indices(self, strip: bool) -> dict[str, int]:
         """Each name's index. `strip` drops the top folder, which a zip of a folder adds."""
-        start = len(common_folder(self.names)) if strip else 0
+        start = len(common_folder(list(self.names))) if strip else 0
         return {name[start:]: index for index, name in enumerate(self.names)}
 
     def difference(self, packed: bytes) -> str | None:

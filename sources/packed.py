@@ -92,8 +92,8 @@ def _open_files(
         tree.path = path
     held_out.remove_members(tree, is_sample)
     if not options.all_splits:
-        folders = {portable(x[: x.rfind("/") + 1]) for x in filter(is_sample, tree.files)}
-        check_one_split(path, base, folders, list(filter(is_table, tree.files)))
+        folders = {x[: x.rfind("/") + 1] for x in filter(is_sample, tree.files.portable())}
+        check_one_split(path, base, folders, tree.files.tables())
     return tree
 
 

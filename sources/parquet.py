@@ -136,8 +136,8 @@ class Parquet(Source):
             cache.seek(start)
             return cache.read(end - start)
 
-    def index_text(self) -> str:
-        return f"{self._starts} {self._image} {self.labels.tolist()}"
+    def index_text(self) -> list[str]:
+        return [f"{self._starts} {self._image} {self.labels.tolist()}"]
 
     def contents(self) -> str:
         return self._tree.signature(self._files)

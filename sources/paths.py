@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import os
+import posixpath
 import re
 
 from errors import UserError
@@ -42,3 +43,9 @@ def expand(path: str) -> list[str]:
 def on_disk(path: str) -> list[str]:
     """The existing files and folders that DATA is read from."""
     return list(filter(os.path.exists, expand(split_archive(path)[0])))
+
+
+def common_folder(names: list[str]) -> str:
+    """The deepest folder that holds all of `names`, with its slash, or ""."""
+    folder, slash, _ = posixpath.commonprefix(names).rpartition("/")
+    return folder + slash

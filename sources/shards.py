@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import sys
 import tarfile
 import zlib
 from collections import Counter
@@ -98,13 +99,14 @@ class Shards(Tree):
         @functools.cache
         def of_shard(shard: int) -> list[Any]:
             with dist.extra_time():
-                return cached_value(
+                values = cached_value(
                     self._paths[shard],
                     f"column {name}",
                     lambda: [row.get(name) for row in self._rows(shard, slice(None), name)],
                 )
+            return [sys.intern(x) if type(x) is str else x for x in values]  # one copy of a label
 
-        if len(files) == len(self._names) and all(map(str.__eq__, files, self._names)):
+        if files is self._names:
             return [value for shard in range(len(self._paths)) for value in of_shard(shard)]
         return [of_shard(shard)[n] if shard >= 0 else None for shard, n in map(self._find, files)]
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from errors import UserError
 from runtime.console import some
 
-from .tree import common_folder
+from .paths import common_folder
 
 # As a word of its own: train, train2017, seg_test, validation-00000-of-00004.parquet.
 _SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test|eval)(?:ing|id|idation)?(?![a-z])", re.I)

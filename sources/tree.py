@@ -44,6 +44,15 @@ class Names(Sequence[str]):
     def __iter__(self) -> Iterator[str]:
         return map(self._text.__getitem__, map(slice, self._bounds, self._bounds[1:]))
 
+    def tables(self) -> list[str]:
+        """The names for which `is_table` holds. One search of the text rules most datasets out."""
+        return list(filter(is_table, self)) if any(x in self._text for x in _TABLES) else []
+
+    def portable(self) -> "Names":
+        """The names in their `portable` form. Most are in it already, and are not copied."""
+        is_plain = self._text.isascii() and "\\" not in self._text and "./" not in self._text
+        return self if is_plain else Names(map(portable, self))
+
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
@@ -68,12 +77,6 @@ def portable(name: str) -> str:
 def path_order(name: str) -> str:
     """The sort key that numbers the samples: folder by folder, on any operating system."""
     return portable(name).replace("/", "\0")
-
-
-def common_folder(names: list[str]) -> str:
-    """The deepest folder that holds all of `names`, with its slash, or ""."""
-    folder, slash, _ = posixpath.commonprefix(names).rpartition("/")
-    return folder + slash
 
 
 def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.DirEntry[str]]]:
