@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from jobs import assert_same_bits
+from jobs import assert_same_bits, log_rows
 from PIL import Image
 from test_clips import counting, write
 from test_dataset import label, names
@@ -22,8 +22,10 @@ from test_dataset import label, names
 from clips import Clips
 from dataset import Pictures, default_size
 from errors import UnreadableError, UserError
+from runtime.evaluation import check_readable
 from sources import shards as shard_reader
 from sources.options import ReadOptions
+from training.logger import Means
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 16, 16, 3), dtype=np.uint8)
 LABELS, CAPTIONS = [0, 1] * 4, [f'café, "no. {n}"' for n in range(8)]
@@ -435,3 +437,40 @@ def test_the_signature_covers_the_size_of_every_file(packing):
 
     first, copy, other = opened("a", {}), opened("b", {"notes.md": "x"}), opened("c", {"01.png": PNGS[0] + b" "})
     assert first.signature() == copy.signature() != other.signature() and first.fingerprint() == other.fingerprint()
+
+
+def test_a_trainer_takes_its_size_from_the_data_and_one_split_of_it(jobs):
+    places = [f"{split}/{name}/0.png" for split in ("train", "val") for name in ("cat", "dog")]
+    shutil.make_archive("pets", "zip", save(dict(zip(places, PNGS))))
+    jobs.run("train_gan.py", "pets.zip", "--cond").refused("several splits", "'pets.zip/train'")
+    text = jobs.run("train_gan.py", "pets.zip/train", "--cond --val pets.zip/val --features none --dry_run").ok().text
+    assert "2 samples at 16 px in 2 classes (cat, dog)" in text and "runs/gan-pets-train" in text
+    assert "enlarged" not in text
+
+
+def test_the_range_is_asked_for_and_then_stored_with_the_run(jobs):
+    np.save("deep.npy", PIXELS.astype(np.int16) * 10 - 1000)
+    flags = "--channel 8 --batch 2 --workers 0 --out run"
+    jobs.run("train_vqvae.py", "deep.npy", flags).refused("from -1000 to 1550", "--range")
+    jobs.run("train_vqvae.py", "deep.npy", flags, "--iter 1 --range -1000,1550").ok()
+    jobs.run("train_vqvae.py", "deep.npy", flags, "--iter 2").ok()
+    file = torch.load("run/checkpoint/000002.pt")
+    assert tuple(file["flags"]["range"]) == (-1000, 1550) and tuple(file["architecture"]["size"]) == (16, 16)
+
+
+def test_a_few_unreadable_files_are_counted_and_more_are_refused(jobs):
+    path = save({f"{n:03d}.png": b"" if n < 5 else PNGS[0] for n in range(100)})
+    jobs.run("train_vqvae.py", path, "--channel 8 --batch 50 --iter 2 --workers 0 --out run").ok()
+    assert log_rows(jobs.cwd / "run")[-1]["unreadable"] == 5
+    with pytest.raises(UserError, match=r"over 5% of the data is unreadable[\s\S]*is empty"):
+        check_readable(load(save({f"{n:03d}.png": b"" for n in range(20)}), False))
+    means = Means({}, 0, samples=100)
+    means.failures += [f"cannot read {n}" for n in range(6)]
+    with pytest.raises(UserError, match="over 5%"):
+        means.gather()
+
+
+def test_a_video_run_stores_the_rate_of_its_data(jobs, shared):
+    flags = "--size 8 --frames 5 --channel 8 --batch 1 --gan_weight 0 --iter 1 --workers 0 --out run"
+    assert "15 frames a second" in jobs.run("train_magvit.py", shared / "cases/rates", flags).ok().text
+    assert torch.load("run/checkpoint/000001.pt")["flags"]["fps"] == 15

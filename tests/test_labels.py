@@ -121,3 +121,10 @@ def test_holding_out_a_part_of_a_runs_data_later_is_a_change_of_data(jobs, write
     write_images(names=["0.png", "1.png", "val/2.png"])
     train_vqvae(jobs, "run", "--iter 1", data="data")
     jobs.run("train_vqvae.py", "data", "--out run --iter 2 --val data/val").refused("other data", "val/2.png")
+
+
+def test_numbered_classes_are_matched_by_value(jobs, write_images):
+    first = test_train_gan.train(jobs, "first", STILL, "--iter 1", data=label_images(write_images, range(12)))
+    second = train_on(jobs, write_images, "gan", sorted(map(str, range(12))), "--iter 1 --finetune", first)
+    old, new = (tensors(file)["state.g_ema.mapping.embed.weight"].T for file in (first, second))
+    torch.testing.assert_close(new, old[list(map(int, torch.load(second)["data"]["classes"]))])
