@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from runtime.console import some
 
 from .tree import Tree, portable
 
+_FILE_NAME = re.compile("^file[ _]?name$", re.IGNORECASE)
 _USUAL = {
     "image": ("image", "images", "img"),
     "label": ("label", "labels", "class", "class_name", "class_id", "category", "y"),
@@ -95,18 +97,23 @@ def _csv_rows(text: io.StringIO) -> Iterator[tuple[int, Any]]:
     """The header is the first row with a cell `file_name`, which also tells the delimiter."""
     for delimiter in ",;\t|":
         text.seek(0)
-        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-        rows = ([cell.strip() for cell in row] for row in reader)
-        if header := next((row for row in rows if "file_name" in map(str.lower, row)), None):
+        above = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+        rows = ([_FILE_NAME.sub("file_name", cell.strip()) for cell in row] for row in above)
+        if header := next((row for row in rows if "file_name" in row), None):
             break
     else:
         raise ValueError("it has no column named file_name")
-    header = [name.lower() if name.lower() == "file_name" else name for name in header]
     if len(named := list(filter(None, header))) > len(set(named)):
         raise ValueError("two of its columns have the same name")
-    for row in filter(any, rows):
-        if any(row[len(header) :]):
-            raise ValueError(
-                f"line {reader.line_num} has too many cells; quote those with a {delimiter!r}"
-            )
-        yield reader.line_num, {name: cell or None for name, cell in zip(header, row) if name}
+    # Without `strict`, a quote that is never closed would swallow all later rows.
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = above.line_num
+    try:
+        for row in ([cell.strip() for cell in row] for row in reader):
+            line = above.line_num + reader.line_num
+            if any(row[len(header) :]):
+                raise ValueError(f"line {line} has too many cells; quote any with a {delimiter!r}")
+            if any(row):
+                yield line, {name: cell or None for name, cell in zip(header, row) if name}
+    except csv.Error as error:
+        raise ValueError(f"line {line + 1} has a misplaced quote ({error})") from error

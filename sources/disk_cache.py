@@ -10,20 +10,16 @@ from typing import Any, BinaryIO
 
 from distributed.checkpoint import CheckpointError, replacing
 from errors import UserError
+from runtime.outputs import cache_folder
 
 _VERSION = 1  # of what the readers store
-
-
-def folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lockstep")
-    return Path(os.environ.get("LOCKSTEP_CACHE") or home).expanduser()
 
 
 def _entry(source: str, what: str) -> Path:
     """A new name whenever the file `source` changes."""
     stat = os.stat(source)
     key = (_VERSION, os.path.realpath(source), stat.st_size, stat.st_mtime_ns, what)
-    return folder() / "data" / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+    return cache_folder() / "data" / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
 
 
 def cached_file(source: str, what: str, write: Callable[[BinaryIO], object]) -> Path:

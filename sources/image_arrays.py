@@ -11,10 +11,11 @@ import numpy as np
 
 import media
 from errors import UserError, as_user_error
+from runtime.outputs import cache_folder
 
-from . import disk_cache
 from .base import Source
 from .columns import choose_column
+from .disk_cache import cached_file
 from .labels import from_column
 from .options import ReadOptions
 from .zips import Zip
@@ -69,8 +70,8 @@ class ImageArray(Source):
         elif archive.size(member) > _MAX_UNPACKED:
             raise ValueError("it unpacks to more than the limit of 64 GiB. Save it with np.savez")
         else:
-            self._file = str(disk_cache.cached_file(self.path, member, unpack))
-            self.notes = [f"{self.path} is compressed, so it is cached in {disk_cache.folder()}"]
+            self._file = str(cached_file(self.path, member, unpack))
+            self.notes = [f"{self.path} is compressed, so it is cached in {cache_folder()}"]
 
         if need_labels is False:
             return

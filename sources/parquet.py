@@ -13,10 +13,11 @@ from typing import Any, BinaryIO
 import media
 from errors import UserError, as_user_error, import_extra
 from runtime.console import counted
+from runtime.outputs import cache_folder
 
-from . import disk_cache
 from .base import Source
 from .columns import as_caption, choose_column
+from .disk_cache import cached_file
 from .labels import NO_LABELS, from_column
 from .options import ReadOptions
 from .tree import Tree
@@ -76,7 +77,7 @@ class Parquet(Source):
             self.labels, self.classes = (
                 from_column(values, self.name, names) if label else NO_LABELS
             )
-        self.notes = [*tree.notes, f"{self.path}: its images are cached in {disk_cache.folder()}"]
+        self.notes = [*tree.notes, f"{self.path}: its images are cached in {cache_folder()}"]
 
     def _add_groups(self, file: str, metadata: Any) -> list[int]:
         groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
@@ -127,7 +128,7 @@ class Parquet(Source):
 
         group, row = self._locate(index)
         (file, number, _), rows = self._groups[group], self._starts[group + 1] - self._starts[group]
-        path = disk_cache.cached_file(self._tree.location(file), f"{self._image} {number}", unpack)
+        path = cached_file(self._tree.location(file), f"{self._image} {number}", unpack)
         with media.decoder_errors(), open(path, "rb") as cache:
             cache.seek(-8 * (rows + 1 - row), os.SEEK_END)
             start, end = struct.unpack("2q", cache.read(16))

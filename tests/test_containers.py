@@ -320,7 +320,7 @@ CSV = 'file_name,label,text\n0.png,7,"a, b; é"\n1.png,3,\n'
     [
         CSV,
         "\ufeff" + CSV.replace("\n", "\r\n"),
-        'sep=;\r\nMy photos;;\r\n;;\r\nFile_Name; label ;text\r\n;;\r\n.\\1.png;3.0\r\n0.png ;7;"a, b; é";\r\n;;\r\n',
+        'sep=;\r\nMy photos;;\r\n;;\r\nFile Name; label ;text\r\n;;\r\n.\\1.png;3.0\r\n0.png ;7;"a, b; é";\r\n;;\r\n',
         "label\tfile_name\ttext\n7\t0.png\ta, b; é\n3\t1.png\t\n".encode("utf-16"),
     ],
 )
@@ -335,6 +335,7 @@ def test_metadata_as_spreadsheets_save_it(text):
         ("csv", "name,label\n0.png,a", "no column named file_name"),
         ("csv", "file_name,label\n0.png,a\n1.png,a,b", "line 3 has too many cells"),
         ("csv", "file_name,label\n0.png,a\n0.png,b", "line 3 is a second"),
+        ("csv", 'file_name,text\n0.png,"open\n1.png,b', "line 2 has a misplaced quote"),
         ("csv", CSV.encode("cp1252"), "save it as UTF-8"),
         ("csv", "file_name,label\n0.png,a", r"1\.png has no label"),
         ("csv", "file_name,label\n0.png,0.5\n1.png,1", r"0\.png has the label 0\.5"),

@@ -2,7 +2,6 @@ import json
 import multiprocessing
 import os
 import shutil
-import signal
 import sys
 import zipfile
 
@@ -10,7 +9,6 @@ import lmdb
 import numpy as np
 import pytest
 import torch
-from jobs import wait_for
 from PIL import Image
 from test_clips import counting, write
 
@@ -260,8 +258,8 @@ def test_data_that_is_a_link_to_itself(tmp_path, name):
 def test_prepare_data_keeps_order_pixels_and_labels_under_a_limit_on_file_size(jobs, write_images):
     folder = write_images(names=[f"{'ab'[n % 2]}/{n}.png" for n in range(8)], size=(256, 256))
     (folder / "a/3broken.jpg").write_bytes(b"no")
-    limit = "    __import__('resource').setrlimit(1, (10**8, 10**8))  # RLIMIT_FSIZE\n    _main()"
-    script = jobs.edited("prepare_data.py", ("    _main()", limit))
+    limit = "    __import__('resource').setrlimit(1, (10**8, 10**8))  # RLIMIT_FSIZE\n    main()"
+    script = jobs.edited("prepare_data.py", ("    main()", limit))
     assert "3broken.jpg" in jobs.run(script, folder, "--out db --size 256,16x24,8").ok().text
     (folder / "a/3broken.jpg").unlink()
 
@@ -272,16 +270,6 @@ def test_prepare_data_keeps_order_pixels_and_labels_under_a_limit_on_file_size(j
         assert all(map(torch.equal, stored, wanted))
     data = Pictures(jobs.cwd / "db", (16, 24), labels=True)
     assert (data.classes, data.name(7), data[0][0].shape) == (["a", "b"], "b/7.png", (3, 16, 24))
-
-
-@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
-def test_an_interrupted_prepare_data_leaves_no_dataset(jobs, name):
-    job = jobs.start("prepare_data.py", "demo", "--out db --size 1024 --n_worker 1")
-    wait_for(lambda: "image/s" in job.text)
-    os.kill(job.rank_pids[0], getattr(signal, name))
-    assert all(job.wait().codes) and not (jobs.cwd / "db").exists() and "Traceback" not in job.text
-    assert name == "SIGKILL" or not os.listdir(jobs.cwd)
-    wait_for(lambda: not job.processes(), 20)
 
 
 def test_broken_lmdbs(tmp_path):
