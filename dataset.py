@@ -26,10 +26,12 @@ def open_source(
     need_labels: bool | None,
     held_out: str | None = None,
     options: ReadOptions = DEFAULT_OPTIONS,
+    max_shards: int | None = None,
 ) -> Source:
     """The reader for the images at `path`. The other arguments are as in `Pictures`.
 
     `size` chooses among the sizes that an LMDB stores; None takes the largest.
+    `max_shards` opens only that many shards, for a quick look at the data.
     """
     from sources.demo import Demo
     from sources.files import Files
@@ -37,7 +39,7 @@ def open_source(
 
     if path == "demo":
         return Demo(size or (64, 64))
-    found = open_data(path, size, media.is_image, need_labels, held_out, options)
+    found = open_data(path, size, media.is_image, need_labels, held_out, options, max_shards)
     source = found if isinstance(found, Source) else Files(found, need_labels, options)
     source.value_range, source.raw = options.range, bool(options.raw_pixels)
     return source
@@ -49,7 +51,7 @@ def default_size(
     """The size to use when none is given: `most`, or less if that would enlarge the images."""
     size = (most, most) if path == "demo" else None
     # Splits are checked when the data is opened for use, after --val is taken out.
-    source = open_source(path, size, False, None, options._replace(all_splits=True))
+    source = open_source(path, size, False, None, options._replace(all_splits=True), max_shards=32)
     if stored := getattr(source, "sizes", None):  # an LMDB is read only at its own sizes
         return max([x for x in stored if max(x) <= most] or [min(stored)])
     return stats.default_size(len(source), source.measure, most)

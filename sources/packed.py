@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from errors import UserError
+from runtime.evaluation import spread
 
 from .base import Source
 from .held_out import HeldOut
@@ -31,15 +32,19 @@ def open_data(
     need_labels: bool | None,
     held_out: str | None,
     options: ReadOptions,
+    max_shards: int | None = None,
 ) -> Source | Tree:
     """A `Source` for a container of single images, or else the `Tree` of the files at `path`.
 
-    `is_sample` tells images or videos from other files. See `dataset.Pictures` for the rest.
+    `is_sample` tells images or videos from other files. For a quick look at the data, `max_shards`
+    opens only that many shards or parquet files. See `dataset.Pictures` for the rest.
     """
     try:
         if is_packed(path):
             return _open_packed(path, size, need_labels, options)
-        return _open_files(path, is_sample, need_labels, HeldOut(path, held_out), options)
+        return _open_files(
+            path, is_sample, need_labels, HeldOut(path, held_out), options, max_shards
+        )
     except OSError as error:
         raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
@@ -66,6 +71,7 @@ def _open_files(
     need_labels: bool | None,
     held_out: HeldOut,
     options: ReadOptions,
+    max_shards: int | None,
 ) -> Source | Tree:
     top, inner = split_archive(path)
     if os.path.isfile(top) and not (is_sample(top) or top.endswith((".tar", ".parquet"))):
@@ -76,6 +82,7 @@ def _open_files(
         tree = Tree(top)
         held_out.remove_files(tree, lambda x: is_sample(x) or x.endswith((".tar", ".parquet")))
         base, containers = tree.folder, _containers(tree, is_sample)
+        containers = [containers[n] for n in spread(len(containers), max_shards or len(containers))]
     if containers and containers[0].endswith(".parquet"):
         from .parquet import Parquet
 
