@@ -51,9 +51,9 @@ class ImageArray(Source):
 
     def _open_npz(self, need_labels: bool | None, options: ReadOptions) -> None:
         archive, headers = Zip(self.path), {}
-        for name in [file.removesuffix(".npy") for file in archive.files if file.endswith(".npy")]:
-            with archive.stream(f"{name}.npy") as file:
-                headers[name] = _header(file, archive.size(f"{name}.npy"))
+        for member in (name for name in archive.files if name.endswith(".npy")):
+            with archive.stream(member) as file:
+                headers[member.removesuffix(".npy")] = _header(file, archive.size(member))
         stacks = [name for name, (shape, *_) in headers.items() if len(shape) > 2]
         name = choose_column(self.path, "image", list(headers), options.image_column, stacks)
         if not name:

@@ -74,6 +74,7 @@ def _open_files(
     max_shards: int | None,
 ) -> Source | Tree:
     top, inner = split_archive(path)
+    tree: Tree
     if os.path.isfile(top) and not (is_sample(top) or top.endswith((".tar", ".parquet"))):
         from .zips import Zip
 
