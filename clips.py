@@ -21,7 +21,7 @@ from sources.packed import open_data
 from sources.pyav_reader import Movie
 from sources.tree import Tree
 from sources.video_index import Videos, is_sample
-from sources.video_reader import MOVIES, Video
+from sources.video_reader import MOVIES, DemoVideo, Video
 
 _MAX_NOTES = 20  # unusable videos that are named one by one
 _MAX_CLIP_PIXELS = 2**27  # 2,048 frames of 256 px; a clip is held in memory
@@ -152,7 +152,11 @@ class Clips(Dataset[Tensor]):
 
     def caption(self, index: int) -> str:
         """The caption of the sample's video, or ""."""
-        return self._found.caption(self._numbers[self._locate(index)[0]])
+        video, starts = self._locate(index)
+        caption, start = self._found.caption(self._numbers[video]), starts[len(starts) // 2]
+        if isinstance(video, DemoVideo):
+            caption += video.motion(start, start + self._span - 1)
+        return caption
 
     @functools.cached_property
     def _numbers(self) -> dict[Video, int]:

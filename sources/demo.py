@@ -1,6 +1,7 @@
 """The `demo` dataset, which needs no download: a coloured shape on a gradient, and its codes."""
 
 import io
+import math
 import random
 from collections.abc import Sequence
 
@@ -12,6 +13,11 @@ from torch.utils.data import Dataset
 
 from .base import Source
 from .listing import Listing
+
+_COLOURS = {
+    **{"red": (1, 0, 0), "orange": (1, 0.5, 0), "yellow": (1, 1, 0), "green": (0, 1, 0)},
+    **{"cyan": (0, 1, 1), "blue": (0, 0, 1), "purple": (1, 0, 1), "white": (1, 1, 1)},
+}
 
 
 class Demo(Source):
@@ -29,6 +35,13 @@ class Demo(Source):
 
     def label(self, index: int) -> int:
         return index % len(self.classes)
+
+    def caption(self, index: int) -> str:
+        draw = random.Random(index).random
+        colour = [draw() for _ in range(9)][6:]  # as in `read`
+        fill = [part / max(colour) for part in colour]
+        name = min(_COLOURS, key=lambda name: math.dist(_COLOURS[name], fill))
+        return f"{'an' if name == 'orange' else 'a'} {name} {self.classes[self.label(index)]}"
 
     def read(self, index: int) -> bytes:
         # `random()` is the only method whose sequence Python promises not to change.
@@ -64,6 +77,7 @@ class DemoCodes(Dataset[tuple[Tensor, Tensor, Tensor]]):
 
     def __init__(self, labels: bool | None) -> None:
         self._images, self.grids = Demo((8, 8)), {"top": (4, 4), "bottom": (8, 8)}
+        self.caption = self._images.caption
         self.classes = list(Demo.classes) if labels is not False else []
 
     def __str__(self) -> str:

@@ -75,11 +75,23 @@ class DemoVideo(Video):
     def __init__(self, index: int, length: int) -> None:
         self.name, self.length, self._index = f"{index:03d}", length, index
 
+    def _angle(self, frame: int) -> float:
+        return self._index + (-1) ** self._index * frame / 6
+
+    def motion(self, first: int, last: int) -> str:
+        """The end of a caption: where the shape goes between two frames, against the camera."""
+        start, end = self._angle(first), self._angle(last)
+        if not 0 < abs(end - start) < math.pi:
+            return " moving in a circle" * (last > first)
+        right, down = math.cos(start) - math.cos(end), math.sin(start) - math.sin(end)
+        ways = {"right": right, "left": -right, "down": down, "up": -down}
+        return f" moving {max(ways, key=ways.__getitem__)}"
+
     def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
         height, width = size
         image = Demo((3 * height, 3 * width)).image(self._index, channels)
         for index in numbers:
-            angle = self._index + (-1) ** self._index * index / 6
+            angle = self._angle(index)
             left, top = width * (1 + math.cos(angle)) / 2, height * (1 + math.sin(angle)) / 2
             right, bottom = min(left + 2 * width, image.width), min(top + 2 * height, image.height)
             box = (left, top, right, bottom)
