@@ -2,9 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,8 @@ class LoadedModel:
     file: dict[str, Any]
     state: str  # which of the file's weights it has
     tokenizer: "LoadedModel | None" = None  # for a generator of codes
+    speed_up: Callable[[Any], None] = field(default=lambda network: None)  # --amp and --compile
+    amp: str | None = None  # its mixed precision, if any
 
     def __str__(self) -> str:
         return f"the {self.file['kind']} in {self.file['path']}"
@@ -85,6 +87,10 @@ class LoadedModel:
         """The class names, if it is conditional. Upstream's files have only numbers."""
         numbers = [str(n) for n in range(self.file["architecture"].get("n_class", 0))]
         return numbers and (self.file.get("data", {}).get("classes") or numbers)
+
+    @property
+    def takes_text(self) -> bool:
+        return bool(self.file["architecture"].get("text_encoder"))
 
     def usual_labels(self, seeds: Sequence[int]) -> Tensor:
         """A label for each seed, cycling through those that the training data had."""
@@ -130,7 +136,8 @@ class LoadedModel:
         """The same model with other weights from its file, or with changes to its architecture."""
         network, names = _build(self.file, state or self.state, **changes)
         file = self.file | {"architecture": self.file["architecture"] | changes}
-        return LoadedModel(network.to(self.device), file, names[0])
+        self.speed_up(network.to(self.device))
+        return LoadedModel(network, file, names[0], speed_up=self.speed_up)
 
     def matching(self, made_by: Identity, subject: str) -> "LoadedModel":
         """This tokenizer with the weights that made some codes, which may not be its EMA."""

@@ -197,7 +197,7 @@ def open_codes(
     from sources.codes import Codes
     from sources.demo import DemoCodes
 
-    data = DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed)
+    data = DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed, views=True)
     if levels and list(data.grids) != list(levels):
         raise UserError(
             f"{path} does not hold a VQ-VAE's codes. "
@@ -217,7 +217,7 @@ def open_codes(
         return data, None
     val: Codes | DemoCodes = DemoCodes(labels)
     if val_path != "demo":
-        val = Codes(val_path, bool(data.classes), data.n_embed)
+        val = Codes(val_path, bool(data.classes), data.n_embed, views=True)
         val.renumber(data.classes)
     for name in ("grids", "n_embed", "classes"):
         if getattr(val, name) != getattr(data, name):

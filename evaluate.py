@@ -56,6 +56,7 @@ from sampling.flags import (
     open_models,
 )
 from sampling.inputs import adapt_to_data
+from sources.captions import captions_of
 from sources.options import ReadOptions
 from training import flags
 from training.nodes import check_same
@@ -175,13 +176,22 @@ def score_tokenizer(args: Namespace, model: LoadedModel) -> Result:
     return scorer.tokenizer(model.network), settings | scorer.settings()
 
 
+def caption_tokens(model: LoadedModel, data: Any, indices: list[int]) -> torch.Tensor:
+    return model.network.text_encoder.tokens(captions_of(data, indices))
+
+
 def score_generator(args: Namespace, model: LoadedModel) -> Result:
     is_gan = isinstance(model.network, Generator)
     noise: dict[str, Any] = {"noise": "random"} if is_gan else {}  # as in published FIDs
     options = generate_options(args, model) | noise
     generate: Callable[..., torch.Tensor] = partial(model.generate, **options)
 
-    _, channels, *frames, height, width = generate([0], model.usual_labels([0])).shape
+    if model.takes_text and read_reference(args.path):
+        raise UserError(f"{model} takes text, and {args.path} has none. Give captioned data.")
+    probe = (
+        model.network.text_encoder.tokens(["a"]) if model.takes_text else model.usual_labels([0])
+    )
+    _, channels, *frames, height, width = generate([0], probe).shape
     count = args.n_sample or (FVD_CLIPS if frames else FID_IMAGES)
     seeds = range(args.seed * count, (args.seed + 1) * count)
     if seeds.stop > 2**32:
@@ -194,7 +204,10 @@ def score_generator(args: Namespace, model: LoadedModel) -> Result:
     how = reading(args, model, **shape, resample=GENERATION_FILTER)
     perceptual = args.perceptual if is_gan else "none"
     scorer = generation_scorer(args, how, bool(model.classes), perceptual)
-    if (labels := labels_like(scorer.data, model.classes, count)) is None:
+    if model.takes_text:
+        evenly = [n * len(scorer.data) // count for n in range(count)]
+        labels = caption_tokens(model, scorer.data, evenly)
+    elif (labels := labels_like(scorer.data, model.classes, count)) is None:
         labels = model.usual_labels(seeds)
     settings = how | options | {"seed": args.seed}
     make_resumable(scorer.work, args, settings, scorer.settings(), digest([labels]))
@@ -224,8 +237,11 @@ def likelihood(args: Namespace, model: Any, how: dict[str, Any], work: ScoringCo
 
     def encode(batch: tuple[list[int], torch.Tensor]) -> Any:
         indices, images = batch
+        codes = codes_of(model.tokenizer.network, images)
+        if model.takes_text:
+            return codes, caption_tokens(model, data, indices).to(images.device)
         labels = torch.tensor([data.label(index) for index in indices], device=images.device)
-        return codes_of(model.tokenizer.network, images), renumber(labels, data, model.classes)
+        return codes, renumber(labels, data, model.classes)
 
     batches = ((batch[0], batch) for batch in work.images(data, "codes"))
     bits, _ = bits_per_code(model.network, batches, encode, work)
@@ -294,6 +310,7 @@ def evaluate_one(parser: flags.Parser, args: Namespace) -> Result:
         "data": args.path,
         **{name: getattr(args, name) for name in ("samples", "ckpt", "top", "bottom", "config")},
         **({"step": model.file.get("step"), "state": model.state} if model else {}),
+        "amp": model and model.amp,
         "device": args.device.type,
         "torch": str(torch.__version__),
     }

@@ -12,13 +12,16 @@ import itertools
 import os
 import statistics
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torchvision.transforms.functional import five_crop
 
 import distributed as dist
 import training
@@ -30,7 +33,7 @@ from runtime import outputs
 from runtime.console import leaving_out, notice
 from runtime.evaluation import EvalContext, eval_context, spread, too_many_unreadable
 from runtime.outputs import Pieces
-from sampling.flags import add_model_flags, model_options
+from sampling.flags import accelerated, add_model_flags, model_options
 from sampling.inputs import Batched, Inputs, adapt_to_data, fit_for, input_files, open_inputs
 from sources.arrays import rate_of, save_arrays, save_clip_arrays
 from sources.codes import Codes, code_row
@@ -39,21 +42,40 @@ from training import flags
 from training.nodes import check_same
 
 
-def encode(tokenizer: Tokenizer, inputs: Inputs, mirror: bool, batch: int, pieces: Pieces) -> None:
+def scaled(size: Sequence[int], scale: float) -> tuple[int, int]:
+    return int(size[0] * scale), int(size[1] * scale)
+
+
+def views_of(
+    images: torch.Tensor, size: Sequence[int], scales: Sequence[float], mirror: bool
+) -> torch.Tensor:
+    """The batch once for each view: five crops at each scale, if any, and then the same flipped."""
+    enlarged = (
+        F.interpolate(images, scaled(size, scale), mode="bicubic", antialias=True).clamp(-1, 1)
+        for scale in scales
+    )
+    views = [crop for x in enlarged for crop in five_crop(x, list(size))] or [images]
+    return torch.cat(views + [x.flip(3) for x in views if mirror])
+
+
+def encode(
+    tokenizer: Tokenizer, inputs: Inputs, views: Callable, batch: int, pieces: Pieces
+) -> None:
     """Encode this rank's share of the batches that are not done yet. Each batch is one piece."""
     done = pieces.done
     todo = [index for index in range(inputs.count) if index // batch not in done]
     for places, frames in inputs.batches(todo):
         with leaving_out():
             counter = itertools.count()  # a file's header may be wrong about its length
-            both = (torch.cat([x, x.flip(3)]) if mirror else x for x, _ in zip(frames, counter))
-            codes = {k: x.int().cpu() for k, x in stacked(tokenizer.code_stream(both)).items()}
-            indices = [todo[place] for place in places] * (1 + mirror)
+            seen = (views(x) for x, _ in zip(frames, counter))
+            codes = {k: x.int().cpu() for k, x in stacked(tokenizer.code_stream(seen)).items()}
+            indices = [todo[place] for place in places]
+            indices *= len(next(iter(codes.values()))) // len(indices)
             pieces.save(indices[0] // batch, (indices, codes, next(counter)))
 
 
 def store(pieces: Iterable[Any], inputs: Inputs, path: Path, meta: dict[str, Any]) -> int:
-    """Write an LMDB, with each flipped copy after its original, and return its length."""
+    """Write an LMDB, with a sample's views in adjacent rows, and return its length."""
     used = set()
     with writing(path, "--name", meta) as writer:
         for indices, codes, length in pieces:
@@ -71,7 +93,7 @@ def store(pieces: Iterable[Any], inputs: Inputs, path: Path, meta: dict[str, Any
 
 
 def open_windows(
-    args: Namespace, model: LoadedModel, context: EvalContext
+    args: Namespace, model: LoadedModel, fit: dict[str, Any], context: EvalContext
 ) -> tuple[Inputs, dict[str, Any]]:
     """Windows of video, and what a generator of their codes needs to know about them."""
     step = model.network.time_compression
@@ -82,7 +104,7 @@ def open_windows(
         )
     stride = args.frame_stride or model.file["flags"].get("frame_stride", 1)
     window = {"frames": args.frames, "stride": stride, "hop": args.hop or args.frames * stride}
-    clips = Clips(args.path, **fit_for(model, args), **window, together=True, labels=True)
+    clips = Clips(args.path, **fit, **window, together=True, labels=True)
     fps = statistics.median(map(clips.fps, spread(len(clips), 64)))
     facts = {"frames": args.frames, "frame_stride": stride, "fps": fps}
     return Batched(clips, context, args.frames), facts
@@ -94,7 +116,14 @@ def make_parser() -> flags.Parser:
     add("path", metavar="DATA", help="a folder, zip or LMDB of images or videos, or `demo`")
     add("--name", "--out", required=True, metavar="LMDB", help="the new folder to write")
     add("--npy", metavar="DIR", help="also write the codes as .npy arrays, in this new folder")
-    add("--mirror", action="store_true", help="also store each sample flipped horizontally")
+    add("--mirror", action="store_true", help="also store each view flipped horizontally")
+    add(
+        "--crop_scales",
+        type=flags.list_of(flags.rate),
+        default=(),
+        metavar="SCALES",
+        help="store five crops of each sample enlarged by each of these, as in 1.1,1.05",
+    )
 
     add = parser.add_argument_group("video (train_transformer.py needs windows)").add_argument
     add("--frames", type=flags.positive, help="encode windows this long (default: whole videos)")
@@ -117,6 +146,8 @@ def main() -> None:
     both = [os.path.realpath(path) for path in (args.name, args.npy or "")]
     if args.npy and os.path.commonpath(both) in both:
         raise UserError(f"--npy {args.npy} overlaps with --name. Choose another name.")
+    if not all(1 < scale <= 2 for scale in args.crop_scales):
+        raise UserError("--crop_scales takes numbers above 1 and up to 2, as in 1.1,1.05.")
     device = training.join(args)
     model = open_model(args.ckpt, device, tokenizer=True, **model_options(args))
     if model.network.continuous:
@@ -125,18 +156,17 @@ def main() -> None:
             "with a quantiser. sample.py --input and evaluate.py do work with this one."
         )
     check_same({"--ckpt": model.network})
-    model = adapt_to_data(model, args.path, args)
-    tokenizer, context = model.network, EvalContext(device, args.batch, args.workers)
+    model = accelerated(adapt_to_data(model, args.path, args), args.amp, args.compile)
+    tokenizer, size, crops = model.network, model.network.config.size, 5 * len(args.crop_scales)
+    context = EvalContext(device, max(1, args.batch // (crops or 1)), args.workers)
+    fit = fit_for(model, args) | {"size": scaled(size, max(args.crop_scales, default=1))}
     parser.refuse([] if tokenizer.video else ["stills"], f"to {model}")
     if args.frames:
         parser.refuse(["stills"], "with --frames")
-        inputs, window = open_windows(args, model, context)
+        inputs, window = open_windows(args, model, fit, context)
     else:
         parser.refuse(["frame_stride", "hop"], "without --frames")
-        inputs, window = (
-            open_inputs(args.path, model, fit_for(model, args), args.stills, context, labels=True),
-            {},
-        )
+        inputs, window = open_inputs(args.path, model, fit, args.stills, context, labels=True), {}
     parser.refuse(["fps"] if inputs.batched and not args.frames else [], "to images")
     inputs.caption(0)  # refuses an ambiguous caption column before the work
     parser.refuse([] if inputs.batched else ["batch", "workers"], "for whole videos", harmless=True)
@@ -148,8 +178,10 @@ def main() -> None:
         "time_compression": tokenizer.time_compression,
         "classes": list(inputs.classes),
         "tokenizer": model.identity() | window,
+        "views": (views := (crops or 1) * (1 + args.mirror)),
+        "mirror": args.mirror,
     }
-    batch, wanted = args.batch if inputs.batched else 1, inputs.count * (1 + args.mirror)
+    batch = context.batch if inputs.batched else 1
     rules: dict[str, Any] = {
         "inputs": input_files(args.ckpt, args.path, args.kinds_file),
         "overwrite": args.overwrite,
@@ -166,11 +198,12 @@ def main() -> None:
                 outputs.writing(args.npy, replace=again, flag="--npy", **rules)
             ).path
         with eval_context(device):
-            encode(tokenizer, inputs, args.mirror, batch, out.pieces)
+            of_batch = partial(views_of, size=size, scales=args.crop_scales, mirror=args.mirror)
+            encode(tokenizer, inputs, of_batch, batch, out.pieces)
         pieces, length = out.pieces.load(), 0
         if dist.is_primary():
-            length = store(pieces, inputs, out.path, meta)
-            if too_many_unreadable(inputs.count - length // (1 + args.mirror), inputs.count):
+            length = store(pieces, inputs, out.path, meta) // views
+            if too_many_unreadable(inputs.count - length, inputs.count):
                 out.pieces.clear()
                 raise UserError(f"over 5% of {args.path} is unreadable. Repair the files above.")
             model.save_in(out.path)
@@ -179,7 +212,8 @@ def main() -> None:
             (save_arrays if inputs.batched else save_clip_arrays)(Codes(out.path), arrays)
     shapes = " and ".join(f"{k} {'x'.join(map(str, x))}" for k, x in meta["grids"].items())
     notice(
-        f"Wrote {length} of {wanted} samples to {args.name}: {shapes}, {tokenizer.n_embed} codes."
+        f"Wrote {length} of {inputs.count} samples to {args.name}: {shapes}, "
+        f"{tokenizer.n_embed} codes" + (f", {views} views of each." if views > 1 else ".")
     )
 
 

@@ -10,6 +10,7 @@ Examples:
   python sample.py --ckpt GAN.pt --latents projected --direction 0-2 out.png
   python sample.py --ckpt MAGVIT.pt --input clip.mp4 out.mp4
   python sample.py --ckpt TRANSFORMER.pt --label cat --guidance 2 out.png
+  python sample.py --ckpt TRANSFORMER.pt --prompt "a green bag" --guidance 2 out.png
   python sample.py --ckpt TRANSFORMER.pt --input clip.mp4 --keep_frames 5 --frames 33 out.mp4
 """
 
@@ -40,6 +41,7 @@ from sampling.generator import generate, seed_labels, seed_names
 from sampling.inputs import adapt_to_data, fit_for, input_files, open_inputs
 from sampling.latents import Point
 from sampling.output import Samples, is_animation, is_folder, is_npz
+from sampling.prompts import prompted, read_prompts
 from sampling.tokenizer import StoredCodes, reconstruct
 from sources.options import ReadOptions
 from training import flags
@@ -56,6 +58,10 @@ def choose(args: ReadFlags, model: LoadedModel) -> Samples:
     """
     network = model.network
     generates = hasattr(network, "generate")
+    if (args.prompt or args.prompts) and not model.takes_text:
+        raise UserError(
+            f"{model} takes no prompt. Text needs a transformer trained with --text_encoder."
+        )
     if isinstance(network, Tokenizer) and (not generates or args.input or args.codes):
         return from_tokenizer(args, model)
     if isinstance(network, Generator):
@@ -74,8 +80,17 @@ def choose(args: ReadFlags, model: LoadedModel) -> Samples:
 def new_samples(
     args: ReadFlags, model: LoadedModel, run: Callable, seeds: Sequence[int], fps: float = 25
 ) -> Samples:
+    context = EvalContext(model.device, args.batch)
+    if model.takes_text:
+        texts = read_prompts(args.prompt, args.prompts)
+        own = prompted(model, texts, args.seeds, None if args.seeds else args.n_sample)
+        samples = generate(run, own.seeds, own.labels, context, fps)
+        samples.names, samples.captions = own.names, own.captions
+        if len(own.seeds) > len(texts) > 1 and len(own.seeds) % len(texts) == 0:
+            samples.columns = len(own.seeds) // len(texts)  # a row for each prompt
+        return samples
     labels = seed_labels(args.label, model, seeds)
-    samples = generate(run, seeds, labels, EvalContext(model.device, args.batch), fps)
+    samples = generate(run, seeds, labels, context, fps)
     samples.labels = labels if model.classes else None
     return samples
 
@@ -131,8 +146,11 @@ def from_transformer(args: ReadFlags, model: LoadedModel) -> Samples:
     count, guided = input_count(args), args.guidance not in (None, 1)
     assert model.tokenizer
     fit = fit_for(model.tokenizer, data_flags(args))
+    prompts, label = None, None if model.takes_text else args.label
+    if model.takes_text:
+        prompts = prompted(model, read_prompts(args.prompt, args.prompts), args.seeds or [0], None)
     return transformer.complete(
-        model, task, args.input, fit, count, args.seeds, args.label, guided, context, fps
+        model, task, args.input, fit, count, args.seeds, label, guided, context, fps, prompts
     )
 
 
@@ -212,6 +230,8 @@ def add_sampling_flags(parser: flags.Parser) -> None:
     add = parser.add_argument_group("new samples").add_argument
     add("--seeds", type=ranges, help="one for each new sample, as in 0-7,85; not with --latents")
     add("--label", "--class", help="a class name or number, or a vector as in 4,20")
+    add("--prompt", action="append", metavar="TEXT", help="for a model of text; repeat it for more")
+    add("--prompts", metavar="FILE", help="for a model of text: a prompt on each line")
     add_generate_flags(parser)
 
     add = parser.add_argument_group("reconstruction, inpainting and video prediction").add_argument
@@ -244,7 +264,7 @@ def add_sampling_flags(parser: flags.Parser) -> None:
 
 def all_inputs(args: Namespace) -> list[Any]:
     """Everything that the command reads, none of which it may replace."""
-    names = "ckpt tokenizer top bottom kinds_file input codes mask factors"
+    names = "ckpt tokenizer top bottom kinds_file input codes mask factors prompts"
     saved = [*(args.latents or ()), *(args.mix if isinstance(args.mix, tuple) else ())]
     files = [file for path in saved for file in latents.latent_files(path)]
     return [*input_files(*(getattr(args, name) for name in names.split())), *files]

@@ -45,6 +45,12 @@ class Part(Subset):
     def label(self, index: int) -> Any:
         return self.dataset.label(self.indices[index])
 
+    def caption(self, index: int) -> str:
+        return self.dataset.caption(self.indices[index])
+
+    def name(self, index: int) -> str:
+        return self.dataset.name(self.indices[index])
+
     def _digest(self, index: int) -> bytes:
         return self.dataset.digest(self.indices[index])
 

@@ -39,6 +39,8 @@ def _from_format_1(file: dict[str, Any]) -> None:
         flags["all_splits"] = True  # everything in DATA was read
     if file["kind"] == "magvit":
         flags["fps"] = 0  # each video was read at its own rate
+    if file["kind"] == "transformer" and "run" in file:
+        flags["token_dropout"] = 0.0
     unused = flags.get("gan_weight") == 0 and not state.get("d_optimizer", {}).get("state")
     if file["kind"] == "magvit" and unused:  # the discriminator was built, but never trained
         file["state"] = {name: x for name, x in state.items() if name not in _ADVERSARIAL_STATE}

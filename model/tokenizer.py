@@ -95,7 +95,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
     """A short hash of the tensors' bytes."""
     total = hashlib.sha256()
     for tensor in tensors:
-        total.update(tensor.detach().cpu().numpy().tobytes())
+        total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return total.hexdigest()[:16]
 
 

@@ -4,10 +4,12 @@ A sample is one sequence. It goes frame by frame, within a frame from the coarse
 finest, and within a level row by row.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 
 from .decoding import check_options, labels_for, streams
 from .dropout import Dropout
+from .text import TextEncoder
 from .tokenizer import Levels
 from .transformer_sampler import Sampler
 
@@ -33,7 +36,12 @@ class TransformerConfig:
     depth: int = 12
     heads: int = 12
     max_digit: int = 4096  # a larger vocabulary is split into digits; see `radices`
-    style: str = "lockstep"  # or "llamagen", for its published files (docs/published.md)
+    style: str = "lockstep"  # or "llamagen", LlamaGen's GPT exactly
+    order: str = "random"  # in which a masked model reveals codes by default, or "confidence"
+    text_encoder: str = ""  # its name, for a model that takes captions and no labels
+    text_id: str = ""  # `TextEncoder.id`
+    text_width: int = 0
+    text_length: int = 120  # tokens in a caption
 
     def __post_init__(self) -> None:
         if isinstance(self.grids, int):  # as in `--config grids=24`
@@ -43,14 +51,9 @@ class TransformerConfig:
                 "heads is not stored in LlamaGen's files, and this is none of the published sizes. "
                 "Give --config heads=N, or with --finetune, --heads N."
             )
-        if self.style == "llamagen" and (self.objective, len(self.grids), self.frames) != (
-            "ar",
-            1,
-            1,
-        ):
-            raise ValueError(
-                "objective must be ar for LlamaGen's GPT, on one level of image codes."
-            )
+        plain = (self.objective, len(self.grids), self.frames) == ("ar", 1, 1)
+        if self.style == "llamagen" and not plain:
+            raise ValueError("style llamagen needs the objective ar, on one level of image codes.")
         if self.style == "llamagen" and (self.heads < 1 or self.width % (4 * self.heads)):
             raise ValueError(f"heads must split LlamaGen's width {self.width} into multiples of 4.")
         if self.objective not in ("ar", "masked"):
@@ -63,7 +66,8 @@ class TransformerConfig:
             raise ValueError("max_digit must be at least 2.")
         if self.length > _MAX_LENGTH:
             raise ValueError(
-                f"grids of {self.length:,} codes are past the limit of {_MAX_LENGTH:,} in a sample."
+                f"a sample has {self.length:,} codes, which is past the limit of {_MAX_LENGTH:,}. "
+                "Run extract_code.py again, for smaller images or shorter clips."
             )
 
     @property
@@ -161,6 +165,14 @@ def _mlp(config: TransformerConfig) -> nn.Sequential:
     )
 
 
+class Condition(NamedTuple):
+    """A label or a caption, as the blocks take it."""
+
+    vector: Tensor  # [N, width]
+    words: Sequence[Tensor] = ()  # each block's keys and values [2, N, heads, tokens, head width]
+    mask: Tensor | None = None  # [N, 1, 1, tokens], false for padding
+
+
 class _Block(nn.Module):
     def __init__(self, config: TransformerConfig, dropout: float) -> None:
         super().__init__()
@@ -173,22 +185,32 @@ class _Block(nn.Module):
         self.out_dropout, self.mlp_dropout = Dropout(dropout), Dropout(dropout)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor | None, start: int
+        self,
+        x: Tensor,
+        rotation: tuple[Tensor, Tensor],
+        span: slice | Tensor,
+        cache: Tensor | None,
+        words: Tensor | None,
+        word_mask: Tensor | None,
     ) -> Tensor:
-        """`cache` [2, N, heads, length, head width] holds the keys and values before `start`."""
+        """`cache` [2, N, heads, length, head width] holds the keys and values before `span`."""
         qkv = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, *self.pairs))
-        pair, value = qkv.split([2, 1], 2)
+        (pair, value), (cos, sin) = qkv.split([2, 1], 2), rotation
         rotated = torch.addcmul(pair * cos, pair.flip(self.pair_axis), sin).to(value.dtype)
         query, key, value = (
             part.flatten(3).transpose(1, 2) for part in (*rotated.unbind(2), value.squeeze(2))
         )
+        causal, mask = self.causal and isinstance(span, slice) and span.start == 0, None
         if cache is not None:
-            end = start + x.shape[1]
-            cache[0, :, :, start:end], cache[1, :, :, start:end] = key, value
-            key, value = cache[:, :, :, :end]
-        mixed = F.scaled_dot_product_attention(
-            query, key, value, is_causal=self.causal and start == 0
-        )
+            cache[:, :, :, span] = torch.stack([key, value])
+            key, value = cache[:, :, :, : span.stop] if isinstance(span, slice) else cache
+        if isinstance(span, Tensor):  # static shapes: the whole cache, with its future masked
+            mask = torch.arange(key.shape[2], device=x.device) <= span[:, None]
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+        if words is not None:
+            # Cross-attention that shares the block's query and output layer, so it costs little.
+            query = pair[:, :, 0].flatten(3).transpose(1, 2)
+            mixed = mixed + F.scaled_dot_product_attention(query, words[0], words[1], word_mask)
         x = x + self.out_dropout(self.out(mixed.transpose(1, 2).flatten(2)))
         return x + self.mlp_dropout(self.mlp(x))
 
@@ -196,17 +218,22 @@ class _Block(nn.Module):
 class Transformer(nn.Module):
     """Labels are class numbers [N], where -1 means none, or vectors [N, n_class].
 
-    An unconditional network ignores them. A large vocabulary is predicted one digit at a time,
-    each given the digits before it, so no layer is as wide as the vocabulary.
+    With a text encoder they are captions, as `text_encoder.tokens` gives them. An unconditional
+    network ignores them. A vocabulary above `max_digit` is predicted one digit at a time, each
+    given the digits before it, so no layer is as wide as the vocabulary.
     """
 
     class_table = ("label.weight", 0)  # the tensor and axis that hold a row for each class
     usual_labels: Tensor | None = None  # the labels that its training data held
+    precision = torch.float32  # of the matrix products in `generate` and `nats`
+    compiled_sampling = False  # whether `generate` compiles its decoding step
     cos: Tensor
     sin: Tensor
     level: Tensor  # of each position in the sequence
 
-    def __init__(self, config: TransformerConfig, dropout: float = 0.0) -> None:
+    def __init__(
+        self, config: TransformerConfig, dropout: float = 0.0, token_dropout: float = 0.0
+    ) -> None:
         super().__init__()
         self.config, self.radices, width = config, config.radices, config.width
         self.cells = [math.prod(grid[-2:]) for grid in config.grids]
@@ -218,6 +245,7 @@ class Transformer(nn.Module):
             self.place = nn.Embedding(sum(self.cells), width)
             self.time = nn.Embedding(config.frames, width)
         self.label = nn.Embedding(config.n_class + 1, width)
+        self.token_dropout = Dropout(token_dropout)
         self.blocks = nn.ModuleList(_Block(config, dropout) for _ in range(config.depth))
         # These two feed each digit of a code into the prediction of the next digit.
         self.earlier = nn.ModuleList(nn.Embedding(count, width) for count in rows[:-1])
@@ -225,6 +253,10 @@ class Transformer(nn.Module):
         self.heads = nn.ModuleList(
             nn.Sequential(_norm(config), _linear(config, width, count)) for count in rows
         )
+        if config.text_encoder:
+            self.word_norm = nn.LayerNorm(config.text_width)
+            self.word_in = nn.Linear(config.text_width, width)
+            self.word_kv = nn.Linear(width, config.depth * 2 * width)
         self._initialise()
 
         for name, factor in zip(("cos", "sin"), _rotation(config)):
@@ -234,7 +266,9 @@ class Transformer(nn.Module):
 
     def _initialise(self) -> None:
         for name, layer in self.named_modules():
-            if isinstance(layer, nn.Embedding):
+            if self.config.style == "llamagen" and isinstance(layer, nn.Embedding | nn.Linear):
+                nn.init.normal_(layer.weight, std=0 if name.startswith("heads") else 0.02)
+            elif isinstance(layer, nn.Embedding):
                 nn.init.normal_(layer.weight, std=0.2)
             elif isinstance(layer, nn.Linear):
                 gain = 0.1 if name.startswith("heads") else 1
@@ -269,31 +303,46 @@ class Transformer(nn.Module):
             codes // math.prod(self.radices[:n]) % radix for n, radix in enumerate(self.radices)
         ]
 
-    def condition(self, labels: Tensor, unlabelled: Tensor | None = None) -> Tensor:
-        """Label embeddings [N, width]. `unlabelled` drops labels, for classifier-free guidance."""
-        none = self.label.weight[-1].expand(len(labels), -1)
-        if not self.config.n_class:
-            return none
+    @cached_property
+    def text_encoder(self) -> TextEncoder:
+        """It is loaded by its name on first use, unless another has been assigned."""
+        return TextEncoder(self.config.text_encoder, self.config.text_length, self.config.text_id)
+
+    def condition(self, labels: Tensor, unlabelled: Tensor | None = None) -> Condition:
+        """`unlabelled` [N] drops labels or captions, for classifier-free guidance."""
+        config, none = self.config, self.label.weight[-1].expand(len(labels), -1)
+        dropped = none.new_zeros(len(none), dtype=torch.bool) if unlabelled is None else unlabelled
+        if config.text_encoder:
+            vectors, mask = self.text_encoder(labels)
+            words = self.word_in(self.word_norm(vectors))
+            kept = (mask & ~dropped[:, None])[..., None]
+            mean = (words * kept).sum(1) / mask.sum(1, keepdim=True)
+            pairs = (self.word_kv(words) * kept).unflatten(2, (config.depth, 2, config.heads, -1))
+            return Condition(
+                none + mean, pairs.permute(2, 3, 0, 4, 1, 5).unbind(), mask[:, None, None]
+            )
+        if not config.n_class:
+            return Condition(none)
         if labels.dim() == 2:
             own = labels.to(none.dtype) @ self.label.weight[:-1]
         else:
-            own = self.label(labels % (self.config.n_class + 1))
-        return own if unlabelled is None else torch.where(unlabelled[:, None], none, own)
+            own = self.label(labels % (config.n_class + 1))
+        return Condition(torch.where(dropped[:, None], none, own))
 
     def features(
         self,
         codes: Tensor,
-        condition: Tensor,
+        condition: Condition,
         hidden: Tensor | None = None,
         caches: Sequence[Tensor] = (),
-        span: slice = slice(0, None),
+        span: slice | Tensor = slice(0, None),
     ) -> Tensor:
         """The last block's output [N, positions, width] at the positions `span` of `codes`.
 
         An autoregressive model sees the codes before each position. A masked one sees all codes
-        that are not `hidden`.
+        that are not `hidden`. With `span` as a tensor, no shape depends on the position.
         """
-        positions = torch.arange(*span.indices(codes.shape[1]), device=codes.device)
+        positions = torch.arange(codes.shape[1], device=codes.device)[span]
         seen = positions - 1 if self.config.objective == "ar" else positions
         level, digits = self.level[seen], self.digits(codes[:, seen])
         x = sum(
@@ -302,60 +351,83 @@ class Transformer(nn.Module):
         )
         missing, cells = (seen < 0 if hidden is None else hidden)[..., None], sum(self.cells)
         if self.config.style == "llamagen":  # the class is the first input, and enters nowhere else
-            x = torch.where(missing, condition[:, None], x)
+            x = torch.where(missing, condition.vector[:, None], x)
         else:
             place = self.place(positions % cells) + self.time(positions // cells)
-            x = torch.where(missing, self.unknown, x) + place + condition[:, None]
-        cos, sin = self.cos[span], self.sin[span]
-        for number, block in enumerate(self.blocks):
-            x = block(x, cos, sin, caches[number] if caches else None, span.start)
+            x = torch.where(missing, self.unknown, x) + place + condition.vector[:, None]
+        x, rotation = self.token_dropout(x), (self.cos[span], self.sin[span])
+        for block, cache, words in itertools.zip_longest(self.blocks, caches, condition.words):
+            x = block(x, rotation, span, cache, words, condition.mask)
         return x
 
     def predict_digits(
-        self, x: Tensor, level: Tensor, choose: Callable[[int, Tensor], Tensor]
+        self, x: Tensor, level: Tensor, choose: Callable[[int, Tensor], Tensor], guidance: float = 1
     ) -> None:
-        """Call `choose(n, logits)` for each digit in turn, given the digits that it returned."""
+        """Call `choose(n, logits)` for each digit in turn, given the digits that it returned.
+
+        For classifier-free guidance (Ho and Salimans 2022), `x` is [2, N, positions, width]: with
+        the labels, and without. The last layer is linear, so guiding its input halves its work.
+        """
         for number, (head, radix) in enumerate(zip(self.heads, self.radices)):
-            logits = head(x).unflatten(-1, (-1, radix))
+            norm, linear = head.children()
+            normed = norm(x)
+            guided = normed[1].lerp(normed[0], guidance) if x.dim() == 4 else normed
+            logits = linear(guided).unflatten(-1, (-1, radix))
             if logits.shape[2] > 1:  # keep each position's own level
-                index = level.expand(x.shape[:-1])[..., None, None].expand(-1, -1, 1, radix)
+                index = level.expand(logits.shape[:2])[..., None, None].expand(-1, -1, 1, radix)
                 logits = logits.gather(2, index)
             digit = choose(number, logits.squeeze(2).float())
             if number < len(self.mix):
                 x = x + self.earlier[number](digit + level * radix)
                 x = x + self.mix[number](x)
 
-    def forward(self, codes: Tensor, condition: Tensor, hidden: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        codes: Tensor,
+        condition: Condition,
+        hidden: Tensor | None = None,
+        smoothing: float = 0.0,
+    ) -> Tensor:
         """Each code's cross-entropy in nats [N, length]. If masked, it is valid where `hidden`."""
         digits, nats = self.digits(codes), []
 
         def true_digit(number: int, logits: Tensor) -> Tensor:
-            nats.append(-logits.log_softmax(2).gather(2, digits[number][..., None]).squeeze(2))
+            logs = logits.log_softmax(2)
+            own = logs.gather(2, digits[number][..., None]).squeeze(2)
+            nats.append(-(own.lerp(logs.mean(2), smoothing) if smoothing else own))
             return digits[number]
 
         self.predict_digits(self.features(codes, condition, hidden), self.level, true_digit)
         return sum(nats[1:], nats[0])
 
+    def _autocast(self) -> torch.autocast:
+        half = self.precision != torch.float32
+        return torch.autocast(self.level.device.type, self.precision if half else None, half)
+
     def nats(self, codes: Levels, labels: Tensor) -> Levels:
         """Each code's negative log-likelihood. A masked model uses 8 steps in a fixed order."""
-        sequence, condition = self.sequence(codes), self.condition(labels)
-        if self.config.objective == "ar":
-            return self.unflatten(self(sequence, condition))
-        order = torch.randperm(self.config.length, generator=torch.Generator().manual_seed(0))
-        revealed_at = (order * _SCORING_STEPS // len(order)).to(sequence.device)
-        parts = (
-            self(sequence, condition, revealed_at >= step) * (revealed_at == step)
-            for step in range(_SCORING_STEPS)
-        )
-        return self.unflatten(sum(parts, torch.zeros((), device=sequence.device)))
+        with self._autocast():
+            sequence, condition = self.sequence(codes), self.condition(labels)
+            if self.config.objective == "ar":
+                return self.unflatten(self(sequence, condition))
+            order = torch.randperm(self.config.length, generator=torch.Generator().manual_seed(0))
+            revealed_at = (order * _SCORING_STEPS // len(order)).to(sequence.device)
+            parts = (
+                self(sequence, condition, revealed_at >= step) * (revealed_at == step)
+                for step in range(_SCORING_STEPS)
+            )
+            return self.unflatten(sum(parts, torch.zeros((), device=sequence.device)))
 
     @property
     def generate_defaults(self) -> dict[str, Any]:
         """What `generate` uses for the options that are None."""
         if self.config.objective == "ar":
             return {"temperature": 1.0}
+        steps = min(64, 2 * math.isqrt(self.config.length))
+        if self.config.order == "confidence":  # MaskBit's settings for 12 bits
+            return {"temperature": 1.0, "steps": 64, "choice_temperature": 8.2, "guidance_power": 3}
         # Codes that are sampled together cannot see each other, so a lower temperature is safer.
-        return {"temperature": 0.8, "steps": min(64, 2 * math.isqrt(self.config.length))}
+        return {"temperature": 0.8, "steps": steps, "guidance_power": 0}
 
     @torch.no_grad()
     def generate(
@@ -369,20 +441,37 @@ class Transformer(nn.Module):
         steps: int | None = None,
         given: Levels | None = None,
         turn: int = 0,
+        choice_temperature: float | None = None,
+        guidance_power: float | None = None,
     ) -> Levels:
         """One sample's codes for each seed. Codes in `given` are kept, except where they are -1.
 
-        `guidance` is the scale of classifier-free guidance, and `steps` is for a masked model.
-        `turn` gives the same seeds fresh noise, for the next window of a long clip.
+        With a text encoder, `labels` may be one prompt, or one for each seed. `guidance` is the
+        scale of classifier-free guidance. `turn` gives the same seeds fresh noise, for the next
+        window of a long clip. `Sampler.parallel` explains the options of a masked model.
         """
         config, device, masked = self.config, self.level.device, self.config.objective == "masked"
-        defaults = self.generate_defaults
-        temperature = defaults["temperature"] if temperature is None else temperature
+        names = "steps", "choice_temperature", "guidance_power"
+        pairs = zip(names, (steps, choice_temperature, guidance_power))
+        decoding = {name: x for name, x in pairs if x is not None}
+        if (decoding and not masked) or (steps is not None and steps < 1):
+            raise ValueError(
+                "the steps (from 1 up), choice temperature and guidance power of parallel decoding "
+                "are for a masked model"
+            )
+        decoding = self.generate_defaults | decoding
+        default_temperature = decoding.pop("temperature")
+        temperature = default_temperature if temperature is None else temperature
         check_options(seeds, temperature, top_k, top_p)
-        if steps is not None and (not masked or steps < 1):
-            raise ValueError("steps of parallel decoding are for a masked model, from 1 up")
-        if guidance != 1 and not config.n_class:
-            raise ValueError("classifier-free guidance needs a model that was trained with --cond")
+        if guidance != 1 and not (config.n_class or config.text_encoder):
+            raise ValueError(
+                "classifier-free guidance needs a model that was trained with --cond or with text"
+            )
+        if config.text_encoder and not isinstance(labels, Tensor):
+            prompts = [labels] * len(seeds) if isinstance(labels, str | None) else labels
+            if not all(isinstance(x, str) and x.strip() for x in prompts):
+                raise ValueError("this model takes text, so give a prompt that is not empty")
+            labels = self.text_encoder.tokens(prompts)
         labels = labels_for(seeds, labels, config.n_class, self.usual_labels)
         numbered = config.n_class and labels.dim() == 1
         if numbered and not -1 <= labels.min() <= labels.max() < config.n_class:
@@ -400,14 +489,13 @@ class Transformer(nn.Module):
             )
 
         codes, noise = codes.clamp(min=0).to(device), streams(seeds, 2, turn)
-        sampler = Sampler(
-            self, codes, labels.to(device), noise, temperature, top_k, top_p, guidance
-        )
-        with torch.autocast(device.type, enabled=False):
-            if not count:
-                return self.unflatten(codes)
+        if not count:
+            return self.unflatten(codes)
+        with self._autocast():
+            options = temperature, top_k, top_p, guidance
+            sampler = Sampler(self, codes, labels.to(device), noise, *options)
             if masked:
-                x = sampler.parallel(hidden.to(device), count, steps or defaults["steps"])
+                x = sampler.parallel(hidden.to(device), count, **decoding)
             else:
                 x = sampler.autoregressive(config.length - count)
         if not x.isfinite().all():

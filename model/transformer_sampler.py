@@ -1,6 +1,8 @@
 """Samples codes from the transformer: one by one with a KV cache, or in parallel as in MaskGIT."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,12 @@ from torch import Tensor
 from .decoding import gumbel, truncate
 
 _NOISE_CHUNK = 2**14  # random numbers generated at a time for each sample
+
+
+@functools.cache
+def _compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiled method, also where the caller has turned the compiler off for other networks."""
+    return torch.compiler.set_stance("default")(torch.compile(method))
 
 
 class Sampler:
@@ -31,46 +39,74 @@ class Sampler:
     ) -> None:
         self.model, self.codes, self.streams = model, codes, streams
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
-        self.guidance, self.condition = guidance, model.condition(labels)
-        if guidance != 1:
-            unlabelled = model.condition(codes.new_full((len(codes),), -1))
-            self.condition = torch.cat([self.condition, unlabelled])
+        self.guidance = guidance
+        rows = self._doubled(labels)
+        unlabelled = torch.arange(len(rows), device=codes.device) >= len(codes)
+        self.condition = model.condition(rows, unlabelled)
 
     def autoregressive(self, first: int) -> Tensor:
         """Sample the codes from position `first` on. Returns the last features."""
-        model, config = self.model, self.model.config
-        shape = (2, len(self.condition), config.heads, config.length, config.width // config.heads)
-        caches = [self.condition.new_empty(shape) for _ in model.blocks]
+        model, config, vector = self.model, self.model.config, self.condition.vector
+        shape = (2, len(vector), config.heads, config.length, config.width // config.heads)
+        caches = [vector.new_zeros(shape, dtype=model.precision) for _ in model.blocks]
+        positions = torch.arange(config.length, device=vector.device)
         chunk = _NOISE_CHUNK // sum(model.radices) + 1
         for at in range(first, config.length):
             if (column := (at - first) % chunk) == 0:
                 noise = self._noise(min(chunk, config.length - at))
-            span = slice(0 if at == first else at, at + 1)  # the prefix fills the cache in one pass
-            x = model.features(self._doubled(self.codes), self.condition, None, caches, span)
-            self.codes[:, at, None] = self._choose(
-                x[:, -1:], model.level[at], noise[:, column, None]
-            )
+            if model.compiled_sampling and at > first:  # one graph for every position
+                own = noise[:, column, None].clone(memory_format=torch.contiguous_format)
+                x, codes = _compiled(Sampler._step)(self, caches, positions[[at]], own)
+            else:  # the prefix fills the cache in one pass
+                span = slice(0 if at == first else at, at + 1)
+                x, codes = self._step(caches, span, noise[:, column, None])
+            self.codes[:, at, None] = codes
         return x
 
-    def parallel(self, hidden: Tensor, count: int, steps: int) -> Tensor:
-        """Sample the `count` hidden codes of each row in a random order. Returns the last features.
+    def _step(
+        self, caches: list[Tensor], span: slice | Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        x = self.model.features(self._doubled(self.codes), self.condition, None, caches, span)
+        return x, self._choose(x[:, -1:], self.model.level[span][-1:], noise, self.guidance)[0]
+
+    def _features(self, hidden: Tensor) -> Tensor:
+        return self.model.features(self._doubled(self.codes), self.condition, self._doubled(hidden))
+
+    def parallel(
+        self,
+        hidden: Tensor,
+        count: int,
+        steps: int,
+        guidance_power: float,
+        choice_temperature: float | None = None,
+    ) -> Tensor:
+        """Sample the `count` hidden codes of each row in `steps` passes. Returns the last features.
 
         MaskGIT's cosine schedule reveals few codes at first, while little is known, and many at
-        the end.
+        the end. With a `choice_temperature`, each step samples all hidden codes and keeps the most
+        confident, under noise that falls from that temperature to 0. Without one, the order is
+        random. Guidance rises on MaskBit's power-cosine schedule, which is constant at power 0.
         """
         model, steps, left = self.model, min(steps, count), count
+        features = _compiled(Sampler._features) if model.compiled_sampling else Sampler._features
         order = gumbel(self.streams, hidden.shape[1:], hidden.device)
         order = order.masked_fill(~hidden, -math.inf).argsort(dim=1, descending=True, stable=True)
         for step in range(1, steps + 1):
             scheduled = math.floor(count * math.cos(math.pi / 2 * step / steps))
             after = max(steps - step, min(left - 1, scheduled))  # every step reveals at least one
-            now = order[:, count - left : count - after]
-            rows = self._doubled(now)
-            x = model.features(self._doubled(self.codes), self.condition, self._doubled(hidden))
-            x = x.gather(1, rows[..., None].expand(-1, -1, x.shape[2]))
-            self.codes.scatter_(
-                1, now, self._choose(x, model.level[rows], self._noise(left - after))
-            )
+            share = (1 - math.cos(math.pi * ((step - 1) / steps) ** guidance_power)) / 2
+            tried = left - after if choice_temperature is None else left
+            rows = order[:, :tried]
+            x = features(self, hidden).take_along_dim(self._doubled(rows)[..., None], 1)
+            guidance = 1 + (self.guidance - 1) * share
+            codes, logs = self._choose(x, model.level[rows], self._noise(tried), guidance, True)
+            if choice_temperature is not None:
+                noise = gumbel(self.streams, (left,), hidden.device)
+                confidence = logs + choice_temperature * (1 - step / steps) * noise
+                best = confidence.argsort(dim=1, descending=True, stable=True)
+                order, codes = order.gather(1, best), codes.gather(1, best)
+            now, order = order[:, : left - after], order[:, left - after :]
+            self.codes.scatter_(1, now, codes[:, : left - after])
             hidden, left = hidden.scatter(1, now, False), after
         return x
 
@@ -81,20 +117,27 @@ class Sampler:
         shape = (positions, sum(self.model.radices))
         return self.temperature * gumbel(self.streams, shape, self.codes.device)
 
-    def _choose(self, x: Tensor, level: Tensor, noise: Tensor) -> Tensor:
-        """Codes [N, positions] from their features. `top_k` and `top_p` apply to each digit."""
-        radices, parts = self.model.radices, []
+    def _choose(
+        self, x: Tensor, level: Tensor, noise: Tensor, guidance: float, scored: bool = False
+    ) -> tuple[Tensor, Any]:
+        """Codes [N, positions] from their features and, if `scored`, their log-probabilities.
+
+        `top_k` and `top_p` apply to each digit.
+        """
+        radices, parts, logs = self.model.radices, [], []
 
         def choose_digit(number: int, logits: Tensor) -> Tensor:
-            if self.guidance != 1:  # Ho and Salimans 2022, applied to the logits
-                labelled, unlabelled = logits.chunk(2)
-                logits = unlabelled.lerp(labelled, self.guidance)
+            noisy = logits
             if self.temperature:
-                logits = truncate(logits, self.temperature, self.top_k, self.top_p)
-                logits = logits + noise.split(radices, 2)[number]
-            digit = logits.argmax(2)
+                noisy = truncate(logits, self.temperature, self.top_k, self.top_p)
+                noisy = noisy + noise.split(radices, 2)[number]
+            digit = noisy.max(2).indices  # on a CPU this is faster than argmax
             parts.append(digit * math.prod(radices[:number]) if number else digit)
-            return self._doubled(digit)
+            if scored:
+                tempered = (logits / (self.temperature or 1)).log_softmax(2)
+                logs.append(tempered.gather(2, digit[..., None]).squeeze(2))
+            return digit
 
-        self.model.predict_digits(x, level, choose_digit)
-        return sum(parts[1:], parts[0])
+        x = x if self.guidance == 1 else x.unflatten(0, (2, -1))
+        self.model.predict_digits(x, level, choose_digit, guidance)
+        return sum(parts[1:], parts[0]), sum(logs)

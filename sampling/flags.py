@@ -3,13 +3,21 @@
 import ast
 import inspect
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from functools import partial
 from typing import Any
 
 import torch
 
+import distributed as dist
 from checkpoints import LoadedModel, open_with_tokenizer
-from errors import UserError
-from training import flags
+from errors import UserError, as_user_error
+from model.text import TextEncoder
+from model.tokenizer import Tokenizer
+from model.transformer import Transformer
+from runtime.console import notice
+from runtime.precision import DTYPES, default_amp, speed_up
+from training import flags, script
+from training.launch import check_compiler
 
 from .pixelsnail import open_priors
 
@@ -32,6 +40,16 @@ GENERATE_FLAGS: dict[str, tuple[str, Any, str]] = {
         "--steps",
         flags.samples,
         "masked transformer: decoding steps (default: 2 * sqrt(codes in a sample))",
+    ),
+    "choice_temperature": (
+        "--choice_temp",
+        flags.weight,
+        "masked transformer: keep the most confident codes first, under this much noise",
+    ),
+    "guidance_power": (
+        "--guidance_power",
+        flags.weight,
+        "masked transformer: how late guidance rises to its scale; 0 is constant",
     ),
 }
 
@@ -83,7 +101,14 @@ def add_model_flags(parser: ArgumentParser, generators: bool = True, several: bo
         metavar="KEY=VALUE",
         help="a setting that an upstream file does not record, as in heads=16",
     )
+    add(
+        "--amp",
+        choices=list(DTYPES),
+        help="mixed precision (default: off, but bf16 on a GPU for a transformer from --cfg B up)",
+    )
+    add("--compile", action="store_true", help="use torch.compile on a transformer or a tokenizer")
     if generators:
+        add("--text_encoder", metavar="NAME", help="a transformer's own, if it has moved")
         add(
             "--tokenizer",
             "--vqvae",
@@ -96,8 +121,9 @@ def add_model_flags(parser: ArgumentParser, generators: bool = True, several: bo
 
 def open_models(args: Any, device: torch.device) -> LoadedModel | None:
     """The model that the flags name, if any. A generator of codes comes with its tokenizer."""
-    if args.config and not args.ckpt:
-        raise UserError("--config does not apply without --ckpt. Drop it.")
+    for name in ("config", "text_encoder", "amp", "compile"):
+        if getattr(args, name) and not args.ckpt:
+            raise UserError(f"--{name} does not apply without --ckpt. Drop it.")
     if args.top and args.bottom and not args.ckpt:
         return open_priors(
             args.top, args.bottom, args.tokenizer, device, args.state, args.size, args.old_relu
@@ -107,7 +133,37 @@ def open_models(args: Any, device: torch.device) -> LoadedModel | None:
     if not args.ckpt:
         return None
 
-    return open_with_tokenizer(args.ckpt, device, args.tokenizer, **model_options(args))
+    model = open_with_tokenizer(args.ckpt, device, args.tokenizer, **model_options(args))
+    if model.takes_text:
+        config = model.network.config
+        with dist.extra_time(), as_user_error():  # it may be downloaded
+            name = args.text_encoder or config.text_encoder
+            model.network.text_encoder = TextEncoder(name, config.text_length, config.text_id)
+    elif args.text_encoder:
+        raise UserError(f"--text_encoder does not apply to {model}, which takes no text. Drop it.")
+    return accelerated(model, args.amp, args.compile)
+
+
+def accelerated(model: LoadedModel, amp: str | None, compiled: bool) -> LoadedModel:
+    """Apply --amp and --compile to a transformer and its tokenizer, or to a tokenizer alone."""
+    network, tokenizer = model.network, model.tokenizer or model
+    if not isinstance(network, Transformer | Tokenizer):
+        if compiled or amp not in (None, "off"):
+            raise UserError(f"--amp and --compile do not apply to {model}. Drop them.")
+        return model
+    if compiled:
+        check_compiler(model.device)
+    tokenizer.speed_up = partial(speed_up, dtype=DTYPES[amp or "off"], compiled=compiled)
+    tokenizer.speed_up(tokenizer.network)
+    if isinstance(network, Transformer):
+        script.memory_advice = "Try a smaller --batch."
+        if not amp and (amp := default_amp(network.config.width, model.device)) != "off":
+            notice(f"The transformer runs in {amp}. --amp off uses float32.")
+        network.precision, network.compiled_sampling = DTYPES[amp], compiled
+        for layer in (x for x in network.modules() if isinstance(x, torch.nn.Linear)):
+            layer.to(network.precision)  # once, where autocast would do it at every step
+    model.amp = None if amp == "off" else amp
+    return model
 
 
 def model_options(args: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Writes samples to OUT: a folder with a file for each, a sample grid, an animation or an .npz."""
 
 import itertools
+import json
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ from sources.arrays import append_row
 from video import ANIMATIONS, check_length, save_video
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".mp4", ".npz")
+_METADATA = "metadata.jsonl"
 NONE_READABLE = "none of the chosen samples can be read. Repair them, or raise --n_sample."
 
 
@@ -45,6 +47,7 @@ class Samples:
     # Writes one file on rank 0, in place of that grid, and returns the end of the "Wrote" line.
     save: Callable[[Path], str] | None = None
     labels: Tensor | None = None  # for an .npz
+    captions: Sequence[str] = ()  # for a folder's metadata.jsonl
     crop: str = "center"  # that of the model's training data
     report: Callable[[], None] = lambda: None  # runs on all ranks at the end
 
@@ -83,6 +86,7 @@ def write(samples: Samples, out: str, format: str, shared: bool, **options: Any)
     if is_folder(out):
         # A clip of PNG frames is a folder, and which samples are clips is not known yet.
         names = [*samples.names, *(f"{name}.{format}" for name in samples.names)]
+        names += [_METADATA] if samples.captions else []
         with outputs.writing(out, names=names, shared=shared, **options) as output:
             count = _write_folder(samples, output, format)
         notice(f"Wrote {count} to {out}")
@@ -117,8 +121,15 @@ def _write_folder(samples: Samples, output: outputs.Output, format: str) -> str:
                     folder.mkdir()
                     for n, frame in enumerate(sample.frames):
                         _save_png(frame, folder / f"{n:06d}.png", samples.crop)
-    if not (names := output.pieces.collect()):
+    if not (names := [name for name in output.pieces.collect() if name != _METADATA]):
         raise UserError(NONE_READABLE)
+    if samples.captions and dist.is_primary():
+        captions = dict(zip(samples.names, samples.captions))
+        rows = ({"file_name": x, "text": captions[x.removesuffix(f".{format}")]} for x in names)
+        with staged(output.path / _METADATA) as file:
+            file.write_text(
+                "".join(json.dumps(x, ensure_ascii=False) + "\n" for x in rows), "utf-8"
+            )
     return f"{len(names)} {'images' if all(x.endswith('.png') for x in names) else 'clips'}"
 
 

@@ -25,6 +25,7 @@ from training.nodes import check_same
 from .generator import batches, seed_labels, seed_names
 from .inputs import Batched, Inputs, WholeVideos
 from .output import Sample, Samples, unbatch
+from .prompts import Prompted
 
 
 class Task(NamedTuple):
@@ -148,8 +149,10 @@ def complete(
     guided: bool,
     context: EvalContext,
     fps: float,
+    prompts: Prompted | None = None,
 ) -> Samples:
-    """Run `task` on up to `count` evenly spaced inputs, once for each seed."""
+    """Run `task` on up to `count` evenly spaced inputs, once for each seed or prompt."""
+    seeds = prompts.seeds if prompts else seeds
     if window_length(model) > 1:
         if rate := (model.codes_from or {}).get("fps"):  # it includes the codes' --frame_stride
             fit = fit | {"options": fit["options"]._replace(fps=rate)}
@@ -157,7 +160,10 @@ def complete(
     else:
         inputs = Batched(Pictures(path, **fit, labels=None), context)
     pairs = list(itertools.product(spread(inputs.count, count or inputs.count), seeds or [0]))
-    if label is None:
+    repeats = len(pairs) // len(seeds or [0])
+    if prompts:
+        labels = prompts.labels.repeat(repeats, 1)
+    elif label is None:
         labels = _input_labels(model, inputs, path, [index for index, _ in pairs], guided)
     else:
         labels = seed_labels(label, model, range(len(pairs)))
@@ -174,9 +180,11 @@ def complete(
                 )
                 yield from unbatch(own, out, fps)
 
-    suffixes = itertools.cycle([f"_{name}" for name in seed_names(seeds)] if seeds else [""])
+    variants = prompts.names if prompts else seed_names(seeds) if seeds else []
+    suffixes = itertools.cycle([f"_{name}" for name in variants] or [""])
     names = [numbered(n, inputs.count, inputs.item(n).name) + next(suffixes) for n, _ in pairs]
-    return Samples(names, compute, len(seeds) if seeds else None)
+    captions = prompts.captions * repeats if prompts else []
+    return Samples(names, compute, len(variants) or None, captions=captions)
 
 
 def _first_frames(inputs: Inputs, index: int, count: int) -> Tensor:

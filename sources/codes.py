@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import random
 import zipfile
 from typing import Any
 
@@ -51,10 +52,17 @@ class Codes(Dataset[tuple[Tensor, ...]]):
     `grids` has each level's shape: [h, w], or [T, h, w] for clips. Whole videos differ in T, and
     then `uniform` is False. `n_embed` is for rosinality's LMDBs, which do not record their
     vocabulary. Its default is the power of two above the largest code in a sample of the rows.
+
+    extract_code.py may store several views of a sample, such as crops, in adjacent rows. With
+    `views`, those rows count as one sample, and each read takes one of them at random.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], labels: bool | None = False, n_embed: int | None = None
+        self,
+        path: str | os.PathLike[str],
+        labels: bool | None = False,
+        n_embed: int | None = None,
+        views: bool = False,
     ) -> None:
         self._path = path = os.fspath(path)
         make = "Make one with extract_code.py --ckpt TOKENIZER --name LMDB DATA."
@@ -63,6 +71,11 @@ class Codes(Dataset[tuple[Tensor, ...]]):
             raise UserError(f"{path} {fault}. {make}")
         self._store = store = _Rows(path, "extract_code.py") if is_lmdb(path) else Arrays(path)
         self.meta = meta = store.meta
+        self._views = self._choices = meta.get("views", 1) if views else 1
+        if store.length % self._views:
+            raise UserError(
+                f"{path} should have {self._views} rows for each sample. Extract again."
+            )
         upstream = not meta and isinstance(store, _Rows) and store.get("0") is not None
         if "grids" not in meta and not upstream:
             raise UserError(f"{path} does not hold codes. {make}")
@@ -106,7 +119,13 @@ class Codes(Dataset[tuple[Tensor, ...]]):
                     "with codebook restarts on."
                 )
 
-    def _read(self, index: int) -> dict[str, Any]:
+    def drop_flipped_views(self) -> None:
+        if self._views > 1 and self.meta.get("mirror"):
+            self._choices = self._views // 2
+            self.notes.append("Flipped views are unused, since a caption may say left or right")
+
+    def _read(self, index: int, view: int = 0) -> dict[str, Any]:
+        index = index * self._views + view
         try:
             row = self._store.row(index)
             for level, grid in self.grids.items():
@@ -140,19 +159,19 @@ class Codes(Dataset[tuple[Tensor, ...]]):
             )
 
     def __len__(self) -> int:
-        return self._store.length
+        return self._store.length // self._views
 
     def __str__(self) -> str:
         return self._path
 
-    def row(self, index: int) -> dict[str, Any]:
+    def row(self, index: int, view: int = 0) -> dict[str, Any]:
         """All that is stored for a sample (docs/formats.md)."""
-        row = self._read(range(len(self))[index])
+        row = self._read(range(len(self))[index], view)
         self._check_range(max(int(row[level].max()) for level in self.grids))
         return row
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        row = self.row(index)
+        row = self.row(index, random.randrange(self._choices))  # training seeds each sample
         if self.uniform and any(row[level].shape != grid for level, grid in self.grids.items()):
             raise UnreadableError(
                 f"row {index} of {self._path} is not a grid of codes like the first row"

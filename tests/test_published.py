@@ -64,7 +64,7 @@ def test_a_kl_autoencoder_gives_its_mean_and_its_pixels(published):
 def test_the_gpt_gives_its_logits_and_its_greedy_and_guided_codes(published, name):
     golden, logits = expected(published, name), []
     gpt = model.load(published / name / "c2i.pt", heads=golden["heads"], grids=((golden["grid"],) * 2,))
-    gpt.heads[0].register_forward_hook(lambda _, __, out: logits.append(out))
+    gpt.heads[0][1].register_forward_hook(lambda _, __, out: logits.append(out))
     gpt.nats({"code": golden["codes"]}, golden["labels"])
     close(logits[0], golden["logits"])
     for key, guidance in (("greedy_codes", 1), ("guided_codes", golden["guidance"])):

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from argparse import Namespace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,13 +19,19 @@ from test_train_pixelsnail import write_codes
 from test_video import read_back
 
 import media
+import train_transformer
 from clips import read_video
+from dataset import Pictures, open_codes
 from model import load
+from model.transformer import Transformer, TransformerConfig
+from runtime.loader import Reader
+from runtime.precision import default_amp
 from sources.codes import Codes, code_row
 from sources.database import writing
 
 TINY = "--width 16 --depth 1 --heads 2 --batch 6 --n_sample 2 --log_every 1"
 MAGVIT = ROOT / "tests/formats/magvit.pt"  # 8 px, and two frames under a token
+VQVAE = ROOT / "tests/formats/vqvae/checkpoint/000002.pt"
 OBJECTIVES = pytest.mark.parametrize("objective", ["ar", "masked"])
 
 
@@ -38,13 +46,17 @@ def frames(folder):
 
 @OBJECTIVES
 def test_the_same_bits_on_any_ranks_and_across_a_resume_and_close_ones_by_default(jobs, objective):
-    flags = f"--objective {objective} --cond --label_dropout 0.4 --max_digit 8"
-    train(jobs, "resumed", flags, "--deterministic --dropout 0.2 --no-decay_lr --iter 2", ranks=2)
-    one = train(jobs, "one", flags, "--deterministic --dropout 0.2 --no-decay_lr --iter 4")
+    flags = f"--objective {objective} --cond --label_dropout 0.4 --max_digit 8 --dropout 0.1 --token_dropout 0.1"
+    train(jobs, "resumed", flags, "--deterministic --muon --no-decay_lr --iter 2", ranks=2)
+    one = train(jobs, "one", flags, "--deterministic --muon --no-decay_lr --iter 4")
     assert_same_bits(one, train(jobs, "resumed", "--iter 4", ranks=3))
     assert losses(jobs.cwd / "one") == losses(jobs.cwd / "resumed")
-    steps = [train(jobs, f"on{n}", flags, "--iter 1 --dropout 0.1 --val demo", ranks=n) for n in (1, 2, 3)]
+    own, ranks = ("--no-muon", (1, 2, 3)) if objective == "ar" else ("--muon", (1, 3))
+    steps = [train(jobs, f"on{n}", flags, own, "--iter 1 --val demo", ranks=n) for n in ranks]
     assert_one_step_agrees(steps)
+    if own == "--muon":  # it has no second moments, so compare its updates
+        one, three = (load(step, "model").blocks.state_dict() for step in steps)
+        torch.testing.assert_close(one["0.qkv.weight"], three["0.qkv.weight"], atol=1e-6, rtol=0)
 
 
 @OBJECTIVES
@@ -56,7 +68,7 @@ def test_the_codes_follow_the_label(jobs, objective):
     assert (drawn["bottom"] == torch.arange(16).view(4, 4) % 8).all()
 
 
-def test_from_images_to_samples_inpainting_and_scores(jobs, write_images):
+def test_from_images_to_samples_inpainting_and_scores(jobs, run, write_images):
     data = write_images(names=[f"{'ab'[n % 2]}/{n}.png" for n in range(6)])
     vqvae = train_vqvae(jobs, "vqvae", "--iter 2", data=data)
     jobs.run("extract_code.py", "--ckpt", vqvae, "--name codes --mirror data").ok()
@@ -85,6 +97,8 @@ def test_from_images_to_samples_inpainting_and_scores(jobs, write_images):
 
     Image.new("L", (8, 16), 255).save(jobs.cwd / "narrow.png")
     Image.new("L", (16, 16)).save(jobs.cwd / "black.png")
+    for copy in jobs.cwd.glob("*/tokenizer-*.pt"):
+        copy.unlink()
     moved, other = vqvae.rename(jobs.cwd / "moved.pt"), train_vqvae(jobs, "other", "--iter 1")
     assert torch.equal(many, sample(jobs, last, options, "--n_sample 5 --tokenizer", moved))
     for flags, *words in [
@@ -99,7 +113,7 @@ def test_from_images_to_samples_inpainting_and_scores(jobs, write_images):
         ("--tokenizer moved.pt --input data --keep_frames 1", "single images"),
         ("--tokenizer moved.pt --truncation 0.5", "--truncation"),
     ]:
-        jobs.run("sample.py", "--ckpt", last, flags, "no.png").refused(*words)
+        run("sample", "--ckpt", last, flags, "no.png").refused(*words)
     shutil.copy(other, vqvae)
     assert "No images will be written" in jobs.run("train_transformer.py", "codes", "--out run --iter 3").ok().text
     jobs.run("train_transformer.py", "codes", "--out run --iter 4 --tokenizer", other).refused("did not make them")
@@ -141,7 +155,7 @@ def test_windows_are_labelled_and_encoded_on_their_own_and_decode_from_arrays(jo
 
 
 @OBJECTIVES
-def test_clips_are_drawn_and_continued_past_the_trained_length(jobs, windows, objective):
+def test_clips_are_drawn_and_continued_past_the_trained_length(jobs, run, windows, objective):
     last = train(jobs, "run", f"--objective {objective} --cond --iter 2", data="windows")
     assert len(read_back(jobs.cwd / "run/sample/000002.gif")[0]) == 5
     jobs.run("sample.py", "--ckpt", last, "--n_sample 4 --frames 8 new.gif", ranks=2).ok()
@@ -161,7 +175,7 @@ def test_clips_are_drawn_and_continued_past_the_trained_length(jobs, windows, ob
         ("--keep_frames 31 --frames 41", "can be read"),
         *([("--mask x.png", "--objective masked"), ("--keep_frames 3 --steps 4", "masked")] * (objective == "ar")),
     ]:
-        jobs.run("sample.py", "--ckpt", last, "--input data", flags, "no.gif").refused(*words)
+        run("sample", "--ckpt", last, "--input data", flags, "no.gif").refused(*words)
     scored = jobs.run("evaluate.py", "--ckpt", last, "data", "--features none --n_sample 6").ok().text
     assert json.loads(scored.splitlines()[-1])["fvd_pixels"] > 0
 
@@ -191,8 +205,77 @@ def test_the_same_codes_with_other_labels_are_other_data(jobs):
     jobs.run("train_transformer.py", "relabelled", "--iter 2 --out run").refused("other data")
 
 
+def test_a_samples_views_count_once_and_each_read_takes_one(jobs, run, write_images):
+    data = write_images(names=["0.png", "1.png", "2.png"])
+    run("extract_code", "--ckpt", VQVAE, "--crop_scales 1.5,1.25 --mirror --name codes --npy arrays", data).ok()
+    corner = Pictures(data, (12, 12))[1][0][None, :, :8, :8] / 127.5 - 1
+    for path in (jobs.cwd / "codes", jobs.cwd / "arrays"):
+        rows, (samples, _) = Codes(path), open_codes(str(path), None, False, None)
+        assert (len(rows), len(samples), samples.name(1)) == (60, 3, "1.png")
+        assert torch.equal(rows[20][1], load(VQVAE).to_codes(corner)["bottom"][0])
+        assert torch.equal(rows[30][1], load(VQVAE).to_codes(corner.flip(3))["bottom"][0])
+        for views in (20, 10):  # with text, only those that are not flipped
+            (_, drawn, _), *_ = Reader(samples, replace=False)[[(1, seed) for seed in range(200)]]
+            assert {str(x) for x in drawn} == {str(rows[20 + n][1]) for n in range(views)}
+            samples.drop_flipped_views()
+    run("extract_code", "--ckpt", VQVAE, "--crop_scales 0.9 --name no", data).refused("--crop_scales", "above 1")
+
+
+def test_only_lfq_and_fsq_are_split_and_plain_image_codes_get_llamagens_network():
+    def config(tokenizer, grid, **flags):
+        args = train_transformer.make_parser().parse_args([])
+        vars(args).update(flags, architecture={})
+        return train_transformer.make_config(
+            args, SimpleNamespace(grids={"a": grid}, n_embed=2**14, classes=[]), tokenizer
+        )
+
+    learnt, lfq = config(load(VQVAE), (4, 4)), config(load(MAGVIT), (2, 4, 4))
+    assert (learnt.radices, learnt.style, lfq.radices, lfq.style) == ([2**14], "llamagen", [128, 128], "lockstep")
+    assert config(load(VQVAE), (4, 4), max_digit=200).radices == [128, 128]
+    with pytest.raises(train_transformer.UserError, match=r"\): a sample has 90,000 codes.*extract_code"):
+        config(None, (300, 300))
+
+
+def test_on_a_gpu_the_precision_and_the_micro_batch_follow_the_device(monkeypatch):
+    gpu = torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    assert [default_amp(768, gpu), default_amp(96, gpu), default_amp(768, torch.device("cpu"))] == [
+        "bf16",
+        "off",
+        "off",
+    ]
+    with torch.device("meta"):
+        xl = Transformer(TransformerConfig(n_embed=2**14, max_digit=2**14, **train_transformer.PRESETS["XL"]))
+
+    def cap(gb, deterministic=False):
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gb * 10**9))
+        return train_transformer.micro_batch_cap(Namespace(device=gpu, amp="bf16", deterministic=deterministic), xl)
+
+    assert 8 <= cap(40) < 32 <= cap(80) and cap(40, True) == cap(80, True)
+
+
+def test_amp_reaches_the_transformer_and_the_tokenizer_in_all_three_scripts(run, write_images, monkeypatch):
+    data, seen = write_images(), {}
+    for name in ("linear", "conv2d"):
+
+        def spy(*inputs, name=name, real=getattr(torch.nn.functional, name)):
+            seen[name] = (out := real(*inputs)).dtype
+            return out
+
+        monkeypatch.setattr(torch.nn.functional, name, spy)
+    model = ["--ckpt", ROOT / "tests/formats/transformer.pt", "--tokenizer", VQVAE, "--n_sample 2"]
+    for amp, dtype in (("bf16", torch.bfloat16), ("off", torch.float32)):
+        run("extract_code", "--ckpt", VQVAE, "--amp", amp, "--name", amp, data).ok()
+        assert seen.pop("conv2d") == dtype
+        run("sample", model, "--amp", amp, f"{amp}.png").ok()
+        assert [seen.pop("linear"), seen.pop("conv2d")] == [dtype] * 2
+        text = run("evaluate", model, "--amp", amp, data, "--features none").ok().text
+        assert seen.pop("linear") == dtype and json.loads(text.splitlines()[-1])["settings"].get("amp", "off") == amp
+
+
 def test_the_stored_format_resumes_and_draws(jobs):
     shutil.copy(ROOT / "tests/formats/transformer.pt", jobs.cwd)
     jobs.run("train_transformer.py", ROOT / "tests/formats/codes", "--ckpt transformer.pt --iter 3 --out run").ok()
-    vqvae = ROOT / "tests/formats/vqvae/checkpoint/000002.pt"
-    assert sample(jobs, "transformer.pt", "--label red --tokenizer", vqvae).shape == (16, 3, 8, 8)
+    flags = torch.load(jobs.cwd / "run/checkpoint/000003.pt", weights_only=True)["flags"]
+    assert not (flags["muon"] or flags["token_dropout"] or flags["label_smoothing"]) and flags["style"] == "lockstep"
+    assert sample(jobs, "transformer.pt", "--label red --tokenizer", VQVAE).shape == (16, 3, 8, 8)

@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+from model import transformer_sampler
+from model.muon import MuonAdamW
 from model.transformer import Transformer, TransformerConfig
 
 CLIPS = {"levels": ("top", "bottom"), "grids": ((3, 1, 2), (3, 2, 4)), "n_embed": 24, "max_digit": 6, "n_class": 3}
@@ -57,7 +59,7 @@ def test_the_chances_of_all_samples_add_up_to_1_and_are_those_of_the_sampler(obj
 def test_cached_sampling_has_the_logits_of_a_full_forward_and_its_cost(first, monkeypatch):
     model, logits = network(), []
     for head in model.heads:
-        head.register_forward_hook(lambda _, __, out: logits.append(out))
+        head[1].register_forward_hook(lambda _, __, out: logits.append(out))
     start = torch.randint(24, (2, 30)).masked_fill(torch.arange(30) >= first, -1)
     with FlopCounterMode(display=False) as sampling:
         codes = model.sequence(model.generate([0, 1], [2, 0], given=model.unflatten(start)))
@@ -98,12 +100,68 @@ def test_a_sample_follows_from_its_seed_and_the_options_do_what_they_say(objecti
     def draw(seeds, labels=1, **options):
         return model.sequence(model.generate(seeds, labels, **options))
 
-    for options in ({}, {"guidance": 3, "top_k": 3, "top_p": 0.9, "temperature": 0.7}):
+    confident = [{"choice_temperature": 2, "guidance": 2, "guidance_power": 1}] * (objective == "masked")
+    for options in ({}, {"guidance": 3, "top_k": 3, "top_p": 0.9, "temperature": 0.7}, *confident):
         assert torch.equal(draw(range(6), **options)[4], draw([4], **options)[0])
     assert torch.equal(draw([0], guidance=0), draw([0], -1)) and not torch.equal(draw([0]), draw([0], guidance=3))
     assert torch.equal(draw([0], temperature=0), draw([0], top_k=1))
     assert torch.equal(draw([0]), draw([0], torch.tensor([[0.0, 1, 0]])))
     assert not torch.equal(draw([0]), draw([0], turn=1))
+
+
+@pytest.mark.parametrize("objective", ["ar", "masked"])
+def test_the_compiled_step_is_one_graph_and_gives_the_same_codes(objective, monkeypatch):
+    model, graphs, compile = network(objective), [], torch.compile
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", lambda f: compile(f, backend=backend, fullgraph=True))
+    monkeypatch.setattr(transformer_sampler, "_compiled", transformer_sampler._compiled.__wrapped__)
+    start = model.unflatten(torch.randint(24, (2, 30)).masked_fill(torch.arange(30) >= 10, -1))
+    calls = [{"guidance": 2, "top_k": 4, "given": given} for given in (None, start)]
+    eager = [model.sequence(model.generate([0, 1], **options)) for options in calls]
+    model.compiled_sampling = True
+    with torch.compiler.set_stance("force_eager"):  # as in eval_context
+        assert all(torch.equal(model.sequence(model.generate([0, 1], **x)), y) for x, y in zip(calls, eager))
+    assert len(graphs) == 1
+
+
+def test_the_most_confident_code_comes_first_and_guidance_rises_on_maskbits_schedule(monkeypatch):
+    model, seen = network("masked", max_digit=24, order="confidence"), []
+    features, predict, scales = model.features, model.predict_digits, []
+    monkeypatch.setattr(model, "features", lambda *x: seen.append(x[2][0]) or features(*x))
+    monkeypatch.setattr(model, "predict_digits", lambda *x: scales.append(x[3]) or predict(*x))
+    model.generate([0], 1, guidance=5, steps=4)
+    assert scales == pytest.approx([1 + 2 * (1 - math.cos(math.pi * (n / 4) ** 3)) for n in range(4)])
+
+    best, blank = [], torch.zeros(1, 30).long()
+    x = features(blank, model.condition(torch.tensor([1])), blank == 0)
+    predict(x, model.level, lambda _, logits: best.append(logits.log_softmax(2).amax(2)))
+    model.generate([0], 1, temperature=0, choice_temperature=0, steps=30)
+    assert (~seen[5]).nonzero().tolist() == [[best[0].argmax()]]
+
+
+def test_label_smoothing_is_torchs():
+    model, logits, codes = network(levels=("a",), grids=((2, 2),), max_digit=24), [], torch.randint(24, (2, 4))
+    model.heads[0][1].register_forward_hook(lambda _, __, out: logits.append(out))
+    nats = model(codes, model.condition(torch.tensor([0, 1])), None, 0.1)
+    wanted = torch.nn.functional.cross_entropy(logits[0].mT, codes, reduction="none", label_smoothing=0.1)
+    torch.testing.assert_close(nats, wanted)
+
+
+def test_muon_takes_torchs_steps_and_leaves_other_groups_to_adamw():
+    torch.manual_seed(0)
+    ours, theirs = ([torch.zeros(24, 8), torch.zeros(8, 24), torch.zeros(4, 4)] for _ in range(2))
+    optimizers = [
+        MuonAdamW([{"params": ours[:2], "muon": True}, {"params": ours[2:]}], 0.1, weight_decay=0.2),
+        torch.optim.Muon(theirs[:2], 0.1, 0.2, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[2:], 0.1, weight_decay=0.2),
+    ]
+    for _ in range(3):
+        for a, b in zip(ours, theirs):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert torch.equal(ours[2], theirs[2]) and all((a - b).norm() < 0.05 * b.norm() for a, b in zip(ours, theirs))
 
 
 def test_mistakes_are_explained():

@@ -116,11 +116,12 @@ def choose_kernels(args: Namespace) -> None:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.set_num_threads(1)  # a sum's order depends on how many threads share it
-    if (
-        args.compile
-        and args.device.type == "cpu"
-        and not shutil.which(os.environ.get("CXX", "g++"))
-    ):
+    if args.compile:
+        check_compiler(args.device)
+
+
+def check_compiler(device: torch.device) -> None:
+    if device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
         raise UserError(
             "--compile needs a C++ compiler on the CPU. Install g++, set CXX, or drop the flag."
         )
