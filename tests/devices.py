@@ -29,7 +29,10 @@ MODELS = {
         ],
         "--ckpt {} --input demo",
     ),
-    "transformer": ([f"codes {_TRANSFORMER} --objective masked", f"codes {_TRANSFORMER}"], "--ckpt {1} --guidance 2"),
+    "transformer": (
+        [f"codes {_TRANSFORMER} --objective masked", f"codes {_TRANSFORMER} --muon"],
+        "--ckpt {1} --guidance 2",
+    ),
     "pixelsnail": ([f"codes {_PRIOR} --hier top", f"codes {_PRIOR} --hier bottom"], "--top {} --bottom {}"),
 }
 

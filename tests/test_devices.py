@@ -19,9 +19,9 @@ def test_a_run_that_stops_and_goes_on_on_all_has_the_bits_of_one(jobs, model, am
     commands, unbroken = trainings(model, "one", flags)
     DEVICES.tour(jobs, commands, sampling(model, unbroken, 6, "one"))
 
-    commands, _ = trainings(model, "all", flags, "--time_limit 0.001s")
+    commands, _ = trainings(model, "all", flags, "--shard --time_limit 0.001s")
     assert "saved at step 1." in DEVICES.tour(jobs, commands, ranks=DEVICES.count).text
-    commands, resumed = trainings(model, "all", flags)
+    commands, resumed = trainings(model, "all", flags, "--shard" if amp == "bf16" else [])
     assert "resuming" in DEVICES.tour(jobs, commands, sampling(model, resumed, 6, "all"), ranks=DEVICES.count).text
 
     for pair in zip(unbroken, resumed):
@@ -30,6 +30,17 @@ def test_a_run_that_stops_and_goes_on_on_all_has_the_bits_of_one(jobs, model, am
     assert len(drawn[0]) == len(drawn[1]) >= 2
     for pair in zip(*drawn):
         assert max(ImageChops.difference(*map(Image.open, pair)).tobytes()) <= 1
+
+
+def test_a_transformer_samples_compiled_and_in_bf16(jobs):
+    write_codes(jobs.cwd / "codes")
+    commands, folders = trainings("transformer", "run", f"--iter 2 --device {DEVICES.name}")
+    for out, flags in {"plain": [], "compiled": "--compile", "bf16": "--amp bf16 --compile"}.items():
+        *command, end = sampling("transformer", folders, 2, f"{out}.png")
+        commands.append([*command, flags, end])
+    DEVICES.tour(jobs, commands)
+    plain, compiled, bf16 = (Image.open(jobs.cwd / f"{out}.png") for out in ("plain", "compiled", "bf16"))
+    assert max(ImageChops.difference(plain, compiled).tobytes()) <= 1 and bf16.size == plain.size
 
 
 def test_a_killed_rank_is_named(jobs):
