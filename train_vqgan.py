@@ -24,17 +24,18 @@ from errors import as_user_error
 from media import fixed_crop
 from model.adversarial import PatchDiscriminator
 from model.average import make_average, update_average
-from model.quantize import Quantized
+from model.quantize import Quantized, Quantizer
 from model.vqgan import QUANTIZERS, VQGAN, VQGANConfig
+from sources.options import ReadOptions
 from training import Run, flags
 
 # fmt: off
 SMALL = {  # for a few minutes on a CPU, with the VQ-VAE's gentler adversarial loss
-    "size": (32, 32), "widths": (8, 16, 32), "n_res_block": 1, "attn_levels": (), "groups": 4,
-    "z_channels": 32, "n_embed": 512, "d_width": 32, "batch": 32, "iter": 1500, "lr": 3e-3,
-    "beta1": 0.9, "beta2": 0.99, "sched": "cycle", "perceptual": "none", "gan_start": 500,
-    "gan_loss": "relativistic", "gan_weight": 2.0, "gan_weight_max": 1.0, "gan_ramp": 400,
-    "fooling": 0.03, "r1": 0.003, "lecam": 0.001,
+    "size": (32, 32), "widths": (8, 16, 16), "n_res_block": 1, "attn_levels": (), "groups": 4,
+    "z_channels": 16, "quantizer": "vq", "n_embed": 512, "d_width": 32, "batch": 16, "iter": 2000,
+    "lr": 3e-3, "beta1": 0.9, "beta2": 0.99, "sched": "cycle", "perceptual": "none",
+    "gan_start": 500, "gan_loss": "relativistic", "gan_weight": 2.0, "gan_weight_max": 1.0,
+    "gan_ramp": 400, "fooling": 0.03, "r1": 0.003, "lecam": 0.001,
 }
 # fmt: on
 
@@ -104,11 +105,22 @@ def level_numbers(text: str) -> tuple[int, ...]:
     return () if text == "none" else flags.list_of(flags.natural)(text)
 
 
+def dependent_defaults(args: Namespace) -> dict[str, Any]:
+    row = QUANTIZERS.get(args.quantizer, Quantizer)
+    defaults = {"attn_levels": (len(args.widths) - 1,), "commit_weight": 0.25 * row.latent_weight}
+    if row.width_option != "embed_dim":  # LFQ takes one channel for each bit
+        defaults["embed_dim"] = getattr(args, row.width_option)
+    if args.finetune:  # without the adversarial loss, a trained decoder would learn to blur
+        defaults["gan_start"] = 1
+    return defaults
+
+
 def make_parser() -> flags.TrainingParser:
     demo = SMALL | {"iter": 200, "gan_start": 150, "sample_every": 100}
     parser = flags.TrainingParser(__doc__, "vqgan", demo, batch=128, lr=1e-4, epoch=40)
     parser.add_presets(["small"], lambda args: SMALL if args.cfg else {})
     parser.add_picture_flags(resample="bicubic")
+    parser.add_data_flags()
     parser.add_schedule_flags()
 
     add, widths = parser.architecture.add_argument, flags.list_of(flags.width)
@@ -122,7 +134,7 @@ def make_parser() -> flags.TrainingParser:
     add = parser.recipe.add_argument
     add("--beta1", type=flags.fraction, default=0.5, help="Adam's")
     add("--beta2", type=flags.fraction, default=0.9, help="Adam's")
-    add("--commit_weight", type=flags.weight, default=0.25, help="weight of the commitment loss")
+    add("--commit_weight", type=flags.weight, help="of the commitment loss (default: by quantiser)")
     add("--d_width", type=flags.up_to(2**16, 4), default=64, help="base width of the discriminator")
 
     # LlamaGen's network and schedule, with VQGAN's losses.
@@ -130,9 +142,7 @@ def make_parser() -> flags.TrainingParser:
     parser.set_defaults(quantizer="cosine", n_embed=16384, perceptual="lpips", perceptual_weight=1)
     parser.set_defaults(gan_start=20_000, gan_loss="hinge", gan_weight=0.8, gan_weight_max=1e4)
     parser.set_defaults(fooling=1.0, r1=0.0, lecam=0.0, gan_ramp=1000)
-    parser.add_defaults(lambda args: {"attn_levels": (len(args.widths) - 1,)})
-    # Without the adversarial loss, a trained decoder would first learn to blur.
-    parser.add_defaults(lambda args: {"gan_start": 1} if args.finetune else {})
+    parser.add_defaults(dependent_defaults)
     return parser
 
 
@@ -144,6 +154,7 @@ def main() -> None:
         model = VQGAN(config, **shared.quantizer_recipe(args, QUANTIZERS))
 
     fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
+    fit["options"] = ReadOptions.of(args)
     data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, held_out=args.val)
     val = Pictures(args.val, **fit, crop=fixed_crop(args.crop)) if args.val else None
     run = train(args, data, val, model.to(args.device))

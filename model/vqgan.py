@@ -73,22 +73,21 @@ class Nearest(Quantizer):
     def normalize(self, vectors: Tensor) -> Tensor:
         return vectors
 
-    def choose(self, z: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes of the rows `z`, and zeros that carry the gradient past this choice."""
-        return nearest_codes(z.detach(), codebook.detach()), z - z.detach()
+    def choose(self, rows: Tensor, codebook: Tensor) -> Tensor:
+        return nearest_codes(rows, codebook)
 
     def forward(self, input: Tensor) -> Quantized:
         with torch.autocast(input.device.type, enabled=False):
-            vectors = self.normalize(input.movedim(1, -1).float())
-            z, codebook = vectors.flatten(0, -2), self.normalize(self.codebook)
-            codes, bypass = self.choose(z, codebook)
+            z, codebook = (
+                self.normalize(input.movedim(1, -1).float()),
+                self.normalize(self.codebook),
+            )
+            rows = z.detach().flatten(0, -2)
+            codes = self.choose(rows, codebook.detach()).view(z.shape[:-1])
         chosen = F.embedding(codes, codebook)
-        values = (chosen.detach() + bypass).view(vectors.shape).movedim(-1, 1)
-        commitment, losses = (
-            F.mse_loss(z, chosen.detach()),
-            {"codebook": F.mse_loss(chosen, z.detach())},
-        )
-        return Quantized(values, codes.view(vectors.shape[:-1]), commitment, z.detach(), losses)
+        values = (chosen.detach() + (z - z.detach())).movedim(-1, 1)  # straight-through estimator
+        losses = {"codebook": F.mse_loss(chosen, z.detach())}
+        return Quantized(values, codes, F.mse_loss(z, chosen.detach()), rows, losses)
 
     def lookup(self, codes: Tensor) -> Tensor:
         return self.normalize(F.embedding(codes, self.codebook)).movedim(-1, 1)
@@ -104,13 +103,29 @@ class Cosine(Nearest):
 class Dot(Nearest):
     """IBQ's (Shi et al. 2024): the largest dot product, with the gradient of a softmax over all."""
 
-    def choose(self, z: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
-        codes = torch.cat([(rows @ codebook.T).argmax(1) for rows in z.detach().split(1024)])
+    loss_weights: ClassVar[dict[str, float]] = {"codebook": 1.0, "diversity": 0.01}
+    latent_weight = 0.01  # a stronger pull leaves only the longest entries in use
+
+    def __init__(self, embed_dim: int, n_embed: int) -> None:
+        super().__init__(embed_dim, n_embed)
+        nn.init.normal_(self.codebook)
+
+    def choose(self, rows: Tensor, codebook: Tensor) -> Tensor:
+        return torch.cat([(part @ codebook.T).argmax(1) for part in rows.split(1024)])
+
+    def forward(self, input: Tensor) -> Quantized:
+        hard = super().forward(input)
         if not self.training:
-            return codes, torch.zeros_like(z)
-        soft = (z @ codebook.T).softmax(1)
-        through = (soft - soft.detach()) @ codebook + F.embedding(codes, codebook)
-        return codes, through - through.detach()
+            return hard
+        with torch.autocast(input.device.type, enabled=False):
+            soft = (input.float().flatten(2).mT @ self.codebook.T).softmax(2)
+            through = (soft @ self.codebook.detach()).mT.reshape(input.shape) + self.lookup(
+                hard.codes
+            )
+        # The entropy loss, within each image, so that samples stay independent.
+        token, image = (-(p * (p + 1e-9).log()).sum(-1).mean() for p in (soft, soft.mean(1)))
+        values = hard.values.detach() + (through - through.detach())
+        return hard._replace(values=values, losses={**hard.losses, "diversity": token - image})
 
 
 class Gaussian(Quantizer):

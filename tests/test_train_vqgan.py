@@ -20,7 +20,7 @@ def train(jobs, out, *flags, ranks=1):
 
 def test_the_same_bits_on_any_ranks_and_across_a_resume(jobs, write_images):
     write_images("val")
-    flags = "--deterministic --n_embed 16 --ema_decay 0.5 --val val"
+    flags = "--deterministic --quantizer cosine --n_embed 16 --ema_decay 0.5 --val val"
     one = train(jobs, "one", flags, "--eval_every 2 --iter 4")
     train(jobs, "resumed", flags, "--eval_every 2 --iter 2", ranks=2)
     assert_same_bits(one, train(jobs, "resumed", flags, "--iter 4", ranks=3))
