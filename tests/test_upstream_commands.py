@@ -45,7 +45,7 @@ def native(monkeypatch, tmp_path, write_images):
             raise ParsedError
 
         monkeypatch.setattr(sys, "argv", [module.__file__, *words])
-        for first_step in ("training.join", "training.resume.join", f"{name}.open_source", f"{name}.open_model"):
+        for first_step in ("training.join", "training.resume.join", f"{name}.open_source", f"{name}.open_checkpoint"):
             monkeypatch.setattr(first_step, stop, raising=False)
         with pytest.raises(ParsedError):
             main()

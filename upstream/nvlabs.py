@@ -12,6 +12,7 @@ from errors import UserError
 from runtime.console import notice
 from runtime.evaluation import spread
 from sources.base import Source
+from sources.options import ReadOptions
 from training import flags
 
 from .dialect import BOOLEAN, PATH, REQUIRED, Command, Dialect, Native, network_file
@@ -49,6 +50,12 @@ def ranks(gpus: int | None) -> Native:
     if launched and gpus not in (None, count := dist.get_world_size()):
         notice(f"warning: --gpus {gpus} starts no ranks, since the launcher has started {count}")
     return {} if launched or gpus == 1 else {"--n_gpu": gpus}
+
+
+def open_data(command: Command, path: str, labels: bool | None) -> Source:
+    """NVlabs' scripts ignore colour profiles and EXIF rotation, as --raw_pixels does."""
+    options = ReadOptions.of(argparse.Namespace(**command.own), {"raw_pixels": True})
+    return open_source(path, command.own.get("size"), labels, options=options)
 
 
 def shapes(source: Source) -> list[tuple[int, int, int]]:
@@ -98,6 +105,7 @@ def _projector(command: Command) -> Native:
         "--seed": 303,
         "--noise_regularize": "1e5",
         "--progress": video and "mp4",
+        "--raw_pixels": True,
     }
 
 
@@ -128,6 +136,7 @@ def _calc_metrics(command: Command) -> Native:
         "--n_real": 50_000 if limited else None,
         "--perceptual": None if "ppl2_wend" in metrics else "none",
         **ranks(command.gpus),
+        "--raw_pixels": True,
     }
 
 
@@ -136,7 +145,7 @@ def _dataset_tool(command: Command) -> Native:
     if command.transform and not (height and width):
         raise UserError(f"--transform {command.transform} needs both --width and --height.")
     if bool(height) != bool(width):  # the other side keeps its size
-        own = shapes(open_source(command.source, None, False))[0]
+        own = shapes(open_data(command, command.source, False))[0]
         height, width = height or own[0], width or own[1]
     return {
         "path": command.source,
@@ -146,6 +155,7 @@ def _dataset_tool(command: Command) -> Native:
         "--crop": height and _CROPS[command.transform],
         "--resample": command.resize_filter,
         "--limit": command.max_images,
+        "--raw_pixels": True,
     }
 
 

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 import media
-from dataset import open_source
 from errors import UserError, as_user_error, as_write_error
 from runtime.console import notice
 from sources.nvlabs import writing_pngs
@@ -22,7 +21,7 @@ from training import flags
 from training.folder import RunFolder
 
 from .dialect import BOOLEAN, PATH, REQUIRED, Command, Dialect, Native, network_file
-from .nvlabs import GPUS, METRICS, ranks, shapes
+from .nvlabs import GPUS, METRICS, open_data, ranks, shapes
 
 _TICK = 4000  # images; --snap counts ticks
 _SOURCE_NETS = (
@@ -45,7 +44,7 @@ def _resume(text: str) -> str:
 def _train(command: Command) -> Native:
     own, parser = command.own, command.parser
     assert isinstance(parser, flags.TrainingParser)
-    source = open_source(command.data, own.get("size"), False)
+    source = open_data(command, command.data, False)
     found = shapes(source)
     if len(sizes := sorted({shape[:2] for shape in found})) > 1 and "size" not in own:
         raise UserError(
@@ -62,6 +61,7 @@ def _train(command: Command) -> Native:
         **(_auto(size, command.gpus or 1) if own.get("cfg", "auto") == "auto" else {}),
         "--cond" if command.cond else "--no-cond": True,
         "--mirror": command.mirror,
+        "--raw_pixels": True,
         **_augmentation(command),
         "--finetune": command.resume != "noresume" and command.resume,
         "--dry_run": command.dry_run,
@@ -115,7 +115,7 @@ def _augmentation(command: Command) -> Native:
 
 def _subset(command: Command) -> str:
     """Copy the images that NVlabs' --subset would choose into a zip beside the runs."""
-    source = open_source(command.data, command.own.get("size"), None)
+    source = open_data(command, command.data, None)
     count, seed, data = command.subset, command.own.get("seed", 0), Path(command.data).resolve()
     if count > len(source):
         raise UserError(f"--subset {count} is more than the {len(source)} images in {command.data}")
