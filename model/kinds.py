@@ -95,8 +95,9 @@ def build(
     network.eval().requires_grad_(False)
     if (usual := usual_labels(checkpoint.get("data", {}))) is not None:
         network.usual_labels = usual
-    # A published file keeps its authors' mean.
-    if isinstance(network, Generator) and not checkpoint.get("upstream"):
+    # A published file keeps its authors' mean w, and so does one without the labels to redo it.
+    final = checkpoint.get("upstream") or checkpoint.get("data", {}).get("vectors_omitted")
+    if isinstance(network, Generator) and not final:
         network.recentre()  # ours followed the live mapping, not the averaged one
     return network, names
 
@@ -106,6 +107,8 @@ def weights_only(network: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
     config, kind = getattr(network, "config", None), checkpoint["kind"]
     flags, data = checkpoint.get("flags", {}), checkpoint.get("data", {})
     public = {key: data[key] for key in ("classes", "used") if key in data}
+    if vectors := data.get("vectors"):  # they are samples' own, so only their length is kept
+        public |= {"vectors": [[0.0] * len(vectors[0])], "vectors_omitted": True}
     if made_by := data.get("tokenizer"):
         public["tokenizer"] = {x: made_by[x] for x in ("id", "kind", "size") if x in made_by}
     weights = {key: tensor.cpu() for key, tensor in network.state_dict().items()}

@@ -22,7 +22,10 @@ def write_safetensors(file: dict[str, Any], path: Path) -> None:
     header = without_tensors(file, "model.")
     if "tokenizer" in file:
         header["tokenizer"] = without_tensors(file["tokenizer"], "tokenizer.")
+    path.touch()
+    mode = path.stat().st_mode  # the library makes a file that only its owner can read
     save_file(tensors, path, {_KEY: json.dumps(header), "format": "pt"})
+    path.chmod(mode)
 
 
 def read_safetensors(path: Path) -> dict[str, Any]:
