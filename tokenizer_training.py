@@ -86,6 +86,7 @@ def quantizer_recipe(args: Namespace, quantizers: _Table = QUANTIZERS) -> dict[s
     """The chosen quantiser's training options. Warns about typed flags of the other quantisers."""
     chosen = quantizers[args.quantizer]
     unused = set().union(*map(_options, quantizers.values())) - _options(chosen)
+    unused |= set() if chosen.latent_weight else {"latent_weight", "commit_weight"}
     training.warn_unused(args, f"with --quantizer {args.quantizer}", *sorted(unused))
     return {name: getattr(args, name) for name in chosen.recipe}
 

@@ -263,6 +263,8 @@ def main() -> None:
     if not args.augment:
         unused = ("augpipe", "augment_p", "ada_target", "ada_length", "ada_every")
         training.warn_unused(args, "without --augment", *unused)
+    elif args.augment_p:
+        training.warn_unused(args, "with --augment_p", "ada_target", "ada_length", "ada_every")
 
     labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
     fit = {"size": args.size, "channels": args.channels, "resample": args.resample}

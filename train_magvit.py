@@ -160,6 +160,8 @@ def main() -> None:
     args = training.setup(make_parser())
     if QUANTIZERS[args.quantizer].width_option != "embed_dim":
         training.warn_unused(args, f"with --quantizer {args.quantizer}", "embed_dim")
+    if args.perceptual == "none":
+        training.warn_unused(args, "without --perceptual", "every_frame")
     with as_user_error():
         config = MagViTConfig(**args.architecture)
         config.check_frames(args.frames)

@@ -165,6 +165,7 @@ class FSQ(Quantizer):
     architecture: ClassVar[Options] = {
         "levels": ((8, 8, 8), "levels of each dimension; their product is the number of codes")
     }
+    latent_weight = 0.0  # it has no commitment loss
     levels: Tensor
     strides: Tensor
 

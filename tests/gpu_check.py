@@ -50,7 +50,7 @@ def main(models):
     began, outcomes, amps = time.monotonic(), Outcomes(), ["off", *HALVES]
     os.environ["LOCKSTEP_GPU_CHECK"] = "1"
     print(versions(), flush=True)
-    chosen = " or ".join(["killed", "gpu_0", *(f"{model}-{amp}" for model in models for amp in amps)])
+    chosen = " or ".join(["killed", "gpu_0", "compiled", *(f"{model}-{amp}" for model in models for amp in amps)])
     workers = max(1, min(6, (os.cpu_count() or 1) // max(GPUS, 2)))
     code = pytest.main([str(ROOT / "tests/test_devices.py"), "-q", "-k", chosen, f"-n{workers}"], [outcomes])
     timed = {ranks: speeds(models, ranks) for ranks in {1, GPUS or 2}}
@@ -69,6 +69,7 @@ def main(models):
         f"A resume leaves GPU 0 alone: {outcomes.get('test_a_resume_leaves_nothing_extra_on_gpu_0', 'not run')}.",
         end=" ",
     )
+    print(f"Compiled sampling: {outcomes.get('test_a_transformer_samples_compiled_and_in_bf16', 'not run')}.", end=" ")
     print(f"It took {(time.monotonic() - began) / 60:.1f} minutes.")
     return int(code) or any("FAILED" in row for row in rows)
 

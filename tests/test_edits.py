@@ -95,12 +95,24 @@ def test_half_a_step_is_never_saved(jobs, statement, words):
     assert [path.stem for path in jobs.cwd.glob("run/checkpoint/*")] == ["000001"]
 
 
-def test_state_that_changes_after_a_break_is_not_saved_as_that_step(jobs):
+def test_a_break_saves_the_state_as_the_loop_left_it(jobs):
     leave = before(END_OF_STEP, "        if step == 2: break\n")
-    change = "    model.bias.detach().zero_()\n\nmain()"
-    jobs.run(minimal(jobs, leave, ("\nmain()", change)), "demo", "--out run").refused("run.finish()")
-    _, path = final(jobs, minimal(jobs, leave, ("\nmain()", "    run.finish()\n" + change)), "run")
+    _, path = final(jobs, minimal(jobs, leave, ("\nmain()", "    model.bias.detach().zero_()\n\nmain()")), "run")
     assert path.stem == "000002" and tensors(path)["state.model.bias"] != 0
+
+
+def test_a_break_is_saved_beside_an_optimiser_that_steps_only_now_and_then(jobs):
+    rare = "    rare = torch.optim.SGD([weight := torch.zeros(1, requires_grad=True)])\n"
+    use = "        if step == 2: run.average_gradients(weight), run.step(rare)\n        if step == 3: break\n"
+    state = "optimizer=optimizer,", "optimizer=optimizer, rare=rare, weight=weight,"
+    script = minimal(jobs, before("    state = {}", rare), state, before(END_OF_STEP, use))
+    assert final(jobs, script, "run")[1].stem == "000003"
+
+
+def test_a_larger_loss_weight_on_a_resume_is_no_divergence(jobs):
+    train(jobs, "run", "--iter 6")
+    health = torch.load(train(jobs, "run", "--iter 12 --latent_weight 1e5"))["run"]["health"]
+    assert not health["diverged"] and health["good_step"] == 12
 
 
 def test_what_is_infinite_by_design_saves(jobs):

@@ -33,7 +33,7 @@ def test_secrets_and_outside_files_are_not_stored(jobs, tmp_path_factory):
     ("name", "value", "secret"),
     [
         ("api_key", "x", True),
-        ("--db-password", "x", True),
+        ("db_password", "x", True),
         ("url", "https://me:pw@host/data", True),
         ("tokenizer", "vqvae.pt", False),
         ("monkey", "x", False),
@@ -42,8 +42,8 @@ def test_secrets_and_outside_files_are_not_stored(jobs, tmp_path_factory):
 )
 def test_what_counts_as_a_secret(name, value, secret):
     assert is_secret(name, value) == secret
-    if isinstance(value, str):
-        assert (redacted([f"--{name}", value, "DATA"]) == [f"--{name}", "***", "DATA"]) == secret
+    words = redacted(["-t", str(value), f"--any={value}", "DATA"], {name: value})
+    assert (words == ["-t", "***", "--any=***", "DATA"]) == secret
 
 
 def test_a_run_with_relative_paths_holds_no_absolute_one_and_resumes_after_a_move(jobs, write_images):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from argparse import Namespace
 from concurrent import futures
 from contextlib import suppress
@@ -20,7 +21,7 @@ from model.migrate import FORMAT
 from runtime.console import notice
 
 from .data import ask, data_record, fingerprint
-from .flags import LENGTHS, UNSTORED, is_secret
+from .flags import LENGTHS, UNSTORED, redacted
 from .folder import SourceFiles, read_header
 from .health import Health
 from .nodes import check_same, note_checkpoint
@@ -59,13 +60,15 @@ class Checkpointer:
         self._unconfirmed: tuple[int, Path] | None = None  # a save that may be unfinished
         self.health = Health(**self._resumed.get("run", {}).get("health", {}))
 
-        self._secrets = [
-            k for k, x in self._info.typed.items() if is_secret(k, x) and k not in UNSTORED
-        ]
-        for name in set(self._resumed.get("run", {}).get("secrets", ())) - self._info.typed.keys():
-            raise UserError(
-                f"--{name} may be a secret, so the run did not store it. Type it again."
-            )
+        # Secrets, and values that are not plain, such as a Path.
+        given = {*self._info.typed, *self._resumed.get("flags", {})} & vars(args).keys()
+        self._withheld = sorted(given - self.flags.keys() - UNSTORED)
+        for name in set(self._resumed.get("run", {}).get("withheld", ())) & vars(args).keys():
+            if name not in self._info.typed:
+                raise UserError(
+                    f"the run did not store --{name}, which may be a secret or is not a plain "
+                    "value. Type it again."
+                )
         # The flags are compared again, because the data and a checkpoint have now filled some in.
         shared = {"DATA": data, "--val": val, "DATA's fingerprint": self.data["fingerprint"]}
         shared |= {"--val's fingerprint": self._val} | {f"--{k}": x for k, x in self.flags.items()}
@@ -74,8 +77,9 @@ class Checkpointer:
         if self._info.checkpoint and dist.is_primary():
             self._restore(self._info.checkpoint)
         state.broadcast()
-        if self._resumed and dist.broadcast(self._loss_change(self._resumed)):
-            self.health.lowest = self.health.lowest if self.health.diverged else math.inf
+        rescaled = self._resumed and dist.broadcast(self._loss_change(self._resumed))
+        if rescaled and not self.health.diverged:  # earlier losses say nothing about the new one
+            self.health.lowest, self.health.recent = math.inf, []
 
     def _check_data(self) -> None:
         args, now, before = self._args, self.data, self._resumed.get("data", self.data)
@@ -167,7 +171,7 @@ class Checkpointer:
     @dist.primary_only
     def begin(self, step: int) -> None:
         """The first writes to the run folder."""
-        self._folder.begin(step, self._code)
+        self._folder.begin(step, self._code, redacted(sys.argv[1:], self._info.typed))
         if self.data.get("tokenizer"):
             keep_tokenizer(self._dataset, self._folder.path)
         same = self._resumed.get("data", {}).get("fingerprint") == self.data["fingerprint"]
@@ -272,7 +276,7 @@ class Checkpointer:
         run = progress | self._state.initial | self._code.hashes()
         run |= {"origin": self._info.origin, "defaults": self._info.defaults}
         run |= {"health": asdict(self.health), "val": self._val, "best": self._best}
-        run |= {"secrets": self._secrets}
+        run |= {"withheld": self._withheld}
         # best.pt comes first, because a resume from the other would not score this step again.
         paths = [self._folder.best] * best + [self._folder.checkpoint(step)] * regular
         whole = header | {"step": step, "state": state, "run": copy.deepcopy(run)}

@@ -134,18 +134,12 @@ def is_secret(name: str, value: object) -> bool:
     )
 
 
-def redacted(argv: list[str]) -> list[str]:
-    """A command line with `***` in place of each secret."""
-    words = []
-    for before, word in zip(["", *argv], argv):
-        if word.startswith("--"):
-            flag, _, value = word.partition("=")
-            words.append(f"{flag}=***" if is_secret(flag, value) else word)
-        else:
-            words.append(
-                "***" if is_secret(before if before.startswith("--") else "", word) else word
-            )
-    return words
+def redacted(words: list[str], typed: dict[str, Any]) -> list[str]:
+    """The words of a command line, with `***` in place of the secrets among its `typed` flags."""
+    values = ((name, x if isinstance(x, list | tuple) else [x]) for name, x in typed.items())
+    secrets = [re.escape(x) for name, items in values for x in items if is_secret(name, x)]
+    pattern = rf"^(--[\w-]+=|-\w)?({'|'.join(secrets)})$"
+    return [re.sub(pattern, r"\1***", word) for word in words] if secrets else words
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):

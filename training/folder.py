@@ -27,7 +27,6 @@ from errors import UserError, as_write_error
 from model.migrate import migrate
 from runtime.console import notice
 
-from .flags import redacted
 from .script import ROOT
 
 _LOCK_WAIT = 5  # seconds; the ranks of a killed launcher need a moment to exit
@@ -74,10 +73,16 @@ class SourceFiles:
             name, path = module.get("__name__", ""), str(module.get("__file__"))
             # Files are named by their module, so that the project may move.
             name = name.replace(".", "/") + "/__init__" * path.endswith("__init__.py") + ".py"
-            ours = is_users(path) or path.startswith(f"{ROOT}/distributed/")
-            if ours and path.endswith(".py") and name not in known and not name.startswith("__"):
-                file = Path(path).resolve()
-                if any(map(file.is_relative_to, self._folders)) and file.is_file():
+            candidate = is_users(path) or path.startswith(f"{ROOT}/distributed/")
+            if (
+                candidate
+                and path.endswith(".py")
+                and name not in known
+                and not name.startswith("__")
+            ):
+                file = Path(path)
+                ours = file.resolve() in [(folder / name).resolve() for folder in self._folders]
+                if ours and file.is_file():
                     self.texts[name] = file.read_bytes()
         return self.texts.keys() - known
 
@@ -144,7 +149,7 @@ class RunFolder:
     def newest_checkpoint(self, kind: str) -> dict[str, Any]:
         """The checkpoint to resume, or an empty dict if a new run may use the folder."""
         paths = [self.checkpoint(step) for step in reversed(self.steps())]
-        for path in paths or [self.best] * self.best.exists():
+        for path in paths + [self.best] * self.best.exists():
             try:
                 checkpoint = open_checkpoint(path)
             except DamagedCheckpointError as error:
@@ -162,7 +167,9 @@ class RunFolder:
         if any(self.path.glob("snapshot/*.pt")):
             raise UserError(f"{self.path} has snapshots, but no checkpoint. Give a new --out.")
         # Outputs may only be those of an attempt that was cut off before its first save.
-        attempted = self._unsaved.exists() or self.commands()[-1:] == [sys.argv]
+        attempted = self._unsaved.exists() or [x[1:] for x in self.commands()[-1:]] == [
+            sys.argv[1:]
+        ]
         if (outputs := self._outputs()) and not attempted:
             raise UserError(
                 f"{outputs[0]} is from another run, with no checkpoint. Give a new --out."
@@ -182,7 +189,7 @@ class RunFolder:
         has_log = log.is_file() and log.stat().st_size > 0
         return [log] * has_log + [samples] * any(samples.glob("[0-9]*.png"))
 
-    def begin(self, step: int, code: SourceFiles) -> None:
+    def begin(self, step: int, code: SourceFiles, arguments: list[str]) -> None:
         """The first writes, made once everything has been checked."""
         self.lock()
         with as_write_error(self.path):
@@ -205,9 +212,8 @@ class RunFolder:
             f"# {time.strftime('%Y-%m-%d %H:%M:%S')}, from step {step}, {dist.get_world_size()} "
             f"ranks, commit {commit or 'unknown'}, torch {torch.__version__}"
         )
-        # A launcher may have made the script's path absolute, and the user's folders are private.
-        script = sys.argv[0] if sys.argv[0] in sys.orig_argv else os.path.basename(sys.argv[0])
-        command = shlex.join(redacted([script, *sys.argv[1:]]))
+        # The script's folder is left out, because a launcher may have made its path absolute.
+        command = shlex.join([code.script, *arguments])
         with as_write_error(self.path / "commands.txt") as record, open(record, "ab") as file:
             file.write(os.fsencode(f"{header}\n{command}\n"))
 

@@ -106,8 +106,7 @@ class Run:
         self._in_step = self._over = False
         self._stopping: bool | None = None  # None until an all-reduce says whether a rank asked
         self._stepped: set[str] = set()  # the optimisers of this step
-        self._expected: set[str] = set()  # and of all earlier ones
-        self._versions: dict[str, object] | None = None  # of the state, when the loop was left
+        self._earlier = (set(self._state.optimizers),) * 2  # and of the two steps before
         self._phases: set[str] = set()
         self._warned: set[str] = set()
         self._new_phase = self._cut_short = False
@@ -159,6 +158,11 @@ class Run:
 
         The data is read ahead, so the loop must not change the dataset.
         """
+        if self._in_step and script.on_success is None:  # a notebook's cell may have raised
+            raise misuse(
+                f"step {self._step} was left unfinished. After a `break`, call run.finish(). After "
+                "an exception, start again from training.setup, which resumes the last checkpoint."
+            )
         self.finish()  # in case an earlier loop was left with `break`
         args, first = self.args, self._step + 1
         if self._step >= self.total_steps and self._step == self._info.resumed.get("step"):
@@ -179,7 +183,7 @@ class Run:
                     with dist.extra_time(_COMPILE_SECONDS if args.compile and step == first else 0):
                         yield step
                 except GeneratorExit:  # a `break` or an exception: only `finish` tells which
-                    self._versions = self._state.versions(by_value=False)
+                    self._state.freeze()
                     if script.on_success is None and not sys.is_finalizing():
                         notice(f"Step {step} is not saved until the script calls run.finish().")
                     raise
@@ -232,20 +236,16 @@ class Run:
     def finish(self) -> None:
         """Save the step at which the script left `steps()` with `break`, and close the log.
 
-        `@command` calls this when `main` returns. Half a step is never saved.
+        `@command` calls this when `main` returns. It refuses a step that lacks an update which the
+        last two steps had.
         """
         if self._in_step:
             self._in_step, self._loop = False, None
-            missing = (self._expected or self._state.optimizers.keys()) - self._stepped
+            missing = (self._earlier[0] & self._earlier[1]) - self._stepped
             if self._stepped and missing:
                 raise UserError(
                     f"the loop was left in step {self._step} before `{min(missing)}` was stepped, "
                     "so that half step was not saved. Put `break` at the end of the loop."
-                )
-            if dist.any_rank(self._versions not in (None, self._state.versions(by_value=False))):
-                raise UserError(
-                    f"step {self._step} was not saved, because the script changed the state after "
-                    "it left the loop. Call run.finish() right after the loop."
                 )
             if self._stepped:
                 self._end_step(last=True)
@@ -253,12 +253,12 @@ class Run:
                 self._step -= 1
                 self._save(regular=True, best=False, final=True)
             notice(f"The script left its loop, so step {self._step} is saved.")
-        self._versions = None
+        self._state.frozen = {}
         if self._logger:
             self._logger.close()
 
     def _end_step(self, last: bool) -> None:
-        self._in_step, self._expected = False, self._expected | self._stepped
+        self._in_step, self._earlier = False, (self._earlier[1], self._stepped)
         self.images += self.args.batch
         if self._updater.pending:
             self._warn(
@@ -346,7 +346,7 @@ class Run:
         self._updater.begin(phase, self._state.parameters())
         self._phases.add(phase)
         self._new_phase |= bool(first_use)
-        before = self._state.versions(by_value=True) if first_use and dist.is_primary() else {}
+        before = self._state.versions() if first_use and dist.is_primary() else {}
         self._loop = "train"
         try:
             for index, batch in zip(self.plan.indices(dist.get_rank()), self.batches):
@@ -364,7 +364,7 @@ class Run:
             if not sys.is_finalizing():
                 self._seed(call, "after")
         self._updater.end_loop()
-        after = self._state.versions(by_value=True) if before else {}
+        after = self._state.versions() if before else {}
         if changed := [name for name, version in after.items() if before.get(name) != version]:
             self._warn(
                 f"this micro-batch loop changes {changed[0]}, so the result depends on the number "

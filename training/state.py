@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -106,6 +107,7 @@ class State:
         # Tensors that are not finite by design, such as a causal mask.
         self._unbounded = {k for k, x in _tensors(self.objects).items() if not _finite(x)}
 
+        self.frozen: dict[str, Any] = {}  # see `freeze`
         self.sharded: dict[str, Any] = {}
         self._unsent: dict[str, Any] = {}  # their loaded state, until `broadcast`
         if shard and dist.get_world_size() > 1:
@@ -123,10 +125,10 @@ class State:
         everything = [*(p for module in self.modules.values() for p in module.parameters()), *loose]
         return [parameter for parameter in everything if parameter.requires_grad]
 
-    def versions(self, by_value: bool) -> dict[str, object]:
+    def versions(self) -> dict[str, object]:
         """For each tensor, a value that changes when it does. Optimisers and SyncBatchNorm aside.
 
-        Torch counts writes in place. Writes through `.data` show only `by_value`, which is slow.
+        Torch counts writes in place. Writes through `.data` show only in the checksum.
         """
         shared = {id(x) for layer in self.sync_norms for x in layer.buffers()}
         objects = {name: x for name, x in self.objects.items() if name not in self.optimizers}
@@ -134,7 +136,7 @@ class State:
             name: (
                 x._version,
                 name.partition(".")[0] in self.modules and x.data_ptr(),
-                by_value and _checksum(x),
+                _checksum(x),
             )
             for name, x in _tensors(objects).items()
             if id(x) not in shared and not x.is_inference()
@@ -163,10 +165,16 @@ class State:
                     "and SyncBatchNorm in place of BatchNorm."
                 )
 
+    @dist.primary_only
+    def freeze(self) -> None:
+        """Keep a copy for the next save, as the script may change the state after its loop."""
+        with suppress(RuntimeError, MemoryError):  # such an error may be why the loop has ended
+            self.frozen = self.detached(on_cpu(self.objects))
+
     def for_saving(self) -> dict[str, Any]:
         """On rank 0, the state on the CPU, checked to be finite and the same on all ranks."""
         self.compare_ranks()
-        state = on_cpu(self.objects) if dist.is_primary() else {}
+        state = (self.frozen or on_cpu(self.objects)) if dist.is_primary() else {}
         for name, sharded in self.sharded.items():
             state.setdefault(name, {})["state"] = sharded.gather()
         weights = {f"{k}.{key}" for k, x in self.modules.items() for key, _ in x.named_parameters()}
