@@ -49,8 +49,9 @@ def test_an_early_return_before_sync_batch_norm_is_reported_and_the_cure_matches
 
 
 def test_the_tokenizer_has_no_wrapper_and_every_rank_has_the_average(jobs):
-    show = "    print('RANK', type(state.model).__name__, sum(p.sum() for p in state.ema.parameters()).item())\n"
-    script = jobs.edited("train_magvit.py", ("    sample = training", show + "    sample = training"))
+    line = "        if ema is not None:\n"
+    show = "        print('RANK', type(model).__name__, step, sum(p.sum() for p in ema.parameters()).item())\n"
+    script = jobs.edited("train_magvit.py", (line, show + line))
     text = jobs.run(script, "demo", "--size 8 --channel 8 --iter 2", ranks=2).ok().text
-    first, second = re.findall(r"RANK (\w+) (\S+)", text)
+    first, second = re.findall(r"RANK (\w+) 2 (\S+)", text)
     assert first == second and first[0] == "MagViT"

@@ -1,9 +1,13 @@
 """A job refuses to start if its ranks differ in code, flags, weights or data."""
 
+import shutil
+
 import pytest
 import torch
 from jobs import copy_project, free_port
+from PIL import Image
 from test_ranks import TINY
+from test_tools import FILES
 
 from training.nodes import _summary
 
@@ -38,6 +42,42 @@ def test_an_edited_file_is_named_even_if_it_moves_lines_or_is_not_imported_yet(j
 def test_another_flag_is_named_with_both_values(jobs, copies):
     for result in on_two_nodes(jobs, "train_vqvae.py", ["demo", TINY, "--iter 1"], "--seed 7"):
         result.refused("--seed differs", "rank 1 on", "has 7", "has 0")
+
+
+COMMANDS = {
+    "extract_code.py": "--ckpt vqvae.pt --name out images",
+    "evaluate.py": "--ckpt vqvae.pt --features none images",
+    "sample.py": "--ckpt vqvae.pt --input images out.png",
+    "projector.py": "--ckpt gan.pt --step 1 --out out images",
+    "train_vqvae.py": "--size 8 --channel 8 --batch 4 --iter 1 --out out images",
+}
+
+
+@pytest.mark.parametrize("script", COMMANDS)
+def test_other_weights_or_data_on_one_node_are_refused_before_any_work(jobs, copies, write_images, script):
+    a, b = copies
+    for disk in copies:
+        write_images(f"{disk.name}/images", size=(8, 8))
+        for kind in ("vqvae", "gan"):
+            shutil.copy(FILES[kind], disk / f"{kind}.pt")
+
+    def assert_refused(*words):
+        for result in on_two_nodes(jobs, script, COMMANDS[script]):
+            result.refused("differs between the ranks: rank 1 on", *words)
+
+    Image.new("RGB", (8, 8)).save(b / "images/3.png")  # the same name and shape, but another file size
+    assert_refused("6 samples")
+    (b / "images/3.png").unlink()
+    assert_refused("5 samples")
+    shutil.copy(a / "images/3.png", b / "images")
+
+    if script != "train_vqvae.py":
+        for kind, part in (("vqvae", "model"), ("gan", "g_ema")):
+            checkpoint = torch.load(b / f"{kind}.pt")
+            next(x for name, x in checkpoint["state"][part].items() if name.endswith("weight")).add_(0.01)
+            torch.save(checkpoint, b / f"{kind}.pt")
+        assert_refused("weights with checksum")
+    assert not [path for disk in copies for path in disk.glob("out*") if path.is_file() or any(path.glob("[!.]*"))]
 
 
 def test_unrelated_files_and_launch_flags_may_differ(jobs, copies):
