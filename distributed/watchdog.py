@@ -56,7 +56,7 @@ class Watchdog:
         self._signalled = False
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._closed = threading.Event()
-        self._printing, self._leaving = threading.Lock(), threading.Lock()
+        self._printing, self._leaving = threading.RLock(), threading.Lock()
         self._threads: list[threading.Thread] = []
 
     def meet(self, store: c10d.Store, seconds: float) -> c10d.Store:
@@ -173,12 +173,13 @@ class Watchdog:
 
     def end_job(self, text: str, keep: bool = False, frozen: Sequence[int] = ()) -> NoReturn:
         """Ends every rank. Each node prints `text`, unless another rank has reported first."""
+        self._printing.acquire()  # so the heartbeat thread cannot exit before the report is kept
+        own = json.dumps([self.rank, text])
         try:
-            if self.store.add("reports", 1) == 1:
+            if self.store.compare_set("report", "", own).decode() == own:
                 _exit_soon()
                 if keep:
                     self._keep(text)
-                self.store.set("report", json.dumps(text))
                 for pid in frozen:  # so that it can exit too; torchrun would wait 30 s for it
                     with suppress(OSError):
                         os.kill(pid, signal.SIGCONT)
@@ -189,7 +190,7 @@ class Watchdog:
     def _print_report(self) -> NoReturn:
         """Prints the job's report, if this is the first rank on its node to do so, and exits."""
         self._printing.acquire()
-        text = json.loads(self.store.get("report"))
+        _, text = json.loads(self.store.get("report"))
         first = self.store.add(f"printed/{self.state.host}/{self._node}", 1) == 1
         self._reported = True
         _exit_soon()

@@ -127,6 +127,20 @@ def test_no_thread_outlives_a_job_that_ends_just_after_sigterm(jobs):
     assert jobs.start(script, ranks=2).wait(60).ok().text.count("threads: 1;") == 2
 
 
+def test_two_threads_that_report_at_once_print_one_report_even_if_the_disk_is_slow(jobs):
+    script = jobs.script("""
+        import threading, time, distributed as dist
+        from distributed.job import job
+        dist.init()
+        job.watchdog._keep = lambda text: time.sleep(1)
+        if dist.is_primary():
+            threading.Thread(target=job.watchdog.end_job, args=["error: the same", True]).start()
+            job.watchdog.end_job("error: the same", True)
+        time.sleep(1e6)
+    """)
+    jobs.start(script, ranks=2).wait(60).refused("the same")
+
+
 def test_a_healthy_run_says_nothing(jobs):
     assert jobs.run(jobs.script(LOOP), "none", 0, 8, ranks=3).ok().text == ""
 
