@@ -39,7 +39,7 @@ def test_the_wheel_trains_outside_the_checkout_under_one_name(jobs):
     mine = (ROOT / "examples/train_vae.py").read_text().replace("from model import", "from lockstep.model import")
     jobs.script("MINE = True", "evaluate.py")
     jobs.script(f"from evaluate import MINE\n{mine}", "my_trainer.py")
-    text = jobs.python("-m", "lockstep", "my_trainer.py", "demo", "--iter 1", env=env).wait().ok().text
+    text = jobs.python("-m", "lockstep", "my_trainer.py", "demo", "--iter 1 --n_gpu 2", env=env).wait().ok().text
     assert "`import dataset` gives Lockstep's" in text
     jobs.python(shlex.split(text.splitlines()[-1])[1:], env=env).wait().ok()
     assert (jobs.cwd / "out.png").exists()

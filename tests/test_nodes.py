@@ -139,7 +139,7 @@ def test_the_demo_starts_where_the_hosts_name_does_not_resolve(jobs, cluster):
 
 
 def test_n_gpu_listens_on_loopback_only(jobs, trainer):
-    job = jobs.start(*trainer, "--n_gpu 2", env={"PYTHONPATH": str(ROOT)})
+    job = jobs.start("__main__.py", trainer, "--n_gpu 2", env={"PYTHONPATH": ""})  # as in `python . my.py`
     until(lambda: steps(jobs.cwd), job)
     listening = [x.laddr.ip for p in job.processes() for x in p.net_connections() if x.status == psutil.CONN_LISTEN]
     assert len(listening) >= 5 and set(listening) == {"127.0.0.1"}  # the store, two lifelines and gloo

@@ -115,3 +115,8 @@ def test_the_checksum_of_large_weights_sees_one_changed_row_or_column():
         assert _summary(changed) != _summary(weight)
     image = torch.randn(2, 3, 4, 4).bfloat16()
     assert _summary(image) == _summary(image.contiguous(memory_format=torch.channels_last))
+
+
+def test_dist_url_without_n_gpu_is_not_ignored_in_silence(jobs):
+    result = jobs.run("train_vqvae.py", "demo", TINY, "--dry_run --dist_url tcp://127.0.0.1:1")
+    assert "--dist_url will have no effect" in result.ok().text

@@ -16,8 +16,10 @@ import torch
 
 import distributed as dist
 from errors import UserError
+from runtime.console import notice
 
 from .nodes import check_command
+from .script import ROOT
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
@@ -37,6 +39,8 @@ def join(args: Namespace) -> torch.device:
             )
         _start_ranks(args.n_gpu, args.dist_url)
     device = dist.init(args.timeout, args.device)
+    if args.dist_url != "auto" and not args.n_gpu:
+        notice("warning: without --n_gpu, --dist_url will have no effect")
     if path := getattr(args, "kinds_file", None):
         if not os.path.isfile(path):
             raise UserError(
@@ -95,13 +99,16 @@ def _start_ranks(count: int, url: str) -> NoReturn:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     options = [f"--nproc_per_node={count}", f"--master_addr={host}", f"--master_port={port}"]
+    # The ranks must find the project as this process did, which `python .` may have arranged.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    options += ["-m", "--", "lockstep"] if "lockstep.distributed" in sys.modules else ["--"]
     # These would kill torchrun, which passes SIGTERM on.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGTERM))
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # torchrun would undo nohup
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     try:
-        torchrun([*options, "--", *sys.argv])
+        torchrun([*options, *sys.argv])
     except ChildFailedError:
         sys.exit(1)  # the ranks have said why
     except SignalException as stop:
