@@ -16,8 +16,8 @@ from errors import UnreadableError, UserError
 from sources import stats
 from sources.cache import SampleCache
 from sources.clip_reader import ClipReader, Fitting, read_frames
+from sources.containers import open_data
 from sources.options import DEFAULT_OPTIONS, ReadOptions
-from sources.packed import open_data
 from sources.pyav_reader import Movie
 from sources.tree import Tree
 from sources.video_index import Videos, is_sample

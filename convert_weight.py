@@ -98,7 +98,7 @@ def write_vqvae(model: LoadedModel, out: Path) -> str:
 
 def write_weights_only(model: LoadedModel, out: Path) -> str:
     portable = import_extra("model.importers.portable", "safetensors", "A .safetensors file")
-    if tokenizer := model.tokenizer:  # an upstream generator names its tokenizer from now on
+    if tokenizer := model.tokenizer:  # record the tokenizer, which an upstream file does not
         model.file["data"] = model.file.get("data", {}) | {"tokenizer": tokenizer.identity()}
     file = weights_only(model.network, model.file)
     held = {"tokenizer": weights_only(tokenizer.network, tokenizer.file)} if tokenizer else {}
@@ -111,7 +111,7 @@ def open_source_model(args: Namespace) -> LoadedModel:
     cpu, options = torch.device("cpu"), model_options(args)
     if open_checkpoint(args.path)["kind"] != "pixelsnail":
         return open_with_tokenizer(args.path, cpu, args.tokenizer, **options)
-    prior = open_model(args.path, cpu, args.state)  # it is half a generator, so sample.py pairs it
+    prior = open_model(args.path, cpu, args.state)  # one of two priors; sample.py pairs them
     if "tokenizer" in prior.file and not args.tokenizer:
         prior.tokenizer = held_tokenizer(prior)
     else:

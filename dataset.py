@@ -33,9 +33,9 @@ def open_source(
     `size` chooses among the sizes that an LMDB stores; None takes the largest.
     `max_shards` opens only that many shards, for a quick look at the data.
     """
+    from sources.containers import open_data
     from sources.demo import Demo
     from sources.files import Files
-    from sources.packed import open_data
 
     if path == "demo":
         return Demo(size or (64, 64))

@@ -35,7 +35,7 @@ def _row(args: Namespace) -> dict[str, Any]:
     if args.cfg != "auto":
         return dict(zip(_COLUMNS.split(), _TABLE[args.cfg]))
     side = math.sqrt(args.size[0] * args.size[1])
-    # NVlabs' for one GPU; ours never follows the GPUs.
+    # NVlabs' batch size for one GPU. Ours does not depend on the number of GPUs.
     batch = 2 ** int(math.log2(max(1, min(4096 / side, 32))))
     multiplier, lr = 2 if side >= 512 else 1, 0.002 if side >= 1024 else 0.0025
     r1, ema_kimg = 0.0002 * side**2 / args.batch, args.batch / 3.2
@@ -81,9 +81,9 @@ def gan_config(args: Namespace, n_class: int) -> GANConfig:
     fields = args.architecture | {"n_class": n_class}
     stored = args.resume_info.checkpoint.get("architecture", fields)
     if any(fields[name] != stored[name] for name in ("channel_multiplier", "channel_max")):
-        # A published file's own widths would hide the flags.
+        # A published file's explicit widths would override these flags.
         fields |= {"g_widths": (), "d_widths": ()}
-    # A file's architecture has undone the default.
+    # A loaded file's architecture may have replaced fp16's default clamp with none.
     if args.amp == "fp16" and fields.get("conv_clamp") is None:
         notice("The file has no clamp, and fp16 needs one: activations are now bounded by 256.")
         fields["conv_clamp"] = stored["conv_clamp"] = 256.0

@@ -194,7 +194,7 @@ def from_gan(args: ReadFlags, model: LoadedModel) -> Samples:
             for n, x in enumerate(points())
         ]
     elif rosinality and args.direction:
-        scale = 1 if args.truncation is None else args.truncation  # it truncates after the move
+        scale = 1 if args.truncation is None else args.truncation  # theirs truncates after editing
         cells = [gan.rosinality_edit(edited((scale, 0, -scale)))]
     elif not rosinality and (args.interpolate or is_animation(args.out, moving=False)):
         between = args.interpolate or 30
@@ -230,8 +230,8 @@ def add_sampling_flags(parser: flags.Parser) -> None:
     add = parser.add_argument_group("new samples").add_argument
     add("--seeds", type=ranges, help="one for each new sample, as in 0-7,85; not with --latents")
     add("--label", "--class", help="a class name or number, or a vector as in 4,20")
-    add("--prompt", action="append", metavar="TEXT", help="for a model of text; repeat it for more")
-    add("--prompts", metavar="FILE", help="for a model of text: a prompt on each line")
+    add("--prompt", action="append", metavar="TEXT", help="a text prompt; repeat the flag for more")
+    add("--prompts", metavar="FILE", help="a file with a text prompt on each line")
     add_generate_flags(parser)
 
     add = parser.add_argument_group("reconstruction, inpainting and video prediction").add_argument

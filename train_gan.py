@@ -120,7 +120,7 @@ def train(
                 images, labels = with_fakes(real, labels)
                 logits = d(augment(images), labels)
             pairs = logits.view(-1, 2, d.mbstd)
-            # Its loss leaves D's offset free, and ADA needs 0 to lie between real and generated.
+            # R3GAN's loss ignores a shift of D's logits, but ADA needs 0 between real and fake.
             if r3gan:
                 pairs = pairs - pairs.detach().mean((1, 2), keepdim=True)
             real_logits, fake_logits = pairs.unbind(1)
@@ -160,7 +160,7 @@ def train(
         d_trained.requires_grad_(True)
 
         if args.path_regularize and (step - 1) % args.g_reg_every == 0:
-            # Of each group, so the total ignores the micro-batch.
+            # Samples per stddev group, so that the total does not depend on the micro-batch size.
             each = max(1, d.mbstd // args.path_batch_shrink)
             totals = []
             for _, labels in run.micro_batches("path"):
@@ -237,11 +237,11 @@ def make_parser() -> flags.TrainingParser:
     add("--d_reg_every", type=flags.positive, default=16, help="steps between R1s; r3gan: 1")
     add("--path_regularize", type=flags.weight, default=2, help="weight of the path length penalty")
     add("--g_reg_every", type=flags.positive, default=4, help="steps between path length penalties")
-    add("--path_batch_shrink", type=flags.positive, default=2, help="it uses the batch over this")
+    add("--path_batch_shrink", type=flags.positive, default=2, help="divides that penalty's batch")
     add("--always_lazy", action=switch, default=False, help=ALWAYS_LAZY)
     add("--mixing", type=flags.fraction, default=0.9, help="probability of style mixing")
     add("--ema_kimg", type=flags.weight, default=10, help="half-life of G's EMA, in 1000 images")
-    add("--ema_ramp", type=flags.weight, default=0, help="cap it at this fraction of images seen")
+    add("--ema_ramp", type=flags.weight, default=0, help="max half-life / images seen; 0 is off")
     add("--freezed", type=flags.natural, default=0, help="Freeze-D: layers of D to freeze")
     add("--n_sample", type=flags.samples, default=64, help="images in each sample grid")
 

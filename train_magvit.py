@@ -129,12 +129,12 @@ def make_parser() -> flags.TrainingParser:
 
     add, widths = parser.architecture.add_argument, flags.list_of(flags.width)
     add("--channel", type=flags.width, default=64, help="base width, also of the discriminator")
-    add("--channel_mult", type=widths, default="1,2,2,4", help="by level; the last one repeats")
+    add("--channel_mult", type=widths, default="1,2,2,4", help="width factors; the last repeats")
     add("--n_res_block", type=flags.depth, default=2, help="residual blocks on each level")
     add("--space_compression", type=flags.positive, default=8, help="pixels per token, on a side")
     add("--time_compression", type=flags.positive, default=4, help="frames per token")
     add("--space_attention", action=flags.Switch, default=False, help="attention within a frame")
-    add("--time_attention", type=flags.natural, default=0, help="its window in time; 0 is none")
+    add("--time_attention", type=flags.natural, default=0, help="frames to attend over; 0 is off")
     add("--embed_dim", type=flags.width, default=18, help="fsq, vq: width of a token's vector")
 
     add = parser.recipe.add_argument

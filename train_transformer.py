@@ -114,7 +114,7 @@ def micro_batch_cap(args: Namespace, model: Transformer) -> int:
     """How many samples fit in the smallest GPU, beside the weights and the optimiser's state."""
     config = model.config
     cells = config.length * config.width * config.depth
-    if args.device.type != "cuda" or args.deterministic:  # whose bits must not follow the memory
+    if args.device.type != "cuda" or args.deterministic:  # results must not depend on GPU memory
         return 2**26 // cells  # 28 samples of 256 codes with --cfg B
     memory = min(dist.all_gather(torch.cuda.get_device_properties(args.device).total_memory))
     # Weights, their EMA and half-precision copy, gradients and their buffer, and two moments.
@@ -207,7 +207,7 @@ def make_parser() -> flags.TrainingParser:
     add("--heads", type=flags.width, default=12, help="attention heads")
     styles, orders = ("llamagen", "lockstep"), ("random", "confidence")
     add("--style", choices=styles, help="the network (default: LlamaGen's, if it fits the codes)")
-    add("--order", choices=orders, default="random", help="in which a masked model samples codes")
+    add("--order", choices=orders, default="random", help="a masked model's sampling order")
     add(
         "--max_digit",
         type=flags.positive,
@@ -222,7 +222,7 @@ def make_parser() -> flags.TrainingParser:
         "--label_dropout",
         type=flags.fraction,
         default=0.1,
-        help="of labels or captions, for classifier-free guidance",
+        help="fraction of labels or captions to drop, for classifier-free guidance",
     )
     add("--dropout", type=flags.fraction, default=0.1, help="on each block's outputs")
     add("--token_dropout", type=flags.fraction, default=0.1, help="on the input embeddings")
@@ -237,7 +237,7 @@ def make_parser() -> flags.TrainingParser:
 
 
 def open_text_encoder(args: Namespace) -> TextEncoder | None:
-    """The one that the flag or the checkpoint names. It is recorded in `args.architecture`."""
+    """The encoder that the flag or the checkpoint names. It is recorded in `args.architecture`."""
     stored = args.architecture if args.resume_info.resumed else {}
     if not (name := args.text_encoder or args.architecture.get("text_encoder")):
         training.warn_unused(args, "without --text_encoder", "text_length")

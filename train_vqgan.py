@@ -126,7 +126,7 @@ def make_parser() -> flags.TrainingParser:
     add, widths = parser.architecture.add_argument, flags.list_of(flags.width)
     add("--widths", type=widths, default="128,128,256,256,512", help="each level halves the size")
     add("--n_res_block", type=flags.depth, default=2, help="residual blocks on each level")
-    add("--attn_levels", type=level_numbers, help="from 0, or none (default: the last level)")
+    add("--attn_levels", type=level_numbers, help="levels, from 0, or none (default: the last)")
     add("--groups", type=flags.width, default=32, help="of each group norm")
     add("--z_channels", type=flags.width, default=256, help="width of the encoder's output")
     add("--embed_dim", type=flags.width, default=8, help="width of a code's vector")
@@ -134,7 +134,7 @@ def make_parser() -> flags.TrainingParser:
     add = parser.recipe.add_argument
     add("--beta1", type=flags.fraction, default=0.5, help="Adam's")
     add("--beta2", type=flags.fraction, default=0.9, help="Adam's")
-    add("--commit_weight", type=flags.weight, help="of the commitment loss (default: by quantiser)")
+    add("--commit_weight", type=flags.weight, help="commitment weight (default: by quantiser)")
     add("--d_width", type=flags.up_to(2**16, 4), default=64, help="base width of the discriminator")
 
     # LlamaGen's network and schedule, with VQGAN's losses.

@@ -99,7 +99,7 @@ def make_parser() -> flags.TrainingParser:
     add("--old_relu", action="store_true", help="upstream's residual block from before 2021-01-23")
 
     add = parser.recipe.add_argument
-    add("--latent_weight", type=flags.weight, help="of the commitment loss (default: 1; lfq: 0.01)")
+    add("--latent_weight", type=flags.weight, help="commitment weight (default: 1; lfq: 0.01)")
     parser.add_defaults(lambda args: {"latent_weight": QUANTIZERS[args.quantizer].latent_weight})
     shared.add_tokenizer_flags(parser)
     return parser

@@ -1,4 +1,4 @@
-"""The failure report: what each rank was last doing, and which rank stands out."""
+"""The watchdog's failure report: what each rank was last doing, and the likely culprit."""
 
 import functools
 import os

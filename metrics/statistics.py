@@ -1,4 +1,4 @@
-"""The feature statistics of a set of images or clips, and what is kept of them on disk."""
+"""Feature statistics of a set of images or clips, for FID and the like, and their disk cache."""
 
 import hashlib
 import os

@@ -33,7 +33,7 @@ class Dropout(nn.Dropout):
 
 
 def long_mask(p: float, device: torch.device) -> Tensor:
-    """True, for keep, with probability 1 - p. Its length is odd, so that it tiles with no layer."""
+    """True (keep) with probability 1 - p. The odd length keeps repeats out of step with a layer."""
     generator = torch.Generator().manual_seed(0)
     return (torch.rand(2 * OFFSETS + 1, generator=generator) >= p).to(device)
 

@@ -1,4 +1,4 @@
-"""The table of model kinds, and `load`, which opens a checkpoint of any of them."""
+"""The model registry `KINDS`, and `load`, which opens a checkpoint of any model in it."""
 
 import os
 import re
@@ -98,7 +98,7 @@ def build(
     # A published file keeps its authors' mean w, and so does one without the labels to redo it.
     final = checkpoint.get("upstream") or checkpoint.get("data", {}).get("vectors_omitted")
     if isinstance(network, Generator) and not final:
-        network.recentre()  # ours followed the live mapping, not the averaged one
+        network.recentre()  # the stored mean w tracked the non-EMA mapping network
     return network, names
 
 

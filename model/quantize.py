@@ -203,7 +203,7 @@ class LFQ(Quantizer):
     recipe: ClassVar[Options] = {"sharpness": (8.0, "a bit's logit for an input of 1")}
     loss_weights: ClassVar[dict[str, float]] = {"entropy": 0.005}
     latent_weight = 0.01  # a stronger pull would freeze the signs
-    width_option = "bits"  # behind a projection, far fewer codes come into use
+    width_option = "bits"  # with a projection from a wider input, far fewer codes get used
     needs_batch_usage = True
     places: Tensor
 

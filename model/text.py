@@ -54,7 +54,7 @@ class TextEncoder:
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         except ImportError as error:
-            raise ValueError(f"text needs an extra: pip install transformers ({error})") from error
+            raise ValueError(f"text needs a package: pip install transformers ({error})") from error
         except (OSError, ValueError) as error:
             raise ValueError(
                 f"text_encoder {name} cannot be loaded. Give a folder, or a name on the Hugging "
@@ -78,7 +78,7 @@ class TextEncoder:
     def __call__(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Vectors [N, tokens, width], and a mask [N, tokens] that is false for padding."""
         mask = ids >= 0
-        if ids.is_cpu:  # one text at a time, so that a hit in the cache has the bits of a miss
+        if ids.is_cpu:  # one text at a time, so that cached and fresh results are bit-identical
             vectors = pad_sequence([self._cached(row[row >= 0]) for row in ids], batch_first=True)
             return vectors, mask[:, : vectors.shape[1]]
         if self._network.device != ids.device:

@@ -29,13 +29,13 @@ def some(names: Sequence[object], most: int = 20) -> str:
 
 class _Bar(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        # A notice would show it before its time.
+        # Printing a notice refreshes the bar, which would show it before its delay has passed.
         if not self.delay or self.format_dict["elapsed"] >= self.delay:
             super().display(msg, pos)
 
 
 def progress_bar(total: int, unit: str, done: int = 0, aside: str | None = None) -> tqdm:
-    """A bar on rank 0. One for a side job, named by `aside`, appears only if the job is slow."""
+    """A bar on rank 0. With `aside`, a secondary task's name, it appears only if that is slow."""
     pause = 0.2 if sys.stderr.isatty() else 30  # a batch job's log file needs few lines
     style: dict[str, Any] = {"mininterval": pause, "maxinterval": 60, "dynamic_ncols": True}
     style |= {"desc": aside, "delay": max(2, pause), "leave": False} if aside else {}

@@ -19,7 +19,7 @@ from .console import counted, progress_bar
 from .loader import Reader, in_workers, to_device
 
 _MESSAGE_CELLS = 2**22  # numbers in one collective, which may copy them
-_FIRST_PROBES, _MOST_PROBES = 32, 1000  # samples to try, and if one of those is unreadable
+_FIRST_PROBES, _MOST_PROBES = 32, 1000  # samples to try first, and in all if one is unreadable
 
 
 def spread(length: int, count: int) -> list[int]:
@@ -67,7 +67,7 @@ def unreadable_error(failures: Sequence[str]) -> UserError:
 
 
 def check_readable(data: Any) -> list[str]:
-    """Refuse data with too many unreadable samples, judging by some. Returns the failures."""
+    """Refuse data if too much of a random subset is unreadable. Returns the failures."""
     if len(data) == 0:
         raise UserError("the dataset is empty.")
     probes = random.Random(0).sample(range(len(data)), min(len(data), _MOST_PROBES))

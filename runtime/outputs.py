@@ -1,4 +1,4 @@
-"""The one way to write a command's output: checked first, resumable, and published when complete.
+"""Writes a command's output: checks the path, resumes partial work, and moves it into place.
 
 Work in progress lives in `OUT.partial/`, which one job holds at a time (docs/outputs.md).
 """

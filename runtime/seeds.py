@@ -1,4 +1,4 @@
-"""Every random number follows from the seed and from where in the run it is drawn."""
+"""Seeding: each random number depends only on the run's seed, the step and the sample."""
 
 import functools
 import hashlib

@@ -28,7 +28,11 @@ GENERATE_FLAGS: dict[str, tuple[str, Any, str]] = {
         flags.real,
         "GAN: truncation psi; 0 gives the mean image (default: 1, none)",
     ),
-    "temperature": ("--temp", flags.weight, "temperature; 0 is greedy (default: 1; masked: 0.8)"),
+    "temperature": (
+        "--temp",
+        flags.weight,
+        "temperature; 0 is greedy (default: 1; masked with --order random: 0.8)",
+    ),
     "top_k": ("--top_k", flags.natural, "top-k sampling (default: 0, all codes)"),
     "top_p": ("--top_p", flags.fraction, "nucleus sampling (default: 1, all codes)"),
     "guidance": (
@@ -39,7 +43,7 @@ GENERATE_FLAGS: dict[str, tuple[str, Any, str]] = {
     "steps": (
         "--steps",
         flags.samples,
-        "masked transformer: decoding steps (default: 2 * sqrt(codes in a sample))",
+        "masked transformer: decoding steps (default: 64; --order random: at most 2 * sqrt(codes))",
     ),
     "choice_temperature": (
         "--choice_temp",
@@ -108,7 +112,7 @@ def add_model_flags(parser: ArgumentParser, generators: bool = True, several: bo
     )
     add("--compile", action="store_true", help="use torch.compile on a transformer or a tokenizer")
     if generators:
-        add("--text_encoder", metavar="NAME", help="a transformer's own, if it has moved")
+        add("--text_encoder", metavar="NAME", help="the model's text encoder, if it has moved")
         add(
             "--tokenizer",
             "--vqvae",

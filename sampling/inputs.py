@@ -19,8 +19,8 @@ from runtime.console import counted, notice, progress_bar
 from runtime.evaluation import EvalContext, check_readable, shares, spread
 from runtime.loader import to_device
 from sources.base import Label
+from sources.containers import is_packed
 from sources.options import ReadOptions
-from sources.packed import is_packed
 from sources.paths import on_disk
 from sources.video_index import Videos
 from sources.video_reader import MOVIES

@@ -1,4 +1,4 @@
-"""Any tokenizer's reconstructions of images and videos, and its stored codes decoded."""
+"""Reconstructs images and videos with any tokenizer, and decodes stored codes."""
 
 import itertools
 from collections.abc import Iterator, Sequence

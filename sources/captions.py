@@ -1,4 +1,4 @@
-"""Gives a dataset of codes its captions in place of labels, for a model that takes text."""
+"""Wraps a dataset of codes to return captions in place of labels, for text conditioning."""
 
 import hashlib
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def captions_of(data: Any, indices: Sequence[int]) -> list[str]:
     captions = [data.caption(index) for index in indices]
     for index in (index for index, text in zip(indices, captions) if not text.strip()):
         raise UserError(
-            f"{data.name(index) or index} in {data} has no caption, and a model of text needs one "
+            f"{data.name(index) or index} in {data} has no caption, and a text model needs one "
             "for every sample. Add it to the images or videos (docs/data.md), or remove the sample."
             + " Then run extract_code.py again."
             * hasattr(data, "n_embed")
@@ -70,6 +70,6 @@ class Captioned(Dataset[tuple[Tensor, ...]]):
         return self._codes.caption(index)
 
     def fingerprint(self) -> str:
-        """It covers every caption, so other captions make it other data."""
+        """It covers every caption, so changing a caption changes the fingerprint."""
         both = f"{self._codes.fingerprint()} {self._checksum}"
         return hashlib.sha256(both.encode()).hexdigest()[:16]

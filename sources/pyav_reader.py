@@ -22,7 +22,7 @@ _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf"
 _MATRICES = (0, 1, 2, 3, 4, 5, 6, 7, 9)
 _BT709, _BT601, _UNTAGGED = 1, 6, (2, 3)
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's alpha
-_SEEK_AFTER = 100  # frames; over a shorter gap, decoding on is faster than seeking
+_SEEK_AFTER = 100  # frames; over a shorter gap, continuing to decode is faster than seeking
 _TRUNCATED = "it is truncated; copy or download it again"
 
 

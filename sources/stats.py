@@ -1,4 +1,4 @@
-"""Facts about a dataset for the training plan, from its labels and a few image headers."""
+"""Finds a dataset's non-empty classes and default size, from its labels and a few headers."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -21,11 +21,11 @@ from runtime.console import counted, progress_bar
 from runtime.evaluation import shares
 
 from .base import Source
+from .containers import open_data
 from .demo import Demo
 from .labels import Labels, lookalikes
 from .listing import Listing, probe
 from .options import DEFAULT_OPTIONS, ReadOptions
-from .packed import open_data
 from .pyav_reader import Movie
 from .tree import Tree, is_table, path_order, portable
 from .video_reader import ANIMATED, MOVIES, Animation, DemoVideo, Retimed, Stills, Video, at_rate
@@ -87,7 +87,7 @@ class Videos:
 
     @functools.cached_property
     def _table(self) -> Source | Labels:
-        """What knows the label and the caption of each video."""
+        """The object that gives each video's label and caption."""
         if isinstance(self._data, Source):
             return self._data
         names = [portable(video.name) for video in self.videos]
@@ -204,7 +204,7 @@ def _several_series(frames: list[str]) -> str:
     """Names such as "img_#.png, flow_#.png" if a folder's images are not all one sequence."""
     names = (os.path.splitext(posixpath.basename(portable(frame))) for frame in frames)
     series = Counter(_COUNTER.sub(lambda x: x[1] or "#", stem) + end.lower() for stem, end in names)
-    # If no two names are alike, they are not numbered in a way that tells.
+    # If no two names share a pattern, the numbering says nothing about series.
     return (
         ", ".join(name for name, _ in series.most_common(4))
         if 1 < len(series) < len(frames)

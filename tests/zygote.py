@@ -20,6 +20,7 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 import torch.distributed
+import torch.distributed.optim
 
 
 def serve():

@@ -238,7 +238,7 @@ class Parser(argparse.ArgumentParser):
         add("--label_column", metavar="NAME", help="the column of labels, or `folder` or `none`")
         add("--caption_column", metavar="NAME", help="the column of captions, or `none`")
         add("--all_splits", **switch, help="read train, val and test splits as one dataset")
-        add("--range", type=_range, metavar="LOW,HIGH", help="black and white in deep images")
+        add("--range", type=_range, metavar="LOW,HIGH", help="black and white values above 8 bits")
         add("--raw_pixels", **switch, help="ignore colour profiles, EXIF rotation and alpha")
         if video:
             add("--fps", type=_data_fps, help="frame rate to read at (default: the commonest)")
@@ -319,7 +319,7 @@ class TrainingParser(Parser):
         add("--log_every", type=positive, default=10, help="steps")
         add("--eval_every", type=natural, default=1000, help="steps; the last is always validated")
         add("--time_limit", type=_duration, help="save and stop after this long: 90m, 4h, 3:50:00")
-        add("--decoded_gb", type=weight, default=2, help="cache decoded data if it fits in this")
+        add("--decoded_gb", type=weight, default=2, help="GiB of memory to cache decoded data in")
         add("--compile", action="store_true", help="use torch.compile")
         add("--shard", action="store_true", help="split the optimiser's state among the ranks")
         add("--tensorboard", action="store_true", help="also log to TensorBoard")

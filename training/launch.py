@@ -80,7 +80,7 @@ def _check_device(name: str) -> None:
 
 
 def _start_ranks(count: int, url: str) -> NoReturn:
-    """Become torchrun, for this same command."""
+    """Run torchrun in this process, to start `count` ranks of the same command."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun

@@ -101,6 +101,9 @@ def _merge_flags(parser: TrainingParser, args: Namespace, info: ResumeInfo) -> N
             if x.default is not MISSING and x.name in args:
                 architecture.setdefault(x.name, x.default)
 
+    if info.mode == "finetune" and info.checkpoint.get("upstream") and info.kind != "gan":
+        architecture.pop("size", None)  # an imported tokenizer runs at any size: the data decides
+
     info.plain_defaults, stored = storable(parser.defaults()), info.resumed.get("flags", {})
     if "run" in info.resumed and typed.get("cfg", stored.get("cfg")) == stored.get("cfg"):
         # A flag that is newer than the run keeps its plain default, whatever the preset now says.

@@ -1,4 +1,4 @@
-"""The objects named in `Run(...)`: copying them for a save, and checking that the ranks agree."""
+"""Copies the training state (models, optimisers) for a save, and checks that the ranks agree."""
 
 import copy
 import math
@@ -190,7 +190,7 @@ class State:
         return state
 
     def detached(self, saved: Any) -> Any:
-        """`saved` with copies of the tensors that training would go on changing."""
+        """`saved` with copies of the tensors that training would keep changing."""
         live = {x.data_ptr() for x in _tensors(self.objects).values() if x.is_cpu}
         live |= {
             x.data_ptr() for own in self.sharded.values() for x in _tensors(own.local).values()

@@ -60,7 +60,7 @@ def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
         network = Transformer(config)
     converted = {name: _convert(state, network) for name, state in states.items() if state}
     file = imported("transformer", config, converted, flags={"crop": "adm"})
-    file["data"] = {"tokenizer": None}  # it needs one, and does not say which
+    file["data"] = {"tokenizer": None}  # it needs a tokenizer, but the file names none
     file["architecture"]["heads"] = heads
     if not (named or "image_size" in args):
         file["notes"] = [

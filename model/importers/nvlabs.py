@@ -150,7 +150,7 @@ def _tensorflow_network(root: dict[str, Any], is_d: bool, copy: "_Copier") -> Ne
             tensors[prefix + name] = _from_tensorflow(name, tensor)
     tensors.pop("lod", None)  # left over from progressive growing
 
-    base = 2 * _number(options.get("fmap_base", 16384))  # TensorFlow counts it at two pixels
+    base = 2 * _number(options.get("fmap_base", 16384))  # TensorFlow's is defined at 2 px
     settings = {"conv_clamp": _clamp(options), "channel_base": base}
     if not is_d:
         settings["lr_mlp"] = _number(options.get("mapping_lrmul", 0.01))

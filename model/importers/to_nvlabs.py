@@ -86,7 +86,7 @@ def _shared_options(config: GANConfig, given: tuple[int, ...]) -> dict[str, Any]
                 "resolution": config.size[0],
                 "num_channels": config.channels,
                 "label_size": config.n_class,
-                "fmap_base": 2 * base,  # TensorFlow counts it at two pixels
+                "fmap_base": 2 * base,  # TensorFlow's is defined at 2 px
                 "fmap_max": widths[0],
                 "conv_clamp": config.conv_clamp,
             }

@@ -1,4 +1,4 @@
-"""What all importers share: reading a foreign state dict, with its keys checked both ways."""
+"""What all importers share: reading a state dict, and refusing missing or unknown keys."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence

@@ -60,7 +60,7 @@ def _open_packed(
         from .image_lmdb import ImageLMDB
 
         return ImageLMDB(path, size)
-    from .archives import Archive
+    from .cifar_mnist import Archive
 
     return Archive(path, need_labels)
 
