@@ -256,9 +256,9 @@ def test_on_a_gpu_the_precision_and_the_micro_batch_follow_the_device(monkeypatc
 
 def test_amp_reaches_the_transformer_and_the_tokenizer_in_all_three_scripts(run, write_images, monkeypatch):
     data, seen = write_images(), {}
-    for name in ("linear", "conv2d"):
+    for name, real in (("linear", torch.nn.functional.linear), ("conv2d", torch.nn.functional.conv2d)):
 
-        def spy(*inputs, name=name, real=getattr(torch.nn.functional, name)):
+        def spy(*inputs, name=name, real=real):
             seen[name] = (out := real(*inputs)).dtype
             return out
 
