@@ -204,6 +204,7 @@ def score_generator(args: Namespace, model: LoadedModel) -> Result:
     how = reading(args, model, **shape, resample=GENERATION_FILTER)
     perceptual = args.perceptual if is_gan else "none"
     scorer = generation_scorer(args, how, bool(model.classes), perceptual)
+    labels: torch.Tensor | None
     if model.takes_text:
         evenly = [n * len(scorer.data) // count for n in range(count)]
         labels = caption_tokens(model, scorer.data, evenly)

@@ -453,7 +453,7 @@ class Transformer(nn.Module):
         config, device, masked = self.config, self.level.device, self.config.objective == "masked"
         names = "steps", "choice_temperature", "guidance_power"
         pairs = zip(names, (steps, choice_temperature, guidance_power))
-        decoding = {name: x for name, x in pairs if x is not None}
+        decoding: dict[str, Any] = {name: x for name, x in pairs if x is not None}
         if (decoding and not masked) or (steps is not None and steps < 1):
             raise ValueError(
                 "the steps (from 1 up), choice temperature and guidance power of parallel decoding "
@@ -468,7 +468,7 @@ class Transformer(nn.Module):
                 "classifier-free guidance needs a model that was trained with --cond or with text"
             )
         if config.text_encoder and not isinstance(labels, Tensor):
-            prompts = [labels] * len(seeds) if isinstance(labels, str | None) else labels
+            prompts: Any = [labels] * len(seeds) if isinstance(labels, str | None) else labels
             if not all(isinstance(x, str) and x.strip() for x in prompts):
                 raise ValueError("this model takes text, so give a prompt that is not empty")
             labels = self.text_encoder.tokens(prompts)

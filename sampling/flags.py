@@ -163,7 +163,7 @@ def accelerated(model: LoadedModel, amp: str | None, compiled: bool) -> LoadedMo
         script.memory_advice = "Try a smaller --batch."
         if not amp and (amp := default_amp(network.config.width, model.device)) != "off":
             notice(f"The transformer runs in {amp}. --amp off uses float32.")
-        network.precision, network.compiled_sampling = DTYPES[amp], compiled
+        network.precision, network.compiled_sampling = DTYPES[amp or "off"], compiled
         for layer in (x for x in network.modules() if isinstance(x, torch.nn.Linear)):
             layer.to(network.precision)  # once, where autocast would do it at every step
     model.amp = None if amp == "off" else amp
