@@ -43,4 +43,4 @@ def _wrap(layer: nn.Module, dtype: torch.dtype, compiled: bool) -> None:
             out = forward(*inputs, **options)
         return tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == dtype else x, out)
 
-    layer.forward = faster  # type: ignore[method-assign]
+    layer.forward = faster
