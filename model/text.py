@@ -48,9 +48,10 @@ class TextEncoder:
             import transformers
 
             transformers.logging.disable_progress_bar()
+            transformers.logging.set_verbosity_error()  # or it lists T5's unused decoder weights
             options: dict[str, Any] = {"trust_remote_code": False}
-            network = transformers.AutoModelForTextEncoding.from_pretrained(
-                name, dtype=torch.float32, **options
+            network, report = transformers.AutoModelForTextEncoding.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True, **options
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         except ImportError as error:
@@ -60,6 +61,8 @@ class TextEncoder:
                 f"text_encoder {name} cannot be loaded. Give a folder, or a name on the Hugging "
                 f"Face hub such as google/flan-t5-small. ({str(error).splitlines()[0]})"
             ) from error
+        if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+            raise ValueError(f"text_encoder {name} lacks weights, such as {min(missing)}.")
         if length > (most := getattr(network.config, "max_position_embeddings", length)):
             raise ValueError(f"text_length {length} is more than the {most} tokens of {name}.")
         network.pooler = None  # it is unused, and random if the file lacks it

@@ -64,7 +64,8 @@ class Captioned(Dataset[tuple[Tensor, ...]]):
         return str(self._codes)
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return *self._codes[index][:-1], self._tokens([self.caption(index)])[0]
+        sample, caption = self._codes.with_caption(index)
+        return *sample[:-1], self._tokens([caption])[0]
 
     def caption(self, index: int) -> str:
         return self._codes.caption(index)

@@ -171,6 +171,10 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         return row
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        return self.with_caption(index)[0]
+
+    def with_caption(self, index: int) -> tuple[tuple[Tensor, ...], str]:
+        """The sample and its caption, from one read."""
         row = self.row(index, random.randrange(self._choices))  # training seeds each sample
         if self.uniform and any(row[level].shape != grid for level, grid in self.grids.items()):
             raise UnreadableError(
@@ -178,7 +182,7 @@ class Codes(Dataset[tuple[Tensor, ...]]):
             )
         levels = (torch.from_numpy(row[level].astype(np.int64)) for level in self.grids)
         label = self._numbers[int(row["label"])] if self._numbers else row["label"]
-        return *levels, torch.as_tensor(label if self.classes else 0)
+        return (*levels, torch.as_tensor(label if self.classes else 0)), str(row.get("caption", ""))
 
     def renumber(self, classes: list[str]) -> None:
         """Number the classes as another dataset does, if it has all of them."""

@@ -94,5 +94,8 @@ class DemoCodes(Dataset[tuple[Tensor, Tensor, Tensor]]):
         )
         return top, bottom, torch.tensor(self._images.label(index) if self.classes else 0)
 
+    def with_caption(self, index: int) -> tuple[tuple[Tensor, ...], str]:
+        return self[index], self.caption(index)
+
     def fingerprint(self) -> str:
         return "demo"

@@ -13,7 +13,8 @@ from clips import Clips
 from dataset import Pictures
 from model.text import TextEncoder
 from model.transformer import Transformer, TransformerConfig
-from sources.demo import Demo
+from sources.captions import Captioned
+from sources.demo import Demo, DemoCodes
 
 transformers = pytest.importorskip("transformers")
 VQVAE = ROOT / "tests/formats/vqvae/checkpoint/000002.pt"
@@ -142,6 +143,11 @@ def test_prompts_make_clips_and_predict_video(jobs, run, encoder):
     assert [clips.caption(n) for n in range(len(clips))] == ["left", "right"]
     run("sample", "--ckpt", last, "--input clips --keep_frames 1 --prompt red --format gif longer").ok()
     assert [(row["text"], row["file_name"][-4:]) for row in metadata(jobs.cwd / "longer")] == [("red", ".gif")] * 2
+
+
+def test_the_demos_codes_have_captions_too(encoder):
+    tokens = TextEncoder(encoder, 8).tokens
+    assert torch.equal(Captioned(DemoCodes(False), tokens)[1][-1], tokens([Demo((8, 8)).caption(1)])[0])
 
 
 def test_the_demos_captions_tell_its_colours_and_its_motion():
