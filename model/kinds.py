@@ -65,6 +65,9 @@ def build(
             f"{path} holds a {checkpoint['kind']} model, which model/kinds.py does not list. Add a "
             "row there, or give --kinds FILE with the Python file that adds it (docs/editing.md)."
         )
+    settings = checkpoint["architecture"] | getattr(kind.config, "__dataclass_fields__", {})
+    if unknown := sorted(changes.keys() - settings.keys()):
+        raise ValueError(f"{path} has no setting `{unknown[0]}`. It has {', '.join(settings)}.")
     try:
         # Opening a file leaves the caller's random numbers as they were.
         with torch.random.fork_rng(devices=[]):

@@ -113,6 +113,8 @@ def test_ibq_without_its_yaml_is_refused_until_the_quantizer_is_given(published,
     (tmp_path / "broken.yaml").write_text("a: [")
     with pytest.raises(ValueError, match=r"tokenizer\.ckpt.*--config quantizer=dot"):
         model.load(path)
+    with pytest.raises(ValueError, match=r"no setting `quantiser`.*quantizer"):
+        model.load(path, quantiser="dot")
     assert torch.equal(model.load(path, quantizer="dot").to_codes(golden["pictures"])["code"], golden["codes"])
     assert model.load(shutil.copy(published / "taming_vq/last.ckpt", tmp_path)).config.quantizer == "nearest"
 
