@@ -116,7 +116,7 @@ def open_source_model(args: Namespace) -> LoadedModel:
         prior.tokenizer = held_tokenizer(prior)
     else:
         where = (args.tokenizer, cpu, prior.codes_from, f"{args.path} learnt", places_near(prior))
-        prior.tokenizer = open_tokenizer(*where, **options | {"state": None})
+        prior.tokenizer = open_tokenizer(*where, size=args.size, old_relu=args.old_relu)
     return prior
 
 

@@ -57,8 +57,9 @@ def test_every_quantizer_passes_gradients_to_all_weights(quantizer):
 @pytest.mark.parametrize("name", ["ibq", "open_magvit2", "diffusers_kl"])
 def test_fine_tuning_starts_from_the_published_average(jobs, shared, name):
     published = shared / "upstream/published"
-    flags = "--size 32 --batch 1 --iter 1 --lr 1e-12 --sample_every 0 --d_width 4 --out run --finetune"
+    flags = "--batch 1 --iter 1 --lr 1e-12 --sample_every 0 --d_width 4 --out run --finetune"
     text = jobs.run("train_vqgan.py", "demo", flags, published / name / FILES.get(name, "")).ok().text
     assert "model." not in text.partition("did not fit")[2]
     golden, tuned = expected(published, name), model.load(jobs.cwd / "run/checkpoint/000001.pt")
+    assert tuned.config.size == (32, 32)  # the demo's, and not the importer's 256
     close(tuned(golden["pictures"])[0], golden["reconstruction"])
