@@ -155,7 +155,8 @@ def main() -> None:
             "A .safetensors takes any model."
         )
     if kind != "gan" or suffix in (".pkl", ".safetensors"):
-        parser.refuse(["gen", "disc"], "outside rosinality's format for a GAN")
+        # A .pkl holds both anyway.
+        parser.refuse(["gen", "disc"], "outside rosinality's format for a GAN", suffix == ".pkl")
 
     inputs = [args.path, *filter(None, [args.tokenizer])]
     with (

@@ -189,7 +189,7 @@ class Adversary:
         self.discriminator.requires_grad_(False)
         fake_logits, fake_features = self.discriminator(fake.clamp(-1, 1))
         needs_real = args.gan_loss == "relativistic" or args.fooling < 1
-        real_logits, real_features = self.discriminator(real) if needs_real else (None, None)
+        real_logits, real_features = self.discriminator(real) if needs_real else (None, [])
         self.discriminator.requires_grad_(True)
 
         loss = _GAN_LOSSES[args.gan_loss][1](real_logits, fake_logits)

@@ -136,7 +136,7 @@ class VQVAE(Tokenizer):
         self, outputs: Sequence[dict[str, Quantized]], reducer: Reducer
     ) -> dict[str, Tensor]:
         """Call once a step with each micro-batch's levels. Returns code use and perplexity."""
-        stats = {}
+        stats: dict[str, Tensor] = {}
         for level, quantizer in (("top", self.top_quantizer), ("bottom", self.bottom_quantizer)):
             own = quantizer.update([levels[level] for levels in outputs], reducer)
             stats |= {f"{level}_{name}": value for name, value in own.items()}

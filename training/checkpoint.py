@@ -196,10 +196,10 @@ class Checkpointer:
     def is_best(self, val_loss: float | None) -> bool:
         if val_loss is None:
             return False
-        if self._best is None:
-            self._best = dist.broadcast(self._score_to_beat())
-        better, self._best = val_loss < self._best, min(val_loss, self._best)
-        return better
+        best = dist.broadcast(self._score_to_beat()) if self._best is None else self._best
+        assert best is not None
+        self._best = min(best, val_loss)  # in this order, a NaN is never the best
+        return val_loss < best
 
     @dist.primary_only
     def _score_to_beat(self) -> float:
