@@ -56,6 +56,12 @@ CASES = {
     "vqvae": Case(
         "--size 32 --batch 128", "--size 256 --batch 128", "--size 16 --batch 8 --channel 16"
     ),
+    "vqgan": Case(
+        "--cfg small",
+        "--size 256 --widths 128,128,256,256,512 --n_res_block 2 --groups 32 --z_channels 256 "
+        "--batch 16 --gan_weight 0",
+        "--size 8 --widths 4,8 --batch 4",
+    ),
     "gan": Case(
         "--size 32 --batch 16 --channel_max 128 --latent 512 --n_mlp 8",
         "--size 256 --batch 16 --channel_max 512 --latent 512 --n_mlp 8",

@@ -18,6 +18,10 @@ _TRANSFORMER = "--width 32 --depth 1 --heads 2 --cond"
 # For each model: the data and flags of its one or two trainings, and how to sample from their checkpoints.
 MODELS = {
     "vqvae": (["demo --size 16 --channel 8 --n_embed 16 --gan_start 2 --ema_decay 0.9"], "--ckpt {} --input demo"),
+    "vqgan": (
+        ["demo --size 8 --widths 4,8 --groups 2 --attn_levels 1 --quantizer nearest --d_width 4 --gan_start 1"],
+        "--ckpt {} --input demo",
+    ),
     "gan": (
         ["demo --size 8 --channels 1 --channel_max 8 --latent 8 --cond --mbstd 2 --augment --augment_p 0.5"],
         "--ckpt {}",

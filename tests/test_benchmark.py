@@ -6,7 +6,7 @@ import pytest
 
 def test_quick_mode_reports_every_model(jobs):
     report = json.loads(jobs.run("benchmark.py", "--quick", ranks=2).ok().text.splitlines()[-1])
-    assert {"vqvae", "gan", "pixelsnail", "magvit", "transformer"} <= report["models"].keys()
+    assert {"vqvae", "vqgan", "gan", "pixelsnail", "magvit", "transformer"} <= report["models"].keys()
     assert not os.listdir(jobs.cwd)
     for figures in report["models"].values():
         assert sum(figures["shares"].values()) == pytest.approx(1) and min(figures["shares"].values()) > 0

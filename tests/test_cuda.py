@@ -22,7 +22,7 @@ def reports(result):
 
 
 @pytest.mark.parametrize(
-    ("models", "amp"), [(["vqvae", "gan", "magvit"], "fp16"), (["transformer", "pixelsnail"], "bf16")]
+    ("models", "amp"), [(["vqvae", "vqgan", "gan", "magvit"], "fp16"), (["transformer", "pixelsnail"], "bf16")]
 )
 def test_each_script_runs_on_two_gpus_and_a_rank_keeps_to_its_own(jobs, write_images, stand_in, models, amp):
     write_images(names=[f"{('circle', 'square')[n % 2]}/{n}.png" for n in range(4)])
@@ -63,7 +63,7 @@ def test_a_step_waits_for_the_device_once_for_each_update(jobs, stand_in):
     """)
     tour = [trainings(model, "run", "--iter 4 --log_every 9 --sample_every 0")[0] for model in MODELS]
     text = stand_in.start(jobs, script, tour).wait().ok().text
-    assert list(map(int, re.findall(r"waits (\d+)", text))) == [2, 2, 2, 1, 1, 1, 1]
+    assert list(map(int, re.findall(r"waits (\d+)", text))) == [2, 2, 2, 2, 1, 1, 1, 1]
 
 
 def test_half_precision_nearly_halves_magvits_activations_and_a_rank_uses_its_cores(jobs, stand_in):
