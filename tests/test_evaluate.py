@@ -66,14 +66,20 @@ def test_two_sets_count_each_readable_image_once_on_any_ranks(jobs):
     assert text.count("cut.png") == 1
 
 
-def test_a_vqvae_scores_alike_in_training_and_on_any_ranks(jobs):
-    val, flags = write_demo("val", 5, size=16), ["demo", VQVAE, "--iter 4 --deterministic"]
-    run(jobs, "train_vqvae", flags, "--out plain").ok()
-    run(jobs, "train_vqvae", flags, "--out scored --val val --eval_every 2 --features small", ranks=2).ok()
+def train_with_and_without_val(jobs, script, flags, metric):
+    """Checks that validation changes no bit, and that best.pt has the lowest `metric`."""
+    run(jobs, script, flags, "--out plain").ok()
+    run(jobs, script, flags, "--out scored --val val --eval_every 2 --features small", ranks=2).ok()
     last = Path("scored/checkpoint/000004.pt")
     assert_same_bits(Path("plain/checkpoint/000004.pt"), last)
     rows = log_rows(Path("scored"))
-    assert torch.load(last.with_name("best.pt"))["step"] == min(rows, key=lambda row: row["val_loss"])["step"]
+    assert torch.load(last.with_name("best.pt"))["step"] == min(rows, key=lambda row: row[metric])["step"]
+    return last, rows
+
+
+def test_a_vqvae_scores_alike_in_training_and_on_any_ranks(jobs):
+    val, flags = write_demo("val", 5, size=16), ["demo", VQVAE, "--iter 4 --deterministic"]
+    last, rows = train_with_and_without_val(jobs, "train_vqvae", flags, "val_loss")
 
     scores, settings, _ = on_one_and_three_ranks(jobs, "--ckpt", last, val, "--features small")
     assert settings["n_sample"] == 5 and settings["step"] == 4
@@ -109,12 +115,7 @@ def test_mistakes_are_explained(arguments, message):
 
 def test_a_gan_scores_alike_in_training_and_on_any_ranks(jobs):
     val, flags = write_demo("val", 24, size=8), ["demo", GAN, "--cond --iter 4 --augment"]
-    run(jobs, "train_gan", flags, "--out plain").ok()
-    run(jobs, "train_gan", flags, "--out scored --val val --eval_every 2 --features small", ranks=2).ok()
-    last = Path("scored/checkpoint/000004.pt")
-    assert_same_bits(Path("plain/checkpoint/000004.pt"), last)
-    rows = log_rows(Path("scored"))
-    assert torch.load(last.with_name("best.pt"))["step"] == min(rows, key=lambda row: row["val_fd_small"])["step"]
+    last, rows = train_with_and_without_val(jobs, "train_gan", flags, "val_fd_small")
 
     scores, _, _ = score("--ckpt", last, val, "--features small --n_sample 24 --batch 64")
     assert scores.pop("ppl_small") > 0
