@@ -43,20 +43,22 @@ _GAN_FLAGS = {  # name: (type, default, help)
     "d_betas": (flags.betas, "0,0.99", "Adam's betas for the discriminator"),
     "lecam": (flags.weight, 0.001, "weight of the LeCam regulariser"),
 }
-_Table = Mapping[str, type[Quantizer]]
+_QuantizerClasses = Mapping[str, type[Quantizer]]
 _FLAG_TYPES = {int: flags.up_to(2**24), float: flags.weight, tuple: flags.list_of(flags.positive)}
 
 
-def add_tokenizer_flags(parser: flags.TrainingParser, quantizers: _Table = QUANTIZERS) -> None:
+def add_tokenizer_flags(
+    parser: flags.TrainingParser, quantizers: _QuantizerClasses = QUANTIZERS
+) -> None:
     """Flags for the quantisers and the losses. Change their defaults with `set_defaults`."""
     parser.architecture.add_argument(
         "--quantizer", choices=quantizers, default="vq", help="how vectors become codes"
     )
-    for row in quantizers.values():
+    for cls in quantizers.values():
         weights = {
-            f"{k}_weight": (x, f"weight of the {k} loss") for k, x in row.loss_weights.items()
+            f"{k}_weight": (x, f"weight of the {k} loss") for k, x in cls.loss_weights.items()
         }
-        groups = {parser.architecture: row.architecture, parser.recipe: row.recipe | weights}
+        groups = {parser.architecture: cls.architecture, parser.recipe: cls.recipe | weights}
         for group, options in groups.items():
             for option, (default, text) in options.items():
                 kind = _FLAG_TYPES.get(type(default), type(default))
@@ -78,11 +80,11 @@ def add_tokenizer_flags(parser: flags.TrainingParser, quantizers: _Table = QUANT
         add(f"--{name}", type=kind, default=default, help=text)
 
 
-def _options(row: type[Quantizer]) -> set[str]:
-    return {*row.architecture, *row.recipe, *(f"{loss}_weight" for loss in row.loss_weights)}
+def _options(cls: type[Quantizer]) -> set[str]:
+    return {*cls.architecture, *cls.recipe, *(f"{loss}_weight" for loss in cls.loss_weights)}
 
 
-def quantizer_recipe(args: Namespace, quantizers: _Table = QUANTIZERS) -> dict[str, Any]:
+def quantizer_recipe(args: Namespace, quantizers: _QuantizerClasses = QUANTIZERS) -> dict[str, Any]:
     """The chosen quantiser's training options. Warns about typed flags of the other quantisers."""
     chosen = quantizers[args.quantizer]
     unused = set().union(*map(_options, quantizers.values())) - _options(chosen)

@@ -106,10 +106,10 @@ def level_numbers(text: str) -> tuple[int, ...]:
 
 
 def dependent_defaults(args: Namespace) -> dict[str, Any]:
-    row = QUANTIZERS.get(args.quantizer, Quantizer)
-    defaults = {"attn_levels": (len(args.widths) - 1,), "commit_weight": 0.25 * row.latent_weight}
-    if row.width_option != "embed_dim":  # LFQ takes one channel for each bit
-        defaults["embed_dim"] = getattr(args, row.width_option)
+    cls = QUANTIZERS.get(args.quantizer, Quantizer)
+    defaults = {"attn_levels": (len(args.widths) - 1,), "commit_weight": 0.25 * cls.latent_weight}
+    if cls.width_option != "embed_dim":  # LFQ takes one channel for each bit
+        defaults["embed_dim"] = getattr(args, cls.width_option)
     if args.finetune:  # without the adversarial loss, a trained decoder would learn to blur
         defaults["gan_start"] = 1
     return defaults
