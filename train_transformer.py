@@ -31,7 +31,8 @@ from model.muon import MuonAdamW
 from model.quantize import FSQ, LFQ
 from model.text import TextEncoder
 from model.tokenizer import Tokenizer, pixels_of
-from model.transformer import Transformer, TransformerConfig
+from model.transformer import Transformer
+from model.transformer_config import TransformerConfig
 from runtime.evaluation import spread
 from runtime.precision import DTYPES, default_amp
 from sources.captions import Captioned

@@ -15,7 +15,8 @@ from .magvit import MagViT, MagViTConfig
 from .migrate import FORMAT
 from .pixelsnail import PixelSNAIL, PriorConfig
 from .stylegan2 import GANConfig, Generator
-from .transformer import Transformer, TransformerConfig
+from .transformer import Transformer
+from .transformer_config import TransformerConfig
 from .vqgan import VQGAN, VQGANConfig
 from .vqvae import VQVAE, VQVAEConfig
 

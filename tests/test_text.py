@@ -12,7 +12,8 @@ from test_train_transformer import MAGVIT, TINY, train
 from clips import Clips
 from dataset import Pictures
 from model.text import TextEncoder
-from model.transformer import Transformer, TransformerConfig
+from model.transformer import Transformer
+from model.transformer_config import TransformerConfig
 from sources.captions import Captioned
 from sources.demo import Demo, DemoCodes
 

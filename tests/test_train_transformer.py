@@ -23,7 +23,8 @@ import train_transformer
 from clips import read_video
 from dataset import Pictures, open_codes
 from model import load
-from model.transformer import Transformer, TransformerConfig
+from model.transformer import Transformer
+from model.transformer_config import TransformerConfig
 from runtime.loader import Reader
 from runtime.precision import default_amp
 from sources.codes import Codes, code_row

@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from model import transformer_sampler
 from model.muon import MuonAdamW
-from model.transformer import Transformer, TransformerConfig
+from model.transformer import Transformer
+from model.transformer_config import TransformerConfig
 
 CLIPS = {"levels": ("top", "bottom"), "grids": ((3, 1, 2), (3, 2, 4)), "n_embed": 24, "max_digit": 6, "n_class": 3}
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..transformer import Transformer, TransformerConfig
+from ..transformer import Transformer
+from ..transformer_config import TransformerConfig
 from .weights import Weights, count, imported, unwrapped
 
 _CLASS_TABLE = "cls_embedding.embedding_table.weight"
