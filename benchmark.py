@@ -31,7 +31,8 @@ from torch.utils.flop_counter import flop_registry
 
 import distributed as dist
 import training
-from checkpoints import open_checkpoint
+from cli.launch import join
+from cli.models import open_checkpoint
 from distributed import collective
 from distributed.watchdog import Watchdog
 from errors import UserError
@@ -219,7 +220,7 @@ def sampler(path: Path, device: torch.device) -> Callable[[], object]:
     network = load(path).to(device)
     config = network.config
     if isinstance(network, Tokenizer):
-        frames = [open_checkpoint(path)["flags"]["frames"]] if network.video else []
+        frames = [open_checkpoint(path).spec.frames or 1] if network.video else []
         x = torch.randn(SAMPLES, config.channels, *frames, *config.size, device=device)
         return lambda: network.from_codes(network.to_codes(x))
     if hasattr(network, "generate"):
@@ -284,7 +285,7 @@ def main() -> None:
     args, extra = parser.parse_known_args()
     if unknown := set(args.models) - set(CASES):
         raise UserError(f"--models {min(unknown)} is unknown. Choose from {', '.join(CASES)}.")
-    args.device = training.join(args)
+    args.device, args.workers = join(args)
 
     scratch = dist.broadcast(dist.primary_only(tempfile.mkdtemp)()) or ""
     try:

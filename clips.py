@@ -6,17 +6,17 @@ import itertools
 import os
 import random
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
-from torch.utils.data import Dataset
 
 import media
 from errors import UnreadableError, UserError
+from model.spec import Batch, DataSpec
 from sources import stats
 from sources.cache import SampleCache
 from sources.clip_reader import ClipReader, Fitting, read_frames
 from sources.containers import open_data
+from sources.data import Data, Label
 from sources.options import DEFAULT_OPTIONS, ReadOptions
 from sources.pyav_reader import Movie
 from sources.tree import Tree
@@ -27,8 +27,8 @@ _MAX_NOTES = 20  # unusable videos that are named one by one
 _MAX_CLIP_PIXELS = 2**27  # 2,048 frames of 256 px; a clip is held in memory
 
 
-class Clips(Dataset[Tensor]):
-    """Clips of `frames` frames, `stride` apart, as uint8 [C, T, H, W].
+class Clips(Data):
+    """Clips of `frames` frames, `stride` apart, as uint8 [C, T, H, W]. A sample unpacks as `clip, label`.
 
     A video gives as many samples as clips fit into it end to end. With `frames=1`, each image in a
     folder is a sample. Random starts, crops and flips use Python's `random`, which training seeds
@@ -55,7 +55,7 @@ class Clips(Dataset[Tensor]):
         mirror: bool = False,
         resample: str = "bilinear",
         together: bool = False,
-        labels: bool = False,
+        labels: bool | None = False,
         hop: int | None = None,
         held_out: str | os.PathLike[str] | None = None,
         options: ReadOptions = DEFAULT_OPTIONS,
@@ -65,16 +65,44 @@ class Clips(Dataset[Tensor]):
                 f"--frames {frames} at --size {media.format_size(size)} is over the limit of "
                 f"{_MAX_CLIP_PIXELS:,} pixels in a clip. Lower one of them."
             )
-        self.path, self.size, self.channels, self.frames = os.fspath(path), size, channels, frames
-        self.crop, self.mirror, self.resample = crop, mirror, resample
-        self._stride, self._shift, self._hop = stride, shift, hop
+        self.path = os.fspath(path)
+        self.size = size
+        self.channels = channels
+        self.frames = frames
+        self.crop = crop
+        self.mirror = mirror
+        self.resample = resample
+        self._stride = stride
+        self._shift = shift
+        self._hop = hop
         self._span = span = (frames - 1) * stride + 1
         self._found = Videos(
-            self.path, size, frames == 1, together, labels, os.fspath(held_out or ""), options
+            self.path,
+            size,
+            frames == 1,
+            together,
+            labels is not False,
+            os.fspath(held_out or ""),
+            options,
         )
         self.frame_rate = self._found.fps
         self._videos = [video for video in self._found.videos if video.length >= span]
-        self.classes, self.notes = self._found.classes, self._found.notes + self._unusable()
+        self.classes = self._found.classes
+        self.notes = self._found.notes + self._unusable()
+        if labels and not self.classes:
+            raise UserError(f"{path} has no labels. Put each class in its own folder.")
+        self.base_spec = DataSpec(
+            "pixels",
+            size,
+            channels,
+            frames,
+            stride,
+            self.frame_rate,
+            crop,
+            resample,
+            options.range,
+            options.raw_pixels,
+        )
         counts = (
             1 + (video.length - span) // hop if hop else max(1, video.length // (frames * stride))
             for video in self._videos
@@ -110,17 +138,16 @@ class Clips(Dataset[Tensor]):
     def __len__(self) -> int:
         return self._first_samples[-1]
 
-    def __getitem__(self, index: int) -> Tensor:
+    def __getitem__(self, index: int) -> Batch:
         video, starts = self._locate(index)
         start = random.choice(starts) if self._shift else starts[len(starts) // 2]
         flip = self.mirror and random.random() < 0.5
         slot = self._first_slots.get(video, 0) + start if self._shift else index
         numbers = range(start, start + self._span, self._stride)
         clip = self._cache.get(slot, lambda: self._reader.read(video, numbers))
-        return clip.flip(3) if flip else clip
+        return self.sample(index, clip.flip(3) if flip else clip)
 
     def keep_decoded(self, budget: float) -> int:
-        """Cache decoded clips, if all of them fit in `budget` bytes. Returns their size, or 0."""
         starts = (video.length - self._span + 1 for video in self._videos)
         slots = list(itertools.accumulate(starts, initial=0))
         count, shape = slots[-1] if self._shift else len(self), (self.frames, *self.size)
@@ -140,14 +167,11 @@ class Clips(Dataset[Tensor]):
             return video, range(part * self._hop, part * self._hop + 1)
         return video, range(part * starts // parts, (part + 1) * starts // parts)
 
-    def __str__(self) -> str:
-        return self.path
-
     def name(self, index: int) -> str:
         """The path of the sample's video, inside the dataset."""
         return self._locate(index)[0].name
 
-    def label(self, index: int) -> Any:
+    def label(self, index: int) -> Label:
         return self._locate(index)[0].label if self.classes else 0
 
     def caption(self, index: int) -> str:
@@ -166,24 +190,20 @@ class Clips(Dataset[Tensor]):
         """The frame rate at which the sample plays in real time."""
         return self._locate(index)[0].fps / self._stride
 
-    def fingerprint(self) -> str:
-        """A hash that identifies this data, wherever it is stored."""
+    def index_hash(self) -> str:
         return self._fingerprint
 
-    def signature(self) -> str:
-        """What the ranks compare at the start of a job. It covers the size of every file."""
-        return f"{len(self):,} clips, fingerprint {self._fingerprint}, {self._found.contents()}"
+    @functools.cache  # noqa: B019
+    def contents(self) -> str:
+        return self._found.contents()
 
     def listing(self) -> bytes:
-        """What the fingerprint covers, for a later call of `difference`."""
         return self._found.listing().pack()
 
     def difference(self, listing: bytes) -> str | None:
-        """A phrase that names one file that was added, removed or changed since `listing`."""
         return self._found.listing().difference(listing)
 
     def enlarged(self) -> str | None:
-        """A warning if most of the data is smaller than `size`."""
         sides = functools.cache(lambda video: video.sides())
         return stats.enlarged(
             self.path, self.size, self.crop, len(self), lambda n: sides(self._locate(n)[0])
@@ -195,10 +215,6 @@ class Clips(Dataset[Tensor]):
         return stats.used_classes(
             self.classes, len(videos), lambda n: videos[n].label, lambda n: videos[n].sides()
         )
-
-    def label_vectors(self, count: int) -> list[list[float]]:
-        """The labels of up to `count` evenly spaced samples, if they are vectors."""
-        return stats.label_vectors(count, len(self), self.label)
 
 
 def default_size(path: str, most: int, options: ReadOptions = DEFAULT_OPTIONS) -> tuple[int, int]:

@@ -1,22 +1,22 @@
-"""The image dataset `Pictures`, and `open_codes` for datasets of a tokenizer's codes."""
+"""The image dataset `Pictures`, and `open_pixels`, which opens images or clips by a `DataSpec`."""
 
+import functools
 import hashlib
 import os
 import random
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 import media
 from errors import UserError
+from model.spec import Batch, DataSpec
 from sources import stats
 from sources.base import Source
 from sources.cache import SampleCache
+from sources.data import Data, Label
 from sources.options import DEFAULT_OPTIONS, ReadOptions
 
 
@@ -57,8 +57,8 @@ def default_size(
     return stats.default_size(len(source), source.measure, most)
 
 
-class Pictures(Dataset[tuple[Tensor, Tensor]]):
-    """Pairs of a uint8 image [C, H, W] and its label, in sorted path order.
+class Pictures(Data):
+    """uint8 images [C, H, W] in sorted path order. A sample unpacks as `image, label`.
 
     `labels=True` requires labels, None uses them if there are any, and False makes every label 0.
     Files that also belong to the dataset at `held_out` are left out.
@@ -85,8 +85,16 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         self._source = source = open_source(
             os.fspath(path), size, labels, os.fspath(held_out or ""), options
         )
-        self.size, self.channels = size, channels
-        self.crop, self.mirror, self.resample = crop, mirror, resample
+        self.path = os.fspath(path)
+        self.size = size
+        self.channels = channels
+        self.crop = crop
+        self.mirror = mirror
+        self.resample = resample
+        pixels = {"range": options.range, "raw_pixels": options.raw_pixels}
+        self.base_spec = DataSpec(
+            size=size, channels=channels, crop=crop, resample=resample
+        ).updated(**pixels)
         self._cache = SampleCache()
         if labels and not source.classes:
             raise UserError(
@@ -103,56 +111,45 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
     def __len__(self) -> int:
         return len(self._source)
 
-    def __str__(self) -> str:
-        return self._source.path
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int) -> Batch:
         index = range(len(self))[index]
         image = self._cache.get(index, lambda: self._decode(index))
         if self.mirror and random.random() < 0.5:
             image = image.flip(2)
-        return image, torch.tensor(self.label(index))
+        return self.sample(index, image)
 
     def _decode(self, index: int) -> Tensor:
         image = self._source.image(index, self.channels)
         return media.to_tensor(media.fit(image, self.size, self.crop, self.resample))
 
     def keep_decoded(self, budget: float) -> int:
-        """Cache the decoded images if all fit in `budget` bytes. Returns the bytes used, or 0."""
         if self.crop != "random":
             self._cache = SampleCache(len(self), (self.channels, *self.size), budget)
         return self._cache.size
 
-    def label(self, index: int) -> Any:
-        """The class number or label vector, without reading the image."""
+    def label(self, index: int) -> Label:
         return self._source.label(index) if self.classes else 0
 
     def name(self, index: int) -> str:
-        """The image's path inside the dataset."""
         return self._source.name(index)
 
     def caption(self, index: int) -> str:
-        """The image's caption, or "" if it has none."""
         return self._source.caption(index)
 
-    def signature(self) -> str:
-        """What the ranks compare at the start of a job. It covers the size of every file."""
-        return self._source.signature()
-
-    def fingerprint(self) -> str:
-        """Identifies the data on a resume. It does not depend on where the data is stored."""
+    def index_hash(self) -> str:
         return self._source.fingerprint()
 
+    @functools.cache  # noqa: B019
+    def contents(self) -> str:
+        return self._source.contents()
+
     def listing(self) -> bytes:
-        """The names and labels that the fingerprint covers, to give to `difference` later."""
         return self._source.listing().pack()
 
     def difference(self, listing: bytes) -> str | None:
-        """Names one file that was added, removed or changed since `listing` was made."""
         return self._source.listing().difference(listing)
 
     def enlarged(self) -> str | None:
-        """A warning if most images are smaller than `size`."""
         return stats.enlarged(str(self), self.size, self.crop, len(self), self._source.measure)
 
     def used_classes(self) -> list[int]:
@@ -168,12 +165,7 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         )
         return stats.used_classes(self.classes, len(self), self.label, read)
 
-    def label_vectors(self, count: int) -> list[list[float]]:
-        """The labels of up to `count` evenly spaced samples. Empty unless they are vectors."""
-        return stats.label_vectors(count, len(self), self.label)
-
     def digest(self, index: int) -> bytes:
-        """A hash of one sample's file and of how it is resized, as a key for cached features."""
         settings = (*self.size, self.channels, self.crop, self.mirror, self.resample)
         decoding = (self._source.value_range, self._source.raw)
         digest = hashlib.sha256(repr((settings, decoding)).encode())
@@ -182,47 +174,32 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
         return digest.digest()
 
 
-def open_codes(
+def open_pixels(
     path: str,
-    val_path: str | None,
-    labels: bool | None,
-    n_embed: int | None,
-    levels: Sequence[str] | None = ("top", "bottom"),
-) -> tuple[Any, Any]:
-    """The training codes and the validation codes (or None), which must share one tokenizer.
+    spec: DataSpec,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    labels: bool | None = False,
+    training: bool = False,
+    mirror: bool = False,
+    held_out: str | None = None,
+) -> Data:
+    """The images at `path`, or the clips if `spec` has frames, read as `spec` says.
 
-    By default they must be a VQ-VAE-2's. With `levels=None`, any tokenizer's codes are accepted.
+    Crops and the starts of clips are random only for `training`. All ranks make this call.
     """
-    from checkpoints import check_codes
-    from sources.codes import Codes
-    from sources.demo import DemoCodes
+    assert spec.size and spec.channels and spec.resample
+    crop = spec.crop or "center"
+    settings: dict[str, Any] = {
+        "crop": crop if training else media.fixed_crop(crop),
+        "mirror": mirror,
+        "resample": spec.resample,
+        "labels": labels,
+        "held_out": held_out,
+        "options": options.following(spec),
+    }
+    if not spec.frames:
+        return Pictures(path, spec.size, spec.channels, **settings)
+    from clips import Clips
 
-    data = DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed, views=True)
-    if levels and list(data.grids) != list(levels):
-        raise UserError(
-            f"{path} does not hold a VQ-VAE's codes. "
-            "Extract them with extract_code.py --ckpt VQVAE."
-        )
-    if levels and isinstance(data, Codes) and data.label_vectors(1):
-        raise UserError(
-            f"{path} has label vectors, and PixelSNAIL takes classes. "
-            "Use train_transformer.py, or drop --cond."
-        )
-    if not data.uniform:
-        raise UserError(
-            f"{path} holds whole videos of different lengths. "
-            "Extract windows with extract_code.py --frames 9."
-        )
-    if val_path is None:
-        return data, None
-    val: Codes | DemoCodes = DemoCodes(labels)
-    if val_path != "demo":
-        val = Codes(val_path, bool(data.classes), data.n_embed, views=True)
-        val.renumber(data.classes)
-    for name in ("grids", "n_embed", "classes"):
-        if getattr(val, name) != getattr(data, name):
-            raise UserError(
-                f"--val {val_path} and {path} differ in their {name}. Extract both in the same way."
-            )
-    check_codes(f"--val {val_path} holds", val.tokenizer, data.tokenizer)
-    return data, val
+    settings |= {"frames": spec.frames, "stride": spec.frame_stride or 1, "shift": training}
+    return Clips(path, spec.size, spec.channels, together=True, **settings)

@@ -17,16 +17,22 @@ class UnreadableError(UserError):
     """Raise this from a dataset. Training then reports the sample and takes another."""
 
 
+class WorkerDiedError(RuntimeError):
+    """A loader worker was killed."""
+
+
 @contextmanager
 def as_user_error(subject: object = None) -> Iterator[None]:
     """Turn a ValueError, which is how `model/` rejects input, into a UserError about `subject`.
 
-    With no subject, a message that begins with a config's field names the flag of that name.
+    With no subject, a SettingError names the flag of its setting.
     """
     try:
         yield
     except ValueError as error:
-        raise UserError(f"{subject}: {error}" if subject else f"--{error}") from error
+        if subject:
+            raise UserError(f"{subject}: {error}") from error
+        raise UserError(f"--{error}" if hasattr(error, "setting") else str(error)) from error
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import statistics
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,22 +25,28 @@ import torch.nn.functional as F
 from torchvision.transforms.functional import five_crop
 
 import distributed as dist
-import training
-from checkpoints import LoadedModel, open_model
+from cli import flags, outputs
+from cli.console import leaving_out, notice
+from cli.launch import join
+from cli.model_flags import add_model_flags, open_models
+from cli.models import LoadedModel
+from cli.outputs import Pieces
+from cli.script import command
+from cli.tokenizers import save_copy
 from clips import Clips
+from distributed.shares import spread
 from errors import UserError
+from model.migrate import CODES_FORMAT
+from model.precision import eval_context
+from model.spec import DataSpec
 from model.tokenizer import Tokenizer, stacked
-from runtime import outputs
-from runtime.console import leaving_out, notice
-from runtime.evaluation import EvalContext, eval_context, spread, too_many_unreadable
-from runtime.outputs import Pieces
-from sampling.flags import accelerated, add_model_flags, model_options
-from sampling.inputs import Batched, Inputs, adapt_to_data, fit_for, input_files, open_inputs
+from sampling.inputs import Batched, Inputs, adapt_to_data, open_inputs
 from sources.arrays import rate_of, save_arrays, save_clip_arrays
 from sources.codes import Codes, code_row
 from sources.database import writing
-from training import flags
-from training.nodes import check_same
+from sources.options import ReadOptions
+from sources.passes import EvalContext, too_many_unreadable
+from sources.paths import input_files
 
 
 def scaled(size: Sequence[int], scale: float) -> tuple[int, int]:
@@ -92,22 +99,31 @@ def store(pieces: Iterable[Any], inputs: Inputs, path: Path, meta: dict[str, Any
     return writer.length
 
 
-def open_windows(
-    args: Namespace, model: LoadedModel, fit: dict[str, Any], context: EvalContext
-) -> tuple[Inputs, dict[str, Any]]:
-    """Windows of video, and what a generator of their codes needs to know about them."""
+def open_windows(args: Namespace, model: LoadedModel, spec: DataSpec) -> tuple[Clips, DataSpec]:
+    """Windows of video, and their description."""
     step = model.network.time_compression
     if spare := (args.frames - 1) % step:
         raise UserError(
             f"--frames {args.frames} must be 1 plus a multiple of {step}, the tokenizer's temporal "
             f"compression. Try {args.frames - spare} or {args.frames - spare + step}."
         )
-    stride = args.frame_stride or model.file["flags"].get("frame_stride", 1)
-    window = {"frames": args.frames, "stride": stride, "hop": args.hop or args.frames * stride}
-    clips = Clips(args.path, **fit, **window, together=True, labels=True)
-    fps = statistics.median(map(clips.fps, spread(len(clips), 64)))
-    facts = {"frames": args.frames, "frame_stride": stride, "fps": fps}
-    return Batched(clips, context, args.frames), facts
+    assert spec.size and spec.channels and spec.crop and spec.resample
+    stride = args.frame_stride or spec.frame_stride or 1
+    clips = Clips(
+        args.path,
+        spec.size,
+        spec.channels,
+        frames=args.frames,
+        stride=stride,
+        hop=args.hop or args.frames * stride,
+        crop=spec.crop,
+        resample=spec.resample,
+        together=True,
+        labels=None,
+        options=ReadOptions.of(args).following(spec),
+    )
+    fps = stride * statistics.median(map(clips.fps, spread(len(clips), 64)))
+    return clips, replace(spec, frames=args.frames, frame_stride=stride, fps=fps)
 
 
 def make_parser() -> flags.Parser:
@@ -137,7 +153,7 @@ def make_parser() -> flags.Parser:
     return parser
 
 
-@training.command
+@command
 def main() -> None:
     parser = make_parser()
     args = parser.parse_args()
@@ -148,46 +164,54 @@ def main() -> None:
         raise UserError(f"--npy {args.npy} overlaps with --name. Choose another name.")
     if not all(1 < scale <= 2 for scale in args.crop_scales):
         raise UserError("--crop_scales takes numbers above 1 and up to 2, as in 1.1,1.05.")
-    device = training.join(args)
-    model = open_model(args.ckpt, device, tokenizer=True, **model_options(args))
+    device, workers = join(args)
+    model = open_models(vars(args), device, decode=False)
+    if not model.is_tokenizer:
+        raise UserError(f"{model} is no tokenizer. Give one, such as a VQ-VAE or a MagViT.")
     if model.network.continuous:
         raise UserError(
             f"{model} has continuous latents, so it has no codes to extract. Give a tokenizer "
             "with a quantiser. sample.py --input and evaluate.py do work with this one."
         )
-    check_same({"--ckpt": model.network})
-    model = accelerated(adapt_to_data(model, args.path, args), args.amp, args.compile)
-    tokenizer, size, crops = model.network, model.network.config.size, 5 * len(args.crop_scales)
-    context = EvalContext(device, max(1, args.batch // (crops or 1)), args.workers)
-    fit = fit_for(model, args) | {"size": scaled(size, max(args.crop_scales, default=1))}
+    options = ReadOptions.of(args)
+    model = adapt_to_data(model, args.path, options, args.size, args.old_relu)
+    tokenizer = model.network
+    size = tuple(tokenizer.config.size)
+    crops = 5 * len(args.crop_scales)
+    views = (crops or 1) * (2 if args.mirror else 1)
+    context = EvalContext(device, max(1, args.batch // (crops or 1)), workers)
+    spec = replace(model.pixels, size=scaled(size, max(args.crop_scales, default=1)))
+
     parser.refuse([] if tokenizer.video else ["stills"], f"to {model}")
     if args.frames:
         parser.refuse(["stills"], "with --frames")
-        inputs, window = open_windows(args, model, fit, context)
+        clips, spec = open_windows(args, model, spec)
+        inputs: Inputs = Batched(clips, context)
     else:
         parser.refuse(["frame_stride", "hop"], "without --frames")
-        inputs, window = open_inputs(args.path, model, fit, args.stills, context, labels=True), {}
+        inputs = open_inputs(args.path, model, spec, options, args.stills, context, labels=True)
+        spec = replace(spec, frames=None, frame_stride=None, fps=None)
     parser.refuse(["fps"] if inputs.batched and not args.frames else [], "to images")
     inputs.caption(0)  # refuses an ambiguous caption column before the work
     parser.refuse([] if inputs.batched else ["batch", "workers"], "for whole videos", harmless=True)
 
-    meta: dict[str, Any] = {
-        "size": tokenizer.config.size,
-        "grids": tokenizer.grids,
-        "n_embed": tokenizer.n_embed,
-        "time_compression": tokenizer.time_compression,
-        "classes": list(inputs.classes),
-        "tokenizer": model.identity() | window,
-        "views": (views := (crops or 1) * (1 + args.mirror)),
-        "mirror": args.mirror,
+    pixels = {
+        name: getattr(spec, name)
+        for name in ("channels", "frames", "frame_stride", "fps", "crop", "resample")
     }
+    pixels |= {name: getattr(options.following(spec), name) for name in ("range", "raw_pixels")}
+    spec = model.codes_spec().updated(
+        grids=tokenizer.grids, classes=tuple(inputs.classes), **pixels
+    )
+    meta = {"format": CODES_FORMAT, **spec.as_dict(), "tokenizer_path": model.file.path}
+    meta |= {"views": views, "mirror": args.mirror}
     batch = context.batch if inputs.batched else 1
     rules: dict[str, Any] = {
-        "inputs": input_files(args.ckpt, args.path, args.kinds_file),
+        "inputs": input_files(model.file.path, args.path, args.kinds_file),
         "overwrite": args.overwrite,
         "names": (),
     }
-    job = (outputs.job_flags(args), meta, batch, inputs.count)
+    job = (outputs.job_flags(vars(args)), meta, batch, inputs.count)
     with ExitStack() as stack:
         out = stack.enter_context(
             outputs.writing(args.name, replace=False, job=job, flag="--name", **rules)
@@ -206,9 +230,9 @@ def main() -> None:
             if too_many_unreadable(inputs.count - length, inputs.count):
                 out.pieces.clear()
                 raise UserError(f"over 5% of {args.path} is unreadable. Repair the files above.")
-            model.save_in(out.path)
+            save_copy(model, out.path)
         if dist.is_primary() and args.npy:
-            model.save_in(arrays)
+            save_copy(model, arrays)
             (save_arrays if inputs.batched else save_clip_arrays)(Codes(out.path), arrays)
     shapes = " and ".join(f"{k} {'x'.join(map(str, x))}" for k, x in meta["grids"].items())
     notice(

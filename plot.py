@@ -18,11 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import distributed as dist
-import training
+from cli import flags, outputs
+from cli.console import notice, some
+from cli.script import command
 from errors import UserError, import_extra
-from runtime import outputs
-from runtime.console import some
-from training import flags
 
 _POINTS, _PANELS = 500, 100  # the most in one line, and in one figure
 _FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
@@ -57,7 +56,7 @@ def _read(run: str) -> _Log:
             f"cannot read {path}: {error.strerror}. Give the --out folder of a training run."
         ) from error
     if not pairs:
-        training.notice(f"warning: {path} has no logged step")
+        notice(f"warning: {path} has no logged step")
     curves = {name: np.frombuffer(values).reshape(-1, 2) for name, values in pairs.items()}
     curves = {name: x[x[:, 0].argsort(kind="stable")] for name, x in curves.items()}
     return _Log(run, curves, _best_step(path.parent / "checkpoint" / "best.pt"))
@@ -67,7 +66,7 @@ def _best_step(path: Path) -> int | None:
     try:
         return dist.load_checkpoint(path)["step"] if path.exists() else None
     except (dist.CheckpointError, LookupError, TypeError):
-        training.notice(f"warning: the step of {path} cannot be read, so it is not marked")
+        notice(f"warning: the step of {path} cannot be read, so it is not marked")
         return None
 
 
@@ -128,7 +127,7 @@ def _figure(logs: list[_Log], names: list[str]) -> Any:
     return figure
 
 
-@training.command
+@command
 def main() -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument(
@@ -170,7 +169,7 @@ def main() -> None:
     ):
         warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
         _figure(logs, names).savefig(output.path, format=suffix[1:], dpi=110)
-    training.notice(f"Wrote {args.out}")
+    notice(f"Wrote {args.out}")
 
 
 if __name__ == "__main__":

@@ -21,22 +21,23 @@ from torch.utils.data import Dataset
 
 import distributed as dist
 import media
-import training
-import upstream
+from cli import flags, outputs, upstream
+from cli.console import notice, progress_bar
+from cli.script import command
 from dataset import open_source
+from distributed.shares import spread
 from errors import UnreadableError, UserError
-from runtime import outputs
-from runtime.evaluation import spread, too_many_unreadable
-from runtime.loader import in_workers
-from sampling.inputs import input_files
+from model.spec import DataSpec
 from sources.base import Source
 from sources.database import writing
 from sources.image_lmdb import row_entries
 from sources.labels import lookalikes
+from sources.loader import in_workers
 from sources.nvlabs import writing_pngs
 from sources.options import ReadOptions
+from sources.passes import too_many_unreadable
+from sources.paths import input_files
 from sources.stats import enlarged
-from training import flags
 
 _CHUNK = 16  # images in one task of a worker
 _LMDB_SIZES = tuple((side, side) for side in (128, 256, 512, 1024))
@@ -118,13 +119,13 @@ def encode_all(encoder: _Encoder, pieces: outputs.Pieces, workers: int) -> None:
     starts = [start for start in range(0, encoder.count, _CHUNK) if start not in done]
     with (
         in_workers(encoder, starts, workers) as chunks,
-        training.progress_bar(encoder.count, "image", len(done) * _CHUNK) as bar,
+        progress_bar(encoder.count, "image", len(done) * _CHUNK) as bar,
     ):
         for start, chunk in zip(starts, chunks, strict=True):
             readable = []
             for index, files in enumerate(chunk, start):
                 if isinstance(files, UnreadableError):
-                    training.notice(f"{files}; left out")
+                    notice(f"{files}; left out")
                 elif isinstance(files, UserError):
                     pieces.clear()
                     raise files
@@ -203,7 +204,9 @@ def parse_flags() -> Namespace:
     upstream.translate(parser, "prepare_data")
     args = parser.parse_args()
 
-    args.store = "folder" if args.folder else "zip" if args.out.lower().endswith(".zip") else "LMDB"
+    args.store = "zip" if args.out.lower().endswith(".zip") else "LMDB"
+    if args.folder:
+        args.store = "folder"
     if args.store == "LMDB":
         args.size, args.channels = args.size or _LMDB_SIZES, args.channels or 3
     elif args.format != "png" or len(args.size or ()) > 1:
@@ -220,14 +223,14 @@ def parse_flags() -> Namespace:
     return args
 
 
-@training.command
+@command
 def main() -> None:
     args = parse_flags()
     if dist.get_world_size() > 1:
         raise UserError(
             "start prepare_data.py with python, not torchrun. --n_worker sets its workers."
         )
-    options = ReadOptions.of(args, {"raw_pixels": args.crop == "adm"})
+    options = ReadOptions.of(args).following(DataSpec(raw_pixels=args.crop == "adm"))
     source = open_source(args.path, args.size and args.size[0], None, options=options)
     source.caption(0)  # refuses an ambiguous caption column before the work
     count = min(len(source), args.limit or len(source))
@@ -238,9 +241,9 @@ def main() -> None:
         else enlarged(args.path, max(encoder.sizes), args.crop, count, source.measure)
     )
     for note in filter(None, [*source.notes, *lookalikes(args.path, source.classes), warning]):
-        training.notice(note)
+        notice(note)
 
-    job = (outputs.job_flags(args), source.fingerprint())
+    job = (outputs.job_flags(vars(args)), source.fingerprint())
     names = None if args.store == "zip" else ()
     with outputs.writing(
         args.out, input_files(args.path), args.overwrite, False, names, job
@@ -266,7 +269,7 @@ def main() -> None:
             )
 
     if small:
-        training.notice(f"{small} images are too small or too wide for --crop wide; left out")
+        notice(f"{small} images are too small or too wide for --crop wide; left out")
     used = {label for label in map(source.label, written) if isinstance(label, int)}
     classes = f" in {len(used)} classes" if source.classes and used else ""
     print(f"Wrote {len(written)} of {len(source)} images{classes} to {args.out}, at size {sizes}.")

@@ -20,28 +20,30 @@ from tqdm import tqdm
 
 import distributed as dist
 import media
-import training
-import upstream
 import video
-from checkpoints import LoadedModel, open_model
-from dataset import Pictures
+from cli import flags, outputs, upstream
+from cli.console import counted, notice, progress_bar, some
+from cli.launch import join
+from cli.models import LoadedModel, open_model
+from cli.ranks import check_same
+from cli.script import command, command_line
+from dataset import open_pixels
 from distributed.checkpoint import on_cpu, replacing, staged
 from errors import UserError, import_extra
 from metrics.features import Distance
 from metrics.networks import load_distance
 from metrics.statistics import describe
+from model.precision import eval_context
+from model.seeds import derive
 from model.stylegan2 import Generator
 from model.tokenizer import digest, psnr, tokenizer_id
-from runtime import outputs
-from runtime.console import counted, notice, progress_bar, some
-from runtime.evaluation import check_readable, eval_context, read_in_order
-from runtime.seeds import derive
-from sampling.generator import parse_label
-from sampling.inputs import fit_for, input_files
 from sampling.projection import Latents, Search, mean_and_std, project
+from sampling.prompts import parse_label
 from sources.base import numbered
-from training import flags
-from training.nodes import check_same
+from sources.data import Data
+from sources.options import ReadOptions
+from sources.passes import EvalContext, check_readable
+from sources.paths import input_files
 
 _FRAMES = 50  # of a progress animation
 
@@ -52,20 +54,20 @@ class _Task(NamedTuple):
     record: dict[str, Any]  # everything that the result depends on; it is saved too
 
 
-def own_label(data: Pictures, index: int, model: LoadedModel) -> int | list[float]:
+def own_label(data: Data, index: int, model: LoadedModel) -> int | list[float]:
     """An image's label in its dataset, or else the class that one of its folders is named after."""
-    names, record, label = model.classes, model.file.get("data", {}), data.label(index)
+    names, label = model.spec.classes, data.label(index)
     subject = f"{data.name(index)} in {data}"
     if isinstance(label, list) and len(label) == len(names):
         return label
-    if isinstance(label, list) or record.get("vectors"):
+    if isinstance(label, list) or model.spec.vectors:
         raise UserError(
             f"{model} takes a vector of {len(names)} numbers, and {subject} has no such label. "
             "Give --label, or a dataset.json with such vectors."
         )
     # A dataset does not count a folder that holds all of its images as a class.
     folders = Path(Path(str(data)).resolve().name, data.name(index)).parent.parts[::-1]
-    seen = [names[number] for number in record.get("used") or range(len(names))]
+    seen = [names[number] for number in model.spec.used or range(len(names))]
     found = [name for name in ([data.classes[label]] if data.classes else folders) if name in names]
     if not found or found[0] not in seen:
         fault = f"is {found[0]}, which had no data in training" if found else "is not known"
@@ -76,8 +78,8 @@ def own_label(data: Pictures, index: int, model: LoadedModel) -> int | list[floa
     return names.index(found[0])
 
 
-def all_labels(label: str | None, sets: list[Pictures], model: LoadedModel) -> list[Any]:
-    if label is None and model.classes:
+def all_labels(label: str | None, sets: list[Data], model: LoadedModel) -> list[Any]:
+    if label is None and model.spec.classes:
         labels: list[Any] = [own_label(data, n, model) for data in sets for n in range(len(data))]
     else:
         labels = [None if label is None else parse_label(label, model)] * sum(map(len, sets))
@@ -192,12 +194,12 @@ def make_parser() -> flags.Parser:
     return parser
 
 
-@training.command
+@command
 def main() -> None:
     parser = make_parser()
     upstream.translate(parser, "projector")
     args = parser.parse_intermixed_args()
-    args.device = training.join(args)
+    args.device, args.workers = join(args)
     model = open_model(args.ckpt, args.device, args.state, "gan", args.size)
     g, size = model.network, model.network.config.size
     if args.progress == "mp4":
@@ -205,8 +207,8 @@ def main() -> None:
 
     sets = []
     for path in args.files:
-        labelled = None if model.classes and args.label is None else False
-        sets.append(Pictures(path, **fit_for(model, args), labels=labelled))
+        labelled = None if model.spec.classes and args.label is None else False
+        sets.append(open_pixels(path, model.pixels, ReadOptions.of(args), labelled))
         check_same({"--ckpt": g, path: sets[-1]})
         check_readable(sets[-1])
     names = [data.name(n) for data in sets for n in range(len(data))]
@@ -231,9 +233,9 @@ def main() -> None:
     batch = min(share, args.batch or max(1, min(32, 2**19 // math.prod(size))))  # 8 at 256 px
 
     scores, skipped = list[float](), 0
-    batches = read_in_order(ConcatDataset(sets), batch, args.device, args.workers)
+    batches = EvalContext(args.device, batch, args.workers).read(ConcatDataset(sets), "images")
     job = (settings, files, labels, args.progress)
-    inputs = input_files(args.ckpt, *args.files)
+    inputs = input_files(model.file.path, *args.files)
     shared = bool(args.layout)  # NVlabs' scripts share a folder
     with (
         outputs.writing(args.out, inputs, args.overwrite, True, files, job, shared) as output,
@@ -258,7 +260,7 @@ def main() -> None:
     scores = [score for own in dist.all_gather(scores) for score in own]
     note = f", {skipped} of them earlier" if (skipped := sum(dist.all_gather(skipped))) else ""
     saved = Path(args.out, "projected_w.npz") if args.layout else args.out
-    again = training.command_line("sample", "--ckpt", args.ckpt, "--latents", saved, "again.png")
+    again = command_line("sample", "--ckpt", args.ckpt, "--latents", saved, "again.png")
     notice(
         f"Projected {len(scores)} images into {args.out}{note}. Mean PSNR "
         f"{sum(scores) / len(scores):.2f} dB, the lowest {min(scores):.2f}.\n"

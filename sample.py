@@ -16,235 +16,97 @@ Examples:
 
 import re
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
-import training
-import upstream
-from checkpoints import LoadedModel
-from errors import UserError
-from model.stylegan2 import Generator
-from model.tokenizer import Tokenizer, tokenizer_id
-from model.transformer import Transformer
-from runtime import outputs
-from runtime.evaluation import EvalContext, eval_context
-from sampling import gan, latents, output, transformer
-from sampling.flags import (
-    ReadFlags,
-    add_generate_flags,
+import sampling
+from cli import flags, outputs, upstream
+from cli.launch import add_kinds_early, join
+from cli.model_flags import (
     add_model_flags,
-    generate_options,
+    add_option_flags,
+    convert_option,
     open_models,
+    read_options,
 )
-from sampling.generator import generate, seed_labels, seed_names
-from sampling.inputs import adapt_to_data, fit_for, input_files, open_inputs
-from sampling.latents import Point
-from sampling.output import Samples, is_animation, is_folder, is_npz
-from sampling.prompts import prompted, read_prompts
-from sampling.tokenizer import StoredCodes, reconstruct
+from cli.models import LoadedModel
+from cli.script import command
+from errors import UserError
+from model.kinds import keywords
+from model.precision import eval_context
+from model.tokenizer import tokenizer_id
+from sampling.latents import latent_files
+from sampling.output import Job, Samples, is_animation, is_folder, is_npz, write
+from sampling.tokenizer import StoredCodes
 from sources.options import ReadOptions
-from training import flags
-from training.nodes import check_same
-
-GRID_SAMPLES = 16  # the default number
-HARMLESS = ("batch", "workers", "truncation_mean")  # if these go unused, a warning is enough
+from sources.passes import EvalContext
+from sources.paths import input_files
 
 
-def choose(args: ReadFlags, model: LoadedModel) -> Samples:
-    """The samples that the flags ask for.
-
-    Read a flag only where it takes effect: `main` refuses those that were typed and never read.
-    """
-    network = model.network
-    generates = hasattr(network, "generate")
-    if (args.prompt or args.prompts) and not model.takes_text:
-        raise UserError(
-            f"{model} takes no prompt. Text needs a transformer trained with --text_encoder."
-        )
-    if isinstance(network, Tokenizer) and (not generates or args.input or args.codes):
-        return from_tokenizer(args, model)
-    if isinstance(network, Generator):
-        return from_gan(args, model)
-    if isinstance(network, Transformer) and (args.input or args.frames):
-        return from_transformer(args, model)
-    if model.file["kind"] == "pixelsnail":
-        raise UserError(f"{args.ckpt} is one prior. Give both, as --top and --bottom.")
-    if not generates:
-        raise UserError(f"{model} is no Tokenizer and has no `generate`. See docs/editing.md.")
-    seeds = seeds_of(args, args.batch if model.file["kind"] == "priors" else GRID_SAMPLES)
-    run = partial(model.generate, **generate_options(args, model))
-    return new_samples(args, model, run, seeds, fps_of(args, model))
-
-
-def new_samples(
-    args: ReadFlags, model: LoadedModel, run: Callable, seeds: Sequence[int], fps: float = 25
+def plan_samples(
+    parser: flags.Parser,
+    mode_flags: set[str],
+    option_flags: list[str],
+    model: LoadedModel,
+    job: Job,
 ) -> Samples:
-    context = EvalContext(model.device, args.batch)
-    if model.takes_text:
-        texts = read_prompts(args.prompt, args.prompts)
-        own = prompted(model, texts, args.seeds, None if args.seeds else args.n_sample)
-        samples = generate(run, own.seeds, own.labels, context, fps)
-        samples.names, samples.captions = own.names, own.captions
-        if len(own.seeds) > len(texts) > 1 and len(own.seeds) % len(texts) == 0:
-            samples.columns = len(own.seeds) // len(texts)  # a row for each prompt
-        return samples
-    labels = seed_labels(args.label, model, seeds)
-    samples = generate(run, seeds, labels, context, fps)
-    samples.labels = labels if model.classes else None
-    return samples
+    """Calls the mode that the typed flags choose, and refuses the flags that it does not take."""
+    typed = parser.typed()
+    mode = sampling.choose_mode(model, typed)
+    own = keywords(mode, 2)
+    options = read_options(model, typed) if sampling.takes_options(mode) else {}
+    unused = {*mode_flags, *option_flags} - own.keys() - options.keys()
+    if "input" not in typed:
+        unused |= set(ReadOptions._fields) - {"fps"}
+    if unused & typed.keys() & {"prompt", "prompts"} and "prompt" not in model.options:
+        raise UserError(f"{model} takes no prompt. Text needs a model trained with --text_encoder.")
+    parser.refuse(unused, f"to this command with {model}")
+
+    values = {name: typed[name] for name in own.keys() & typed.keys()}
+    for name in values.keys() & option_flags:
+        values[name] = convert_option(name, values[name], own[name].default)
+    return mode(model, job, **options | values)
 
 
-def seeds_of(args: ReadFlags, default_count: int) -> Sequence[int]:
-    return args.seeds or range(args.n_sample or default_count)
-
-
-def input_count(args: ReadFlags) -> int | None:
-    return args.n_sample or (None if is_folder(args.out) or is_npz(args.out) else GRID_SAMPLES)
-
-
-def fps_of(args: ReadFlags, model: LoadedModel) -> float:
-    animated = args.peek.format not in (None, "png") or is_animation(args.out)
-    return (animated and args.fps) or (model.codes_from or {}).get("fps", 25)
-
-
-def data_flags(args: ReadFlags) -> Namespace:
-    """The flags for reading --input. That leaves out --fps, which is the output's rate here."""
-    names = {*ReadOptions._fields, "size", "old_relu"} - {"fps"}
-    return Namespace(**{name: getattr(args, name) for name in names})
-
-
-def from_tokenizer(args: ReadFlags, model: LoadedModel) -> Samples:
-    if bool(args.input) == bool(args.codes):
-        raise UserError(f"{model} is a tokenizer. Give it either --input DATA or --codes LMDB.")
-    if args.codes:
-        if args.size:
-            raise UserError("--size does not apply to --codes, which have their size. Drop it.")
-        codes = StoredCodes(args.codes, model, model.device)
-        return reconstruct(codes.model.network, codes, input_count(args))
-    video = model.network.video  # whole videos go one at a time
-    context = EvalContext(model.device, *(() if video else (args.batch, args.workers)))
-    model = adapt_to_data(model, args.input, data_flags(args))
-    # evaluate.py resizes the originals with this filter, for every tokenizer.
-    fit = fit_for(model, data_flags(args)) | {"resample": "bilinear"}
-    inputs = open_inputs(args.input, model, fit, video and args.stills, context)
-    return reconstruct(model.network, inputs, input_count(args))
-
-
-def from_transformer(args: ReadFlags, model: LoadedModel) -> Samples:
-    options, context = generate_options(args, model), EvalContext(model.device, args.batch)
-    fps = fps_of(args, model)
-    if not args.input:
-        task = transformer.prediction(model, args.keep_frames, args.frames, False, False, options)
-        return new_samples(args, model, task.run, seeds_of(args, GRID_SAMPLES), fps)
-    if args.mask:
-        task = transformer.inpainting(model, args.mask, args.decoded, options)
-    elif keep := args.keep_frames:
-        task = transformer.prediction(model, keep, args.frames, True, args.decoded, options)
-    else:
-        raise UserError("--input needs --keep_frames N for video prediction, or --mask to inpaint.")
-    count, guided = input_count(args), args.guidance not in (None, 1)
-    assert model.tokenizer
-    fit = fit_for(model.tokenizer, data_flags(args))
-    prompts, label = None, None if model.takes_text else args.label
-    if model.takes_text:
-        prompts = prompted(model, read_prompts(args.prompt, args.prompts), args.seeds or [0], None)
-    return transformer.complete(
-        model, task, args.input, fit, count, args.seeds, label, guided, context, fps, prompts
-    )
-
-
-def from_gan(args: ReadFlags, model: LoadedModel) -> Samples:
-    g, context = model.network, EvalContext(model.device, args.batch)
-    if args.channel_multiplier not in (None, has := g.config.channel_multiplier):
-        raise UserError(f"--channel_multiplier contradicts {model}, which has {has:g}. Drop it.")
-    if args.peek.truncation not in (None, 1) and args.truncation_mean:
-        g.recentre(args.truncation_mean)
-    nvlabs, rosinality = args.layout == "nvlabs", args.layout == "rosinality"
-    if nvlabs and not model.classes and args.label is not None:  # their script only warns
-        training.notice(f"warning: --class does nothing for {model}, which is unconditional")
-        args.peek.label = None
-
-    def seeded(seeds: Sequence[int]) -> list[Point]:
-        truncation = generate_options(args, model)["truncation"]
-        rows = zip(seed_names(seeds), seeds, seed_labels(args.label, model, seeds))
-        return [latents.seeded(g, *row, truncation) for row in rows]
-
-    def points() -> list[Point]:
-        return latents.saved_points(args.latents, g) if args.latents else seeded(seeds_of(args, 4))
-
-    def edited(stops: Sequence[float]) -> list[Point]:
-        if not args.direction:
-            return points()
-        return gan.edits(
-            g, points(), args.direction, args.direction_layers, args.degree, stops, args.factors
-        )
-
-    columns = None
-    if not rosinality and args.mix:
-        by_seed = isinstance(args.mix, list)
-        styles = seeded(args.mix) if by_seed else latents.saved_points(args.mix, g, "--mix")
-        coarse = min(7, g.config.n_style) if nvlabs else g.config.n_style // 2
-        cells = gan.style_mixing(g, points(), styles, args.mix_layers or range(coarse), nvlabs)
-        cells = cells[1:] if is_folder(args.out) and not nvlabs else cells  # no empty corner
-        columns = len(styles) + 1
-    elif nvlabs:
-        cells = [
-            gan.Cell(f"proj{n:02d}" if args.latents else f"seed{x.seed:04d}", [x])
-            for n, x in enumerate(points())
-        ]
-    elif rosinality and args.direction:
-        scale = 1 if args.truncation is None else args.truncation  # theirs truncates after editing
-        cells = [gan.rosinality_edit(edited((scale, 0, -scale)))]
-    elif not rosinality and (args.interpolate or is_animation(args.out, moving=False)):
-        between = args.interpolate or 30
-        fps = fps_of(args, model)
-        return gan.interpolation(g, edited((-1, 1)), between, args.noise, context, fps)
-    elif not rosinality and (args.latents or args.direction):
-        cells = gan.in_order(edited((-1, -0.5, 0, 0.5, 1)))
-        columns = 5 if args.direction else None
-    elif args.latents:
-        cells = gan.grouped(points(), args.sample, rosinality)
-    else:
-        seeds = args.seeds or range(args.n_sample or (args.pics or 0) * args.sample or GRID_SAMPLES)
-        if args.sample == 1 and not rosinality:
-            noise = "stored" if args.noise == "const" else args.noise
-            run = partial(model.generate, **generate_options(args, model), noise=noise)
-            return new_samples(args, model, run, seeds)
-        cells, columns = gan.grouped(seeded(seeds), args.sample, rosinality), 1
-    return gan.images(g, cells, args.noise, context, columns)
+def add_output_settings(
+    parser: flags.Parser, args: Namespace, samples: Samples, model: LoadedModel
+) -> None:
+    is_grid = not (is_folder(args.out) or is_npz(args.out) or samples.save)
+    if not is_folder(args.out):
+        parser.refuse(["format"], f"to {args.out}, which is no folder")
+    if not is_grid:
+        parser.refuse(["columns"], "to this output, which is no grid of new samples")
+    if args.format in (None, "png") and not is_animation(args.out):
+        parser.refuse(["fps"], f"to {args.out}, which is no animation")
+    samples.columns = args.columns or samples.columns
+    samples.fps = args.fps
+    samples.crop = model.pixels.crop or "center"
+    samples.for_scores = model.at_score_size
 
 
 def seeds_or_paths(text: str) -> list[int] | tuple[str, ...]:
     return flags.ranges(text) if re.fullmatch(r"[\d\s,-]*", text) else flags.list_of(str)(text)
 
 
-def add_sampling_flags(parser: flags.Parser) -> None:
+def add_mode_flags(parser: flags.Parser) -> set[str]:
+    """The flags that go to the keywords of a mode. Returns their names."""
     count, ranges, paths = flags.samples, flags.ranges, flags.list_of(str)
-    add = parser.add_argument_group("the output").add_argument
-    add("--n_sample", type=count, help="without --seeds, how many (default: 16, or all inputs)")
-    add("--columns", type=count, help="columns of a grid, not a folder (default: square)")
-    add("--format", choices=("png", "gif", "webp", "mp4"), help="file type of clips in a folder")
-    add("--fps", type=flags.fps, help="frame rate of an animation: clips or --interpolate")
-
+    before = set(parser.defaults())
     add = parser.add_argument_group("new samples").add_argument
+    add("--n_sample", type=count, help="without --seeds, how many (default: 16, or all inputs)")
     add("--seeds", type=ranges, help="one for each new sample, as in 0-7,85; not with --latents")
     add("--label", "--class", help="a class name or number, or a vector as in 4,20")
     add("--prompt", action="append", metavar="TEXT", help="a text prompt; repeat the flag for more")
     add("--prompts", metavar="FILE", help="a file with a text prompt on each line")
-    add_generate_flags(parser)
 
     add = parser.add_argument_group("reconstruction, inpainting and video prediction").add_argument
-    add("--input", metavar="DATA", help="images or videos for a tokenizer or a transformer")
+    add("--input", metavar="DATA", help="images or videos to reconstruct, or to generate from")
     add("--codes", metavar="DIR", help="tokenizer: decode this output of extract_code.py")
     add("--stills", action="store_true", help="video tokenizer: take each image on its own")
-    add("--mask", metavar="FILE", help="masked transformer: inpaint --input where this is white")
+    add("--mask", metavar="FILE", help="inpaint --input where this is white")
     add("--keep_frames", type=count, help="video prediction from N frames of --input")
-    add("--frames", type=count, help="transformer: frames in a clip (default: as in training)")
-    add("--decoded", action="store_true", help="transformer: show --input as it is reconstructed")
+    add("--frames", type=count, help="frames in a clip (default: as in training)")
+    add("--decoded", action="store_true", help="show --input as it is reconstructed")
 
     add = parser.add_argument_group("GANs").add_argument
-    add("--noise", choices=("const", "random", "none"), default="const", help="a GAN's noise maps")
     add("--truncation_mean", type=count, help="latents in --truncation's mean w (default: 4096)")
     add("--latents", type=paths, metavar="PATHS", help="GAN: files or folders from projector.py")
     add("--interpolate", type=count, help="GAN: a loop with N frames for each seed (MP4: 30)")
@@ -259,58 +121,75 @@ def add_sampling_flags(parser: flags.Parser) -> None:
     add("--layout", choices=("nvlabs", "rosinality"), help="GAN: name and tile files as they do")
     add("--pics", type=count, help="GAN: how many images, without --seeds or --n_sample")
     add("--sample", type=count, default=1, help="GAN: seeds in each image")
-    add("--channel_multiplier", type=flags.rate, help="GAN: only checked against the file")
+    return set(parser.defaults()) - before
 
 
-def all_inputs(args: Namespace) -> list[Any]:
+def all_inputs(args: Namespace) -> list[str]:
     """Everything that the command reads, none of which it may replace."""
     names = "ckpt tokenizer top bottom kinds_file input codes mask factors prompts"
     saved = [*(args.latents or ()), *(args.mix if isinstance(args.mix, tuple) else ())]
-    files = [file for path in saved for file in latents.latent_files(path)]
+    files = [file for path in saved for file in map(str, latent_files(path))]
     return [*input_files(*(getattr(args, name) for name in names.split())), *files]
 
 
-@training.command
-def main() -> None:
+def make_parser() -> tuple[flags.Parser, set[str], list[str]]:
+    """The parser, and the names of the modes' flags and of the models' options."""
     parser = flags.Parser(__doc__)
     parser.add_argument("out", metavar="OUT", help="an image, an animation, an .npz or a folder")
-    add_sampling_flags(parser)
+    add = parser.add_argument_group("the output").add_argument
+    add("--columns", type=flags.samples, help="columns of a grid, not a folder (default: square)")
+    add("--format", choices=("png", "gif", "webp", "mp4"), help="file type of clips in a folder")
+    add("--fps", type=flags.fps, help="frame rate of an animation: clips or --interpolate")
+    mode_flags = add_mode_flags(parser)
     parser.add_data_flags()
-    helps = {action.dest: action.help for action in parser._actions}
     add_model_flags(parser)
+    add = parser.add_argument_group("checks").add_argument
+    add("--channel_multiplier", type=flags.rate, help="GAN: only checked against the file")
     outputs.add_flag(parser)
     parser.add_launch_flags(batch=16)
+    add_kinds_early()
+    return parser, mode_flags, add_option_flags(parser)
+
+
+@command
+def main() -> None:
+    parser, mode_flags, option_flags = make_parser()
     upstream.translate(parser, "sample")
-    args = ReadFlags(parser.parse_args())
-    folder = is_folder(args.out)
-    device = training.join(args.peek)
-    model = open_models(args, device)
-    if not model and args.codes:
+    args = parser.parse_args()
+    is_folder(args.out)  # refuses an unknown extension before the work
+    device, workers = join(args)
+
+    if args.ckpt or args.top or args.bottom:
+        model = open_models(vars(args), device)
+    elif args.codes:
+        parser.refuse(
+            ["config", "text_encoder", "amp", "compile", "state", "tokenizer"], "without --ckpt"
+        )
         model = StoredCodes(args.codes, None, device).model
-    if not model:
+    else:
         raise UserError("give --ckpt FILE, or --top and --bottom (see sample.py --help)")
-    tokenizer = model.tokenizer and model.tokenizer.network
-    check_same({"the model": model.network, "the tokenizer": tokenizer})
+    if args.channel_multiplier not in (
+        None,
+        has := model.file.architecture.get("channel_multiplier"),
+    ):
+        raise UserError(
+            f"--channel_multiplier contradicts {model}, which has {has or 'none'}. Drop it."
+        )
 
+    options = ReadOptions.of(args)._replace(fps=None)  # here --fps is the output's
+    job = Job(args.out, EvalContext(device, args.batch, workers), options, args.size, args.old_relu)
     with eval_context(device):
-        samples = choose(args, model)
-        samples.crop = model.fitting["crop"]
-        format = (folder and args.format) or "png"
-        if not (folder or samples.save or is_npz(args.out)):
-            samples.columns = args.columns or samples.columns
-        for name in sorted(args.unread & helps.keys() - {*HARMLESS}):
-            parser.refuse([name], f"to this command with {model} (--help says: {helps[name]})")
-        parser.refuse(args.unread & {*HARMLESS}, f"in this command with {model}", harmless=True)
-
+        samples = plan_samples(parser, mode_flags, option_flags, model, job)
+        add_output_settings(parser, args, samples, model)
         weights = [tokenizer_id(x.network) for x in (model, model.tokenizer) if x]
-        output.write(
+        write(
             samples,
             args.out,
-            format,
+            args.format or "png",
             shared=bool(args.layout),
-            inputs=all_inputs(args.peek),
+            inputs=all_inputs(Namespace(**vars(args) | {"ckpt": args.ckpt and model.file.path})),
             overwrite=args.overwrite,
-            job=(outputs.job_flags(args.peek), weights, samples.names),
+            job=(outputs.job_flags(vars(args)), weights, samples.names),
         )
 
 

@@ -1,6 +1,7 @@
 """What the tokenizers' training scripts share: quantiser flags, the GAN loss, and validation."""
 
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -14,6 +15,8 @@ import distributed as dist
 import training
 from model import adversarial
 from model.quantize import QUANTIZERS, Quantized, Quantizer
+from model.tokenizer import Tokenizer
+from sources.data import Data
 from training import Run, flags
 
 # For each --gan_loss: the discriminator's loss and the generator's, from real and fake logits.
@@ -37,20 +40,21 @@ _GAN_FLAGS = {  # name: (type, default, help)
     "gan_weight": (flags.weight, 2.0, "its gradient, relative to the other losses'; 0 is no GAN"),
     "gan_weight_max": (flags.weight, 1.0, "upper bound on the adaptive weight"),
     "gan_ramp": (flags.natural, 400, "steps over which the adversarial loss ramps up"),
-    "fooling": (flags.fraction, 0.03, "weight of the GAN loss; the rest is feature matching"),
+    "adversarial_share": (flags.fraction, 0.03, "of the GAN loss; the rest is feature matching"),
     "r1": (flags.weight, 0.003, "weight of the gradient penalty; 0 turns it off"),
     "d_reg_every": (flags.positive, 8, "steps between gradient penalties"),
     "d_betas": (flags.betas, "0,0.99", "Adam's betas for the discriminator"),
     "lecam": (flags.weight, 0.001, "weight of the LeCam regulariser"),
 }
-_QuantizerClasses = Mapping[str, type[Quantizer]]
+_COLLAPSE_AFTER = 20  # steps; a codebook needs a few to spread out
+Losses = Callable[[Tensor, Tensor, dict[str, Quantized]], dict[str, Tensor]]
+Perceptual = Callable[[Tensor, Tensor], Tensor] | None
 _FLAG_TYPES = {int: flags.up_to(2**24), float: flags.weight, tuple: flags.list_of(flags.positive)}
 
 
-def add_tokenizer_flags(
-    parser: flags.TrainingParser, quantizers: _QuantizerClasses = QUANTIZERS
-) -> None:
+def add_tokenizer_flags(parser: flags.TrainingParser, continuous: bool = False) -> None:
     """Flags for the quantisers and the losses. Change their defaults with `set_defaults`."""
+    quantizers = {name: x for name, x in QUANTIZERS.items() if continuous or not x.continuous}
     parser.architecture.add_argument(
         "--quantizer", choices=quantizers, default="vq", help="how vectors become codes"
     )
@@ -77,17 +81,18 @@ def add_tokenizer_flags(
     add("--gan_loss", choices=_GAN_LOSSES, default="relativistic", help="the GAN objective")
     add("--gan_fixed", action=flags.Switch, help="use --gan_weight itself, not an adaptive weight")
     for name, (kind, default, text) in _GAN_FLAGS.items():
-        add(f"--{name}", type=kind, default=default, help=text)
+        aliases = ["--fooling"] if name == "adversarial_share" else []
+        add(f"--{name}", *aliases, type=kind, default=default, help=text)
 
 
 def _options(cls: type[Quantizer]) -> set[str]:
     return {*cls.architecture, *cls.recipe, *(f"{loss}_weight" for loss in cls.loss_weights)}
 
 
-def quantizer_recipe(args: Namespace, quantizers: _QuantizerClasses = QUANTIZERS) -> dict[str, Any]:
+def quantizer_recipe(args: Namespace) -> dict[str, Any]:
     """The chosen quantiser's training options. Warns about typed flags of the other quantisers."""
-    chosen = quantizers[args.quantizer]
-    unused = set().union(*map(_options, quantizers.values())) - _options(chosen)
+    chosen = QUANTIZERS[args.quantizer]
+    unused = set().union(*map(_options, QUANTIZERS.values())) - _options(chosen)
     unused |= set() if chosen.latent_weight else {"latent_weight", "commit_weight"}
     training.warn_unused(args, f"with --quantizer {args.quantizer}", *sorted(unused))
     return {name: getattr(args, name) for name in chosen.recipe}
@@ -101,13 +106,14 @@ class QuantizerLosses:
     """
 
     def __init__(self, run: Run, model: Any) -> None:
-        self._run, plan = run, run.plan
+        self._run = run
+        plan = run.plan
         self._quantizers = [x for x in model.modules() if isinstance(x, Quantizer)]  # by level
         self._usages: list[Tensor] = []
         one_each = plan.count == plan.world_size and not run.args.deterministic
         if self._quantizers[0].needs_batch_usage and plan.count > 1 and not one_each:
             with torch.no_grad(), run.autocast():
-                outputs = [list(model.quantize(_pixels(x)).values()) for x in run.batches]
+                outputs = [list(model.quantize(x).values()) for x, _ in run.batches]
             for level, quantizer in enumerate(self._quantizers):
                 total = run.sum([x[level].usage for x in outputs], (quantizer.n_embed,))
                 self._usages.append(total / plan.count)
@@ -138,7 +144,7 @@ def weighted_sum(args: Namespace, losses: Mapping[str, Tensor]) -> Tensor:
     return sum(others, first)
 
 
-def open_perceptual(args: Namespace) -> Callable[[Tensor, Tensor], Tensor] | None:
+def open_perceptual(args: Namespace) -> Perceptual:
     if args.perceptual == "none":
         training.warn_unused(args, "without --perceptual", "perceptual_weight")
         return None
@@ -154,15 +160,13 @@ class Adversary:
     """
 
     def __init__(self, args: Namespace, build: Callable[[], nn.Module]) -> None:
-        self.args, self._fakes = args, list[Tensor]()
+        self.args = args
+        self._fakes: list[Tensor] = []
         self.state: dict[str, Any] = {}  # to name in Run(...)
         if args.gan_start is None or not args.gan_weight:
-            when, cause = "with --gan_weight 0", "gan_weight"
-            if args.gan_weight:
-                when, cause = "without --gan_start", "gan_start"
-            training.warn_unused(
-                args, when, "gan_loss", "gan_fixed", *(x for x in _GAN_FLAGS if x != cause)
-            )
+            when = "without --gan_start" if args.gan_weight else "with --gan_weight 0"
+            unused = _GAN_FLAGS.keys() - {"gan_start" if args.gan_weight else "gan_weight"}
+            training.warn_unused(args, when, "gan_loss", "gan_fixed", *sorted(unused))
             return
         self.discriminator = build().to(args.device)
         self.optimizer = Adam(self.discriminator.parameters(), args.lr, args.d_betas, fused=True)
@@ -190,13 +194,15 @@ class Adversary:
         out, fake = self.weight.split(out, ramp)
         self.discriminator.requires_grad_(False)
         fake_logits, fake_features = self.discriminator(fake.clamp(-1, 1))
-        needs_real = args.gan_loss == "relativistic" or args.fooling < 1
+        needs_real = args.gan_loss == "relativistic" or args.adversarial_share < 1
         real_logits, real_features = self.discriminator(real) if needs_real else (None, [])
         self.discriminator.requires_grad_(True)
 
         loss = _GAN_LOSSES[args.gan_loss][1](real_logits, fake_logits)
-        if args.fooling < 1:
-            loss = adversarial.feature_loss(fake_features, real_features).lerp(loss, args.fooling)
+        if args.adversarial_share < 1:
+            loss = adversarial.feature_loss(fake_features, real_features).lerp(
+                loss, args.adversarial_share
+            )
         # A decoder gives pure black or white only by overshooting, so that is not penalised.
         # Otherwise the discriminator could win on the background alone.
         out = torch.where((real.abs() == 1) & (out * real > 1), real, out)
@@ -208,11 +214,12 @@ class Adversary:
         """Train the discriminator on this step's batch and reconstructions."""
         if not self.active(step):
             return
-        args, fakes, self._fakes = self.args, self._fakes, []
+        args = self.args
+        fakes, self._fakes = self._fakes, []
         self.weight.update(run.sum, generator_updated)
         penalize = args.r1 > 0 and step % args.d_reg_every == 0
-        for batch, fake in zip(run.micro_batches("d"), fakes):
-            both = torch.cat([_pixels(batch), fake.clamp(-1, 1)]).requires_grad_(penalize)
+        for (real, _), fake in zip(run.micro_batches("d"), fakes):
+            both = torch.cat([real, fake.clamp(-1, 1)]).requires_grad_(penalize)
             # The penalty's inner gradient has no loss scale, so it needs float32. It also calls
             # `forward` directly, because compiled code has no second derivative.
             with nullcontext() if penalize else run.autocast():
@@ -234,40 +241,84 @@ class Adversary:
         self.lecam.update(run.sum, run.step(self.optimizer))
 
 
-def _pixels(batch: Any) -> Tensor:
-    """Images come with labels, and clips without."""
-    return batch if isinstance(batch, Tensor) else batch[0]
-
-
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     was_training = model.training
     with torch.no_grad():
         model.eval()
-        yield
-        model.train(was_training)
+        try:
+            yield
+        finally:
+            model.train(was_training)
 
 
 class Validator:
-    """Scores a tokenizer on --val. `val_loss` is MSE + `latent_weight` x the commitment loss."""
+    """Scores a tokenizer on --val. `val_loss`, which chooses best.pt, is what its recipe is for.
 
-    def __init__(self, args: Namespace, val: Any, latent_weight: float = 0) -> None:
-        self.latent_weight = latent_weight
+    That is the weighted sum of `losses`. With an adversarial loss it is the Fréchet distance of the
+    reconstructions, if --features names a network.
+    """
+
+    def __init__(
+        self, args: Namespace, val: Data | None, losses: Losses, adversary: Adversary
+    ) -> None:
+        self._args = args
+        self._losses = losses
+        self._adversary = adversary
         if val is not None:
             from metrics import Scorer
 
-            self.scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
+            self._scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
 
-    def __call__(self, run: Run, model: Any) -> None:
-        scores = self.scorer.reconstructions(model.n_embed)
+    def __call__(self, run: Run, step: int, model: Tokenizer) -> None:
+        args, sharpens = self._args, self._adversary.active(step)
+        by_distance = sharpens and self._scorer.features is not None
+        scores = self._scorer.reconstructions(model.n_embed)
+        names: list[str] = []
         with _evaluating(model):
-            for real in map(_pixels, run.val_batches()):
+            for real, _ in run.val_batches():
                 out, levels = model(real)
-                mse = (out - real).square().flatten(1).mean(1)  # by sample: batches differ in size
-                latent = sum(level.loss for level in levels.values())
-                run.log(val_loss=mse + self.latent_weight * latent, val_mse=mse)
+                names = list(losses := self._losses(out, real, levels))
+                if not by_distance:
+                    run.log(val_loss=weighted_sum(args, losses))
+                run.log(val_mse=(out - real).square().flatten(1).mean(1))
                 scores.add(out, real, **{name: level.codes for name, level in levels.items()})
-        run.log(**scores.finish("val_"))
+        found = scores.finish("val_")
+        run.log(**found)
+
+        run.measure = " + ".join(max(dist.all_gather(names)))  # an idle rank has seen none
+        if by_distance:
+            run.measure = [name for name in found if name.startswith("val_rf")][-1]
+            run.log(val_loss=found[run.measure])
+        # The discriminator trades those losses for sharpness, so earlier steps must not compete.
+        if sharpens:
+            ramping = step < args.gan_start + args.gan_ramp and args.gan_start > 1
+            run.measure += ", as the GAN loss ramps up" if ramping else ", with the GAN loss"
+
+
+class CodebookCheck:
+    """Names a level whose codes have collapsed, at two logged steps in a row or at the last."""
+
+    def __init__(self, run: Run, model: Tokenizer) -> None:
+        self._run = run
+        self._limit = min(1.5, model.n_embed**0.25)  # of the perplexity
+        self._strikes: Counter[str] = Counter()
+
+    def __call__(self, step: int, statistics: Mapping[str, Tensor]) -> None:
+        last = step == self._run.total_steps
+        if step < _COLLAPSE_AFTER or (step % self._run.args.log_every and not last):
+            return
+        for name in (name for name in statistics if name.endswith("perplexity")):
+            strikes = self._strikes[name]
+            if strikes >= 2:
+                continue
+            self._strikes[name] = strikes + 1 + last if statistics[name] < self._limit else 0
+            if self._strikes[name] >= 2:
+                training.notice(
+                    f"warning: the {name.removesuffix('perplexity').replace('_', ' ')}codebook has "
+                    f"collapsed: at step {step} nearly every position has the same code. Start "
+                    "again with a lower --lr, more --warmup or fewer codes."
+                )
 
 
 def reconstruct(model: nn.Module, real: Tensor, chunk: int) -> Tensor:

@@ -17,19 +17,17 @@ from torch import Tensor, nn
 from torch.optim import Adam
 
 import distributed as dist
-import gan_presets
 import training
-import upstream
-from dataset import Pictures
+from cli import upstream
 from errors import as_user_error
-from media import fixed_crop
 from metrics import Scorer
 from model.adversarial import d_logistic_loss, g_nonsaturating_loss, r1_penalty, relativistic_loss
 from model.augment import AdaptiveP, Augment
 from model.average import make_average, update_average
-from model.decoding import usual_labels
+from model.decoding import default_labels
 from model.stylegan2 import Discriminator, Generator
-from sources.options import ReadOptions
+from model.stylegan2_config import GANConfig
+from model.stylegan2_presets import PRESETS, preset, stddev_group
 from training import Run, flags
 
 ALWAYS_LAZY = "scale the rate for a lazy regulariser even if its weight is 0, as NVlabs does"
@@ -73,7 +71,7 @@ def joint_penalty(args: Namespace) -> bool:
 
 
 @dataclass
-class State:
+class GAN:
     """Everything that a checkpoint holds."""
 
     g: Generator
@@ -86,11 +84,13 @@ class State:
 
 
 def train(
-    args: Namespace, run: Run, state: State, augment: Callable[[Tensor], Tensor], scorer: Scorer
+    args: Namespace, run: Run, state: GAN, augment: Callable[[Tensor], Tensor], scorer: Scorer
 ) -> None:
     g, d, g_ema, ada = state.g, state.d, state.g_ema, state.ada
     d_trained = nn.ParameterList(p for p in d.parameters() if p.requires_grad)
-    adaptive, warned = args.augment and not args.augment_p, False
+    adaptive = args.augment and not args.augment_p
+    fixed_p = args.augment_p if args.augment else 0.0
+    warned = False
     # Huang et al. 2024: D ranks pairs, and its penalty covers generated images too.
     r3gan = args.loss == "r3gan"
 
@@ -181,18 +181,20 @@ def train(
         half_life = min(1000 * args.ema_kimg, ramp)
         update_average(g_ema, g, 0.5 ** (args.batch / max(half_life, 1e-8)))
 
-        p = ada.p if adaptive else args.augment_p * args.augment
+        p = ada.p if adaptive else fixed_p
         run.log(ada_p=p, mean_path_length=state.path_mean)
-        if adaptive and not warned and step % args.log_every == 0 and (warned := ada.at_cap):
+        if adaptive and not warned and step % args.log_every == 0 and ada.at_cap:
+            warned = True
             training.notice(f"warning: ADA's p is at its cap of {ada.cap:g}, and D still overfits.")
         if run.eval_due:
             validate(run, g_ema, scorer)
         if run.sample_due and dist.is_primary():
-            run.save_image(preview(g_ema, args.n_sample, run.micro_batch))
+            with run.sampling():
+                run.save_image(preview(g_ema, args.n_sample, run.micro_batch))
 
 
 def validate(run: Run, g: Generator, scorer: Scorer) -> None:
-    scores = scorer.generator(g, "val_")
+    scores = scorer.generator(g, "val_", noise="random")  # as in published FIDs
     run.log(val_loss=scores[f"val_{scorer.distance_name}"], **scores)
 
 
@@ -208,6 +210,38 @@ def lazy_adam(network: nn.Module, lr: float, lazy: bool, every: int) -> Adam:
     return Adam(network.parameters(), lr=lr * ratio, betas=(0.0, 0.99**ratio), fused=True)
 
 
+def dependent_defaults(args: Namespace) -> dict[str, Any]:
+    values: dict[str, Any] = {"w_dim": args.latent}
+    if args.cfg not in (None, "small") or args.amp == "fp16":
+        values["conv_clamp"] = 256.0
+    if args.cfg != "small":
+        values["always_lazy"] = args.cfg is not None
+        if args.loss == "r3gan":
+            values["d_reg_every"] = 1  # as in its paper
+    if args.cfg:
+        values |= preset(args.cfg, args.size, args.batch)
+    elif args.path == "demo":  # to show something within a minute
+        values |= {"n_mlp": 2, "r1": 0.1, "ema_ramp": 0.05}
+    if args.finetune:  # a trained D overfits new data soon, and a trained G's EMA needs no warm-up
+        values |= {"ada_length": 100_000, "ema_ramp": 0}
+    return values
+
+
+def make_config(args: Namespace, n_class: int) -> GANConfig:
+    values: dict[str, Any] = {"n_class": n_class}
+    stored = args.start.file.architecture if args.start.file else args.architecture
+    if any(
+        args.architecture[name] != stored[name] for name in ("channel_multiplier", "channel_max")
+    ):
+        values |= {"g_widths": (), "d_widths": ()}  # a published file's would override these flags
+    if args.amp == "fp16" and args.conv_clamp is None:
+        training.notice(
+            "The file has no clamp, and fp16 needs one: activations are now bounded by 256."
+        )
+        values["conv_clamp"] = stored["conv_clamp"] = 256.0
+    return training.make_config(GANConfig, args, **values)
+
+
 def make_parser() -> flags.TrainingParser:
     demo = {"size": (16, 16), "channel_max": 32, "latent": 64, "iter": 600}
     parser = flags.TrainingParser(
@@ -216,7 +250,7 @@ def make_parser() -> flags.TrainingParser:
     parser.add_picture_flags(resample="lanczos", mirror=True)
     parser.add_data_flags()
     parser.add_schedule_flags(decay="late_linear")
-    parser.add_presets(gan_presets.PRESETS, gan_presets.defaults)
+    parser.add_presets(PRESETS, dependent_defaults)
 
     add, switch = parser.architecture.add_argument, flags.Switch
     add("--latent", type=flags.width, default=512, help="width of z")
@@ -229,7 +263,12 @@ def make_parser() -> flags.TrainingParser:
     add("--conv_clamp", type=flags.rate, help="activation clamp (default: none; 256 with fp16)")
 
     add = parser.recipe.add_argument
-    add("--arch", default="stylegan2", help="the architecture; there is only this one")
+    add(
+        "--arch",
+        choices=["stylegan2"],
+        default="stylegan2",
+        help="the architecture; there is only this one",
+    )
     add("--cond", action=switch, help="condition on labels (default: as the checkpoint, else no)")
     add("--mbstd", type=flags.natural, default=0, help="minibatch-stddev group size; 0 chooses")
     add("--loss", choices=("logistic", "r3gan"), default="logistic", help="the GAN objective")
@@ -266,20 +305,14 @@ def main() -> None:
     elif args.augment_p:
         training.warn_unused(args, "with --augment_p", "ada_target", "ada_length", "ada_every")
 
-    labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
-    fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
-    fit["options"] = ReadOptions.of(args)
-    data = Pictures(
-        args.path, **fit, crop=args.crop, mirror=args.mirror, labels=labels, held_out=args.val
-    )
-    fit |= {"crop": fixed_crop(args.crop), "labels": None if data.classes else False}
-    val = Pictures(args.val, **fit) if args.val else None
+    data, val = training.open_data(args)
     where = {"device": args.device, "workers": args.workers}
     scorer = Scorer(val, args.features, generative=True, classes=data.classes, **where)
 
-    config = gan_presets.gan_config(args, len(data.classes))
+    config = make_config(args, len(data.classes))
     g = Generator(config).to(args.device)
-    d = Discriminator(config, gan_presets.stddev_group(args)).to(args.device)
+    with as_user_error():
+        d = Discriminator(config, stddev_group(args.batch, args.mbstd, args.cfg)).to(args.device)
     with as_user_error("--freezed"):
         nn.ParameterList(d.first_parameters(args.freezed)).requires_grad_(False)
     with as_user_error("--augpipe"):
@@ -287,7 +320,7 @@ def main() -> None:
     ada = AdaptiveP(target=args.ada_target, length=args.ada_length, every=args.ada_every)
     lazy_g = args.always_lazy or args.path_regularize > 0
     lazy_d = (args.always_lazy or args.r1 > 0) and not joint_penalty(args)
-    state = State(
+    state = GAN(
         g=g,
         d=d,
         g_ema=make_average(g),
@@ -310,7 +343,7 @@ def main() -> None:
         "group": d.mbstd,
     }
     run = Run(args, data, val=val, snapshot="g_ema", **options, **vars(state))
-    state.g_ema.usual_labels = usual_labels(run.data_record)
+    state.g_ema.default_labels = default_labels(run.spec, data.label_vectors(256))
     train(args, run, state, augment, scorer)
 
     sample = run.sample_command("--seeds", "0-63", Path(args.out, "result.png"))

@@ -7,6 +7,7 @@ Example: torchrun --nproc_per_node=2 train_magvit.py clips/ --size 64 --frames 9
 
 from argparse import Namespace
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,13 @@ from torch.nn.utils import clip_grad_norm_
 import distributed as dist
 import tokenizer_training as shared
 import training
-from clips import Clips, default_size
+from clips import default_size
 from errors import as_user_error
-from media import fixed_crop
 from model.average import make_average, update_average
 from model.magvit import MagViT, MagViTConfig
 from model.magvit_gan import ClipDiscriminator
 from model.quantize import QUANTIZERS, Quantized
-from sources.options import ReadOptions
+from sources.data import Data
 from training import Run, flags
 
 # fmt: off
@@ -54,7 +54,7 @@ DEMO = {
 
 
 def tokenizer_losses(
-    run: Run, out: Tensor, clip: Tensor, levels: dict[str, Quantized], perceptual: Any
+    run: Run, out: Tensor, clip: Tensor, levels: dict[str, Quantized], perceptual: shared.Perceptual
 ) -> dict[str, Tensor]:
     """Each loss is logged under its name, and weighted by the flag `--NAME_weight`, if any."""
     losses = {"mse": F.mse_loss(out, clip), "commit": levels["code"].loss}
@@ -69,9 +69,8 @@ def tokenizer_losses(
     return losses
 
 
-def train(args: Namespace, data: Any, val: Any, model: MagViT) -> Run:
+def train(args: Namespace, data: Data, val: Data | None, model: MagViT) -> Run:
     perceptual = shared.open_perceptual(args)
-    validate = shared.Validator(args, val)
     optimizer = torch.optim.Adam(model.parameters(), args.lr, args.betas, fused=True)
     ema = make_average(model) if args.ema_decay else None
     adversary = shared.Adversary(args, lambda: ClipDiscriminator(model.config))
@@ -80,10 +79,14 @@ def train(args: Namespace, data: Any, val: Any, model: MagViT) -> Run:
 
     state = {"model": model, "ema": ema, "optimizer": optimizer, **adversary.state}
     cap = 2**26 // (args.frames * args.size[0] * args.size[1] * args.channel)  # 1 with --cfg paper
-    run = Run(args, data, val=val, max_micro_batch=cap, **state)
+    run = Run(args, data, val=val, max_micro_batch=cap, watch="mse", **state)
     if adversary.state and not adversary.active(run.total_steps):
         training.notice(f"This run ends before the discriminator joins, at step {args.gan_start}.")
-    preview = run.preview(args.n_sample)
+    validate = shared.Validator(
+        args, val, partial(tokenizer_losses, run, perceptual=perceptual), adversary
+    )
+    check_codebook = shared.CodebookCheck(run, model)
+    preview, _ = run.preview(args.n_sample)
 
     for step in run.steps():
         lr = training.learning_rate(args.lr, step, run.total_steps, args.sched, args.warmup)
@@ -91,7 +94,7 @@ def train(args: Namespace, data: Any, val: Any, model: MagViT) -> Run:
 
         outputs = []
         quantizer_losses = shared.QuantizerLosses(run, model)
-        for clip in run.micro_batches("g"):  # this rank's share of the batch
+        for clip, _ in run.micro_batches("g"):  # this rank's share of the batch
             with run.autocast():
                 out, levels = model(clip)
                 out, gan_losses = adversary.generator_loss(run, step, out, clip)
@@ -106,17 +109,20 @@ def train(args: Namespace, data: Any, val: Any, model: MagViT) -> Run:
             clip_grad_norm_(model.parameters(), args.clip)
         updated = run.step(optimizer)  # False if the gradient was not finite
         if updated:
-            run.log(**model.quantizer.update(outputs, run), lr=lr)
+            usage = model.quantizer.update(outputs, run)
+            check_codebook(step, usage)
+            run.log(**usage, lr=lr)
         adversary.update(run, step, lr, updated)
         if ema is not None:
             update_average(ema, model, args.ema_decay, step)
 
         if run.eval_due:
-            validate(run, ema or model)
+            validate(run, step, ema or model)
         if run.sample_due and dist.is_primary():
-            out = shared.reconstruct(ema or model, preview, run.micro_batch)
-            frames = torch.cat([preview, out], 2).transpose(1, 2).flatten(0, 1)
-            run.save_image(frames, columns=max(2, args.frames))  # each clip above its output
+            with run.sampling():
+                out = shared.reconstruct(ema or model, preview, run.micro_batch)
+                frames = torch.cat([preview, out], 2).transpose(1, 2).flatten(0, 1)
+                run.save_image(frames, columns=max(2, args.frames))  # each clip above its output
     return run
 
 
@@ -151,7 +157,7 @@ def make_parser() -> flags.TrainingParser:
     parser.set_defaults(size="128", clip=1.0, ema_decay=0.999, n_sample=4, entropy_weight=0.02)
     parser.set_defaults(quantizer="lfq", bits=18, levels="8,8,8,5,5,5", n_embed=1024)
     parser.set_defaults(gan_start=10_000, gan_loss="logistic", gan_weight=0.1, gan_ramp=0)
-    parser.set_defaults(fooling=1.0, r1=10.0, d_reg_every=16)
+    parser.set_defaults(adversarial_share=1.0, r1=10.0, d_reg_every=16)
     return parser
 
 
@@ -162,20 +168,13 @@ def main() -> None:
         training.warn_unused(args, f"with --quantizer {args.quantizer}", "embed_dim")
     if args.perceptual == "none":
         training.warn_unused(args, "without --perceptual", "every_frame")
+    config = training.make_config(MagViTConfig, args)
     with as_user_error():
-        config = MagViTConfig(**args.architecture)
         config.check_frames(args.frames)
         model = MagViT(config, bool(args.activation_checkpointing), **shared.quantizer_recipe(args))
 
-    fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
-    fit["options"] = ReadOptions.of(args)
-    fit |= {"frames": args.frames, "stride": args.frame_stride, "together": True}
-    data = Clips(
-        args.path, **fit, shift=True, crop=args.crop, mirror=args.mirror, held_out=args.val
-    )
-    args.fps = data.frame_rate  # stored with the run, and used for --val too
-    fit["options"] = ReadOptions.of(args)
-    val = Clips(args.val, **fit, crop=fixed_crop(args.crop)) if args.val else None
+    data, val = training.open_data(args)
+    args.fps = data.base_spec.fps  # so that a resume reads at the same rate
     run = train(args, data, val, model.to(args.device))
 
     sample = run.sample_command("--input", args.path, Path(args.out, "result.png"))

@@ -8,10 +8,8 @@ Example: torchrun --nproc_per_node=2 train_pixelsnail.py codes --hier top --vqva
 
 import itertools
 import math
-import os
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -22,27 +20,25 @@ from torch.optim import Adam
 
 import distributed as dist
 import training
-from checkpoints import open_tokenizer
-from dataset import open_codes
-from errors import UserError, as_user_error
+from errors import UserError
 from metrics import Scorer
 from model.pixelsnail import PixelSNAIL, PriorConfig, code_loss
 from model.pixelsnail_sampler import sample_codes
-from model.vqvae import VQVAE
+from model.spec import Batch
+from model.tokenizer import Tokenizer
+from sources.data import Data
 from training import Run, flags
 
 
-def inputs(
-    config: PriorConfig, top: Tensor, bottom: Tensor, label: Tensor
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def inputs(config: PriorConfig, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The codes to predict, their condition and their label."""
-    codes, condition = (top, None) if config.hier == "top" else (bottom, top)
-    return codes, condition, label if config.n_class else None
+    condition = batch.input["top"] if config.hier == "bottom" else None
+    return batch.input[config.hier], condition, batch.label if config.n_class else None
 
 
-def loss_and_accuracy(model: PixelSNAIL, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
+def loss_and_accuracy(model: PixelSNAIL, batch: Batch) -> tuple[Tensor, Tensor]:
     """For each code, the cross-entropy and whether the most likely code was right."""
-    codes, condition, label = inputs(model.config, *batch)
+    codes, condition, label = inputs(model.config, batch)
     logits = model(codes, condition, label)
     return code_loss(logits, codes), logits.argmax(1) == codes
 
@@ -57,11 +53,9 @@ def validate(run: Run, model: PixelSNAIL) -> None:
 
 
 @torch.no_grad()
-def real_and_sampled(
-    model: PixelSNAIL, vqvae: VQVAE, batch: list[Tensor], seeds: Sequence[int]
-) -> Tensor:
+def real_and_sampled(model: PixelSNAIL, vqvae: Any, batch: Batch, seeds: Sequence[int]) -> Tensor:
     """Decoded real codes, then decoded samples. Bottom samples get the real top codes."""
-    real, condition, label = inputs(model.config, *batch)
+    real, condition, label = inputs(model.config, batch)
     sampled = sample_codes(model, seeds, condition, label)
     pairs = [
         (codes, None) if condition is None else (condition, codes) for codes in (real, sampled)
@@ -69,7 +63,9 @@ def real_and_sampled(
     return torch.cat([vqvae.decode(*pair) for pair in pairs])
 
 
-def train(args: Namespace, data: Any, val: Any, model: PixelSNAIL, vqvae: VQVAE | None) -> Run:
+def train(
+    args: Namespace, data: Data, val: Data | None, model: PixelSNAIL, vqvae: Tokenizer | None
+) -> Run:
     scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
     optimizer = Adam(model.parameters(), lr=args.lr, fused=True)
     if args.compile:
@@ -77,8 +73,7 @@ def train(args: Namespace, data: Any, val: Any, model: PixelSNAIL, vqvae: VQVAE 
 
     state: dict[str, Any] = {"model": model, "optimizer": optimizer}
     cap = 2**14 // math.prod(model.config.grid)  # 16 grids of 32x32
-    worst = 2 * math.log(model.config.n_embed + 1)  # twice the loss of guessing
-    run = Run(args, data, val=val, max_micro_batch=cap, worst_loss=worst, **state)
+    run = Run(args, data, val=val, max_micro_batch=cap, **state)
     preview = run.preview(args.n_sample)
 
     for step in run.steps():
@@ -102,8 +97,9 @@ def train(args: Namespace, data: Any, val: Any, model: PixelSNAIL, vqvae: VQVAE 
         if vqvae is not None and run.eval_due:
             run.log(**scorer.prior(partial(real_and_sampled, model, vqvae), "val_decoded_"))
         if vqvae is not None and run.sample_due and dist.is_primary():
-            images = real_and_sampled(model, vqvae, preview, range(len(preview[0])))
-            run.save_image(images, columns=len(preview[0]))
+            with run.sampling():
+                images = real_and_sampled(model, vqvae, preview, range(len(preview.label)))
+                run.save_image(images, columns=len(preview.label))
     return run
 
 
@@ -136,52 +132,39 @@ def make_parser() -> flags.TrainingParser:
     add("--cond", action=flags.Switch, help="condition on labels (default: as the checkpoint)")
     add("--dropout", type=flags.fraction, default=0.1, help="dropout probability")
     add("--clip", type=flags.weight, default=0.0, help="gradient clipping norm; 0 does not clip")
-    add("--vqvae", metavar="FILE", help="the VQ-VAE that made the codes, to write sample grids")
+    add("--vqvae", metavar="FILE", help="for codes that hold no copy of their VQ-VAE")
     add("--n_sample", type=flags.samples, default=8, help="images in each sample grid")
     return parser
-
-
-def open_inputs(args: Namespace) -> tuple[Any, Any, VQVAE | None]:
-    """The training and validation codes, and with --vqvae the network that made them."""
-    labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
-    if not args.vqvae:
-        return *open_codes(args.path, args.val, labels, args.n_embed), None
-    data, _ = open_codes(args.path, None, False, args.n_embed)
-    # If the file has been pruned since, or the flag is a restored one, prefer the codes' own copy.
-    pruned = data.tokenizer and not os.path.exists(args.vqvae)
-    typed = None if pruned else args.resume_info.typed.get("vqvae")
-    near = [args.out, args.vqvae, *getattr(data, "places", [])]
-    vqvae = open_tokenizer(
-        typed, args.device, data.tokenizer, f"{args.path} holds", near, kind="vqvae"
-    ).network
-    return *open_codes(args.path, args.val, labels, vqvae.n_embed), vqvae
 
 
 @training.command
 def main() -> None:
     args = training.setup(make_parser())
-    data, val, vqvae = open_inputs(args)
-    if args.n_embed not in (None, data.n_embed) and not args.finetune:
+    data, val, vqvae = training.open_codes(args, "vqvae", None if args.finetune else args.n_embed)
+    spec = data.spec
+    if spec.grids is None or list(spec.grids) != ["top", "bottom"]:
         raise UserError(
-            f"--n_embed {args.n_embed} contradicts {args.path}, whose vocabulary is {data.n_embed}."
+            f"{data} does not hold a VQ-VAE's codes. Extract them with extract_code.py --ckpt VQVAE."
         )
-    if val is not None and args.features != "none" and not vqvae:
+    if spec.vectors:
         raise UserError(
-            "--features scores images, and a prior generates codes. Give --vqvae FILE too."
+            f"{data} has label vectors, and PixelSNAIL takes classes. "
+            "Use train_transformer.py, or drop --cond."
         )
-
+    if args.start.typed.get("n_embed", spec.n_embed) != spec.n_embed:
+        raise UserError(
+            f"--n_embed {args.n_embed} contradicts {data}, whose vocabulary is {spec.n_embed}."
+        )
     from_data = {
-        "grid": data.grids[args.hier],
-        "n_embed": data.n_embed,
-        "n_class": len(data.classes),
+        "grid": spec.grids[args.hier],
+        "n_embed": spec.n_embed,
+        "n_class": len(spec.classes),
     }
-    with as_user_error():
-        config = PriorConfig(**args.architecture | from_data)
-    args.architecture = asdict(config)
+    config = training.make_config(PriorConfig, args, **from_data)
     run = train(args, data, val, PixelSNAIL(config, args.dropout).to(args.device), vqvae)
 
     files = {"--top": "TOP", "--bottom": "BOTTOM", f"--{args.hier}": run.checkpoint}
-    files |= {} if data.tokenizer else {"--vqvae": args.vqvae or "VQVAE"}
+    files |= {} if spec.tokenizer else {"--vqvae": args.vqvae or "VQVAE"}
     kinds = ["--kinds", args.kinds_file] if args.kinds_file else []
     sample = training.command_line("sample", *kinds, *itertools.chain(*files.items()), "out.png")
     training.notice(f"With both priors trained:\n  {sample}")

@@ -11,7 +11,6 @@ Examples:
 import math
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,22 +21,20 @@ from torch.nn.utils import clip_grad_norm_
 
 import distributed as dist
 import training
-from checkpoints import find_tokenizer
-from dataset import open_codes
-from errors import UserError, as_user_error, as_write_error
+from cli import script
+from errors import UserError
 from metrics import Scorer
 from model.average import make_average, update_average
-from model.muon import MuonAdamW
+from model.muon import make_optimizer
+from model.precision import DTYPES, amp_name, default_precision
 from model.quantize import FSQ, LFQ
+from model.spec import Batch, DataSpec
 from model.text import TextEncoder
 from model.tokenizer import Tokenizer, pixels_of
 from model.transformer import Transformer
 from model.transformer_config import TransformerConfig
-from runtime.evaluation import spread
-from runtime.precision import DTYPES, default_amp
-from sources.captions import Captioned
-from training import Run, flags, script
-from training.nodes import check_same
+from sources.data import Data
+from training import Run, flags
 
 # The flags' own defaults are LlamaGen's recipe. docs/transformer.md lists what still differs.
 MASKBIT = {"label_smoothing": 0.1, "weight_decay": 0.045, "sched": "cosine", "warmup": 5000}
@@ -67,48 +64,30 @@ def random_mask(run: Run, config: TransformerConfig, count: int) -> Tensor:
     return chance <= torch.maximum((math.pi / 2 * share).cos(), chance.amin(1, keepdim=True))
 
 
-def code_loss(
-    args: Namespace, run: Run, model: Transformer, codes: Tensor, labels: Tensor
-) -> Tensor:
-    """Each sample's mean cross-entropy over the codes that it has to predict."""
-    condition = model.condition(labels, unlabelled=run.rand(len(codes)) < args.label_dropout)
+def code_loss(args: Namespace, run: Run, model: Transformer, batch: Batch) -> Tensor:
+    """Each sample's mean cross-entropy over the codes that it has to predict, in nats."""
+    codes = model.sequence(batch.input)  # [N, length], from the grids of all levels
+    # Some samples lose their label or caption, which classifier-free guidance needs.
+    condition = model.condition(batch.condition, run.rand(len(codes)) < args.label_dropout)
     if model.config.objective == "ar":
         return model(codes, condition, None, args.label_smoothing).mean(1)
-    hidden = random_mask(run, model.config, len(codes))
-    nats = model(codes, condition, hidden, args.label_smoothing)
-    return (nats * hidden).sum(1) / hidden.sum(1)
-
-
-def by_level(model: Transformer, batch: list[Tensor]) -> dict[str, Tensor]:
-    return dict(zip(model.config.levels, batch))
+    mask = random_mask(run, model.config, len(codes))
+    nats = model(codes, condition, mask, args.label_smoothing)
+    return (nats * mask).sum(1) / mask.sum(1)
 
 
 def validate(run: Run, ema: Transformer) -> None:
-    for batch in run.val_batches():
-        run.log(val_loss=ema.sequence(ema.nats(by_level(ema, batch), batch[-1])) / math.log(2))
+    for codes, condition in run.val_batches():
+        run.log(val_loss=ema.sequence(ema.nats(codes, condition)) / math.log(2))
 
 
 @torch.no_grad()
 def real_and_sampled(
-    ema: Transformer, tokenizer: Tokenizer, batch: list[Tensor], seeds: Sequence[int]
+    ema: Transformer, tokenizer: Tokenizer, batch: Batch, seeds: Sequence[int]
 ) -> Tensor:
     """Decoded real codes, then decoded samples with the same labels or captions."""
-    real, sampled = by_level(ema, batch), ema.generate(seeds, batch[-1])
-    return torch.cat([pixels_of(tokenizer, real), pixels_of(tokenizer, sampled)])
-
-
-def make_optimizer(args: Namespace, model: Transformer) -> MuonAdamW:
-    """AdamW, with weight decay on the matrices. --muon takes over those in the blocks."""
-    for_muon = [p for p in model.blocks.parameters() if p.dim() > 1 and args.muon]
-    rest = [p for p in model.parameters() if not any(p is x for x in for_muon)]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in rest if p.dim() > 1]},
-        {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
-    ]
-    if for_muon:
-        bf16 = args.amp == "bf16" and args.device.type == "cuda"
-        groups.append({"params": for_muon, "muon": True, "bf16": bf16})
-    return MuonAdamW(groups, args.lr, (0.9, 0.95), weight_decay=args.weight_decay, fused=True)
+    sampled = ema.generate(seeds, batch.condition)
+    return torch.cat([pixels_of(tokenizer, batch.input), pixels_of(tokenizer, sampled)])
 
 
 def micro_batch_cap(args: Namespace, model: Transformer) -> int:
@@ -125,25 +104,18 @@ def micro_batch_cap(args: Namespace, model: Transformer) -> int:
     return int(0.8 * memory - state) // sample
 
 
-def save_prompts(args: Namespace, data: Any) -> None:
-    """The caption of each column in the sample grids, in the format of sample.py --prompts."""
-    captions = (data.caption(index) for index in spread(len(data), args.n_sample))
-    path = Path(args.out, "sample", "prompts.txt")
-    with as_write_error(path):
-        path.write_text("".join(f"{' '.join(x.split())}\n" for x in captions), "utf-8")
-
-
 def train(
     args: Namespace,
-    data: Any,
-    val: Any,
+    data: Data,
+    val: Data | None,
     model: Transformer,
     tokenizer: Tokenizer | None,
     text: TextEncoder | None,
 ) -> Run:
-    config = model.config
     scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
-    ema, optimizer = make_average(model), make_optimizer(args, model)
+    ema = make_average(model)
+    for_muon = model.blocks if args.muon else None
+    optimizer = make_optimizer(model, for_muon, args.lr, args.weight_decay, args.amp == "bf16")
     ema.precision = DTYPES[args.amp]
     if text:
         model.text_encoder = ema.text_encoder = text
@@ -151,9 +123,8 @@ def train(
         model.compile()
 
     cap = micro_batch_cap(args, model)
-    worst = 2 * math.log(config.n_embed + 1)  # twice the loss of guessing
     state: dict[str, Any] = {"model": model, "ema": ema, "optimizer": optimizer}
-    run = Run(args, data, val=val, max_micro_batch=cap, worst_loss=worst, **state)
+    run = Run(args, data, val=val, max_micro_batch=cap, **state)
     preview = run.preview(args.n_sample)
 
     for step in run.steps():
@@ -161,9 +132,8 @@ def train(
         training.set_lr(optimizer, lr)
 
         for batch in run.micro_batches():
-            codes, labels = model.sequence(by_level(model, batch)), batch[-1]
             with run.autocast():
-                nats = code_loss(args, run, model, codes, labels).mean()
+                nats = code_loss(args, run, model, batch).mean()
             run.backward(nats)
             run.log(loss=nats / math.log(2))  # in bits for each code
 
@@ -179,17 +149,16 @@ def train(
         if tokenizer is not None and run.eval_due:
             run.log(**scorer.prior(partial(real_and_sampled, ema, tokenizer), "val_decoded_"))
         if tokenizer is not None and run.sample_due and dist.is_primary():
-            with dist.extra_time():
-                images = real_and_sampled(ema, tokenizer, preview, range(len(preview[0])))
-                run.save_image(images, columns=len(preview[0]))
-            if text:
-                save_prompts(args, val or data)
+            with run.sampling():
+                count = len(preview.label)
+                images = real_and_sampled(ema, tokenizer, preview, range(count))
+                run.save_image(images, columns=count, captions=preview.caption)
     return run
 
 
-def usual_defaults(args: Namespace) -> dict[str, Any]:
+def dependent_defaults(args: Namespace) -> dict[str, Any]:
     masked = MASKBIT | {"order": "confidence"} if args.objective == "masked" else {}
-    return masked | {"amp": default_amp(args.width, args.device)}
+    return masked | {"amp": amp_name(default_precision(args.width, args.device))}
 
 
 def make_parser() -> flags.TrainingParser:
@@ -198,7 +167,7 @@ def make_parser() -> flags.TrainingParser:
         __doc__, "transformer", demo, "objective", batch=256, lr=1e-4, epoch=300
     )
     parser.add_presets(list(PRESETS), lambda args: PRESETS.get(args.cfg, {}))
-    parser.add_defaults(usual_defaults)
+    parser.add_defaults(dependent_defaults)
     parser.add_schedule_flags(decay="cosine")
 
     add = parser.architecture.add_argument
@@ -237,63 +206,47 @@ def make_parser() -> flags.TrainingParser:
     return parser
 
 
-def open_text_encoder(args: Namespace) -> TextEncoder | None:
-    """The encoder that the flag or the checkpoint names. It is recorded in `args.architecture`."""
-    stored = args.architecture if args.resume_info.resumed else {}
-    if not (name := args.text_encoder or args.architecture.get("text_encoder")):
-        training.warn_unused(args, "without --text_encoder", "text_length")
-        return None
-    if args.cond:
-        raise UserError("--cond and --text_encoder exclude each other. Name the class in captions.")
-    with dist.extra_time(), as_user_error():  # it may be downloaded
-        text = TextEncoder(name, args.text_length, stored.get("text_id", ""))
-    text.cache_bytes, name = args.decoded_gb * 2**30, stored.get("text_encoder") or name
-    args.architecture |= {"text_encoder": name, "text_id": text.id, "text_width": text.width}
-    return text
-
-
-def make_config(args: Namespace, data: Any, tokenizer: Tokenizer | None) -> TransformerConfig:
+def make_config(
+    args: Namespace, spec: DataSpec, tokenizer: Tokenizer | None, text: TextEncoder | None
+) -> TransformerConfig:
     """The architecture, with what the codes decide and the flags leave open."""
-    grids = tuple(data.grids.values())
+    if not (spec.content == "codes" and spec.grids and spec.n_embed):
+        raise UserError(f"{args.path} holds continuous latents. Use train_diffusion.py.")
+    grids = tuple(spec.grids.values())
     if args.style is None:
         plain = args.objective == "ar" and len(grids) == 1 and len(grids[0]) == 2
         args.style = "llamagen" if plain and args.width % (4 * args.heads) == 0 else "lockstep"
     if args.max_digit is None:
         # The digits of a learnt codebook's index mean nothing. With no tokenizer to ask, only a
         # vocabulary that is too wide for one layer is split.
-        layers = tokenizer.modules() if tokenizer else ()
-        split = any(isinstance(x, LFQ | FSQ) for x in layers) if tokenizer else data.n_embed > 2**16
-        args.max_digit = 4096 if split else max(4096, data.n_embed)
-    shape = {"levels": tuple(data.grids), "grids": grids, "n_embed": data.n_embed}
-    shape |= {"n_class": len(data.classes), "style": args.style, "max_digit": args.max_digit}
-    try:
-        return TransformerConfig(**args.architecture | shape)
-    except ValueError as error:
-        about_flag = str(error).partition(" ")[0] in args
-        raise UserError(f"--{error}" if about_flag else f"{data}: {error}") from error
+        split = spec.n_embed > 2**16
+        if tokenizer:
+            split = any(isinstance(layer, LFQ | FSQ) for layer in tokenizer.modules())
+        args.max_digit = 4096 if split else max(4096, spec.n_embed)
+    return training.make_config(
+        TransformerConfig,
+        args,
+        levels=tuple(spec.grids),
+        grids=grids,
+        n_embed=spec.n_embed,
+        n_class=len(spec.classes),
+        style=args.style,
+        max_digit=args.max_digit,
+        **text.settings(args.start.file.architecture if args.start.file else {}) if text else {},
+    )
 
 
 @training.command
 def main() -> None:
     args = training.setup(make_parser())
-    text = open_text_encoder(args)
-    labels = args.cond if args.cond is not None or args.architecture.get("n_class") else False
-    data, val = open_codes(args.path, args.val, False if text else labels, None, levels=None)
-    if not (data.classes or text):
-        training.warn_unused(args, "without --cond", "label_dropout")
-    # A --tokenizer that is restored on a resume may be out of date, so it is only a place to look.
-    typed, near = args.resume_info.typed.get("tokenizer"), [args.out, args.tokenizer or ""]
-    tokenizer = find_tokenizer(data, typed, args.device, near)
-    if val is not None and args.features != "none" and tokenizer is None:
-        raise UserError(
-            "--features scores images, so it needs the tokenizer. Give --tokenizer FILE too."
-        )
-
-    check_same({"the tokenizer": tokenizer, "--text_encoder": text and text.id})
-    config = make_config(args, data, tokenizer)
-    args.architecture = asdict(config)
+    text = training.open_text_encoder(args)
+    data, val, tokenizer = training.open_codes(args)
     if text:
-        data, val = Captioned(data, text.tokens), val and Captioned(val, text.tokens)
+        training.use_captions(text, data, val)
+    elif not data.classes:
+        training.warn_unused(args, "without --cond", "label_dropout")
+
+    config = make_config(args, data.spec, tokenizer, text)
     script.memory_advice = "The model does not fit. Try a smaller --cfg, --width or --depth."
     model = Transformer(config, args.dropout, args.token_dropout).to(args.device)
     run = train(args, data, val, model, tokenizer, text)

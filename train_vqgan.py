@@ -8,6 +8,7 @@ Examples:
 """
 
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,12 @@ from torch.nn.utils import clip_grad_norm_
 import distributed as dist
 import tokenizer_training as shared
 import training
-from dataset import Pictures
 from errors import as_user_error
-from media import fixed_crop
 from model.adversarial import PatchDiscriminator
 from model.average import make_average, update_average
-from model.quantize import Quantized, Quantizer
-from model.vqgan import QUANTIZERS, VQGAN, VQGANConfig
-from sources.options import ReadOptions
+from model.quantize import QUANTIZERS, Quantized, Quantizer
+from model.vqgan import VQGAN, VQGANConfig
+from sources.data import Data
 from training import Run, flags
 
 # fmt: off
@@ -35,13 +34,13 @@ SMALL = {  # for a few minutes on a CPU, with the VQ-VAE's gentler adversarial l
     "z_channels": 16, "quantizer": "vq", "n_embed": 512, "d_width": 32, "batch": 16, "iter": 2000,
     "lr": 3e-3, "beta1": 0.9, "beta2": 0.99, "sched": "cycle", "perceptual": "none",
     "gan_start": 500, "gan_loss": "relativistic", "gan_weight": 2.0, "gan_weight_max": 1.0,
-    "gan_ramp": 400, "fooling": 0.03, "r1": 0.003, "lecam": 0.001,
+    "gan_ramp": 400, "adversarial_share": 0.03, "r1": 0.003, "lecam": 0.001,
 }
 # fmt: on
 
 
 def tokenizer_losses(
-    out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: Any
+    out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: shared.Perceptual
 ) -> dict[str, Tensor]:
     """Each loss is logged under its name, and weighted by the flag `--NAME_weight`, if any."""
     losses = {"l1": F.l1_loss(out, image), "commit": levels["code"].loss}
@@ -50,9 +49,8 @@ def tokenizer_losses(
     return losses
 
 
-def train(args: Namespace, data: Any, val: Any, model: VQGAN) -> Run:
+def train(args: Namespace, data: Data, val: Data | None, model: VQGAN) -> Run:
     perceptual = shared.open_perceptual(args)
-    validate = shared.Validator(args, val)
     optimizer = torch.optim.Adam(model.parameters(), args.lr, (args.beta1, args.beta2), fused=True)
     ema = make_average(model) if args.ema_decay else None
     adversary = shared.Adversary(
@@ -63,7 +61,11 @@ def train(args: Namespace, data: Any, val: Any, model: VQGAN) -> Run:
 
     state = {"model": model, "optimizer": optimizer, "ema": ema, **adversary.state}
     cap = 2**26 // (args.size[0] * args.size[1] * args.widths[0])  # 8 images with the defaults
-    run = Run(args, data, val=val, max_micro_batch=cap, **state)
+    run = Run(args, data, val=val, max_micro_batch=cap, watch="l1", **state)
+    validate = shared.Validator(
+        args, val, partial(tokenizer_losses, perceptual=perceptual), adversary
+    )
+    check_codebook = shared.CodebookCheck(run, model)
     preview, _ = run.preview(args.n_sample)
     noise = {"randn": run.randn} if model.continuous else {}  # a KL model samples its latents
 
@@ -88,16 +90,19 @@ def train(args: Namespace, data: Any, val: Any, model: VQGAN) -> Run:
             clip_grad_norm_(model.parameters(), args.clip)
         updated = run.step(optimizer)  # False if the gradient was not finite
         if updated:
-            run.log(**model.quantizer.update(outputs, run), lr=lr)
+            usage = model.quantizer.update(outputs, run)
+            check_codebook(step, usage)
+            run.log(**usage, lr=lr)
         adversary.update(run, step, lr, updated)
         if ema is not None:
             update_average(ema, model, args.ema_decay, step)
 
         if run.eval_due:
-            validate(run, ema or model)
+            validate(run, step, ema or model)
         if run.sample_due and dist.is_primary():
-            out = shared.reconstruct(ema or model, preview, run.micro_batch)
-            run.save_image(torch.cat([preview, out]), columns=len(preview))
+            with run.sampling():
+                out = shared.reconstruct(ema or model, preview, run.micro_batch)
+                run.save_image(torch.cat([preview, out]), columns=len(preview))
     return run
 
 
@@ -138,10 +143,10 @@ def make_parser() -> flags.TrainingParser:
     add("--d_width", type=flags.up_to(2**16, 4), default=64, help="base width of the discriminator")
 
     # LlamaGen's network and schedule, with VQGAN's losses.
-    shared.add_tokenizer_flags(parser, QUANTIZERS)
+    shared.add_tokenizer_flags(parser, continuous=True)
     parser.set_defaults(quantizer="cosine", n_embed=16384, perceptual="lpips", perceptual_weight=1)
     parser.set_defaults(gan_start=20_000, gan_loss="hinge", gan_weight=0.8, gan_weight_max=1e4)
-    parser.set_defaults(fooling=1.0, r1=0.0, lecam=0.0, gan_ramp=1000)
+    parser.set_defaults(adversarial_share=1.0, r1=0.0, lecam=0.0, gan_ramp=1000)
     parser.add_defaults(dependent_defaults)
     return parser
 
@@ -149,14 +154,11 @@ def make_parser() -> flags.TrainingParser:
 @training.command
 def main() -> None:
     args = training.setup(make_parser())
+    config = training.make_config(VQGANConfig, args)
     with as_user_error():
-        config = VQGANConfig(**args.architecture)
-        model = VQGAN(config, **shared.quantizer_recipe(args, QUANTIZERS))
+        model = VQGAN(config, **shared.quantizer_recipe(args))
 
-    fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
-    fit["options"] = ReadOptions.of(args)
-    data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, held_out=args.val)
-    val = Pictures(args.val, **fit, crop=fixed_crop(args.crop)) if args.val else None
+    data, val = training.open_data(args)
     run = train(args, data, val, model.to(args.device))
 
     sample = run.sample_command("--input", args.path, Path(args.out, "result.png"))

@@ -4,8 +4,8 @@ Example: torchrun --nproc_per_node=2 train_vqvae.py photos.zip --size 64 --batch
 """
 
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,19 +15,17 @@ from torch.nn.utils import clip_grad_norm_
 import distributed as dist
 import tokenizer_training as shared
 import training
-from dataset import Pictures
 from errors import as_user_error
-from media import fixed_crop
 from model.adversarial import PatchDiscriminator
 from model.average import make_average, update_average
 from model.quantize import QUANTIZERS, Quantized
 from model.vqvae import VQVAE, VQVAEConfig
-from sources.options import ReadOptions
+from sources.data import Data
 from training import Run, flags
 
 
 def tokenizer_losses(
-    out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: Any
+    out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: shared.Perceptual
 ) -> dict[str, Tensor]:
     """Each loss is logged under its name, and weighted by the flag `--NAME_weight`, if any."""
     losses = {"mse": F.mse_loss(out, image), "latent": levels["top"].loss + levels["bottom"].loss}
@@ -36,9 +34,8 @@ def tokenizer_losses(
     return losses
 
 
-def train(args: Namespace, data: Any, val: Any, model: VQVAE) -> Run:
+def train(args: Namespace, data: Data, val: Data | None, model: VQVAE) -> Run:
     perceptual = shared.open_perceptual(args)
-    validate = shared.Validator(args, val, args.latent_weight)
     optimizer = torch.optim.Adam(model.parameters(), args.lr, betas=(0.9, 0.99), fused=True)
     ema = make_average(model) if args.ema_decay else None
     adversary = shared.Adversary(args, lambda: PatchDiscriminator(args.channels, args.size))
@@ -47,7 +44,11 @@ def train(args: Namespace, data: Any, val: Any, model: VQVAE) -> Run:
 
     state = {"model": model, "optimizer": optimizer, "ema": ema, **adversary.state}
     cap = 2**21 // (args.size[0] * args.size[1])  # 32 images of 256 px
-    run = Run(args, data, val=val, max_micro_batch=cap, **state)
+    run = Run(args, data, val=val, max_micro_batch=cap, watch="mse", **state)
+    validate = shared.Validator(
+        args, val, partial(tokenizer_losses, perceptual=perceptual), adversary
+    )
+    check_codebook = shared.CodebookCheck(run, model)
     preview, _ = run.preview(args.n_sample)
 
     for step in run.steps():
@@ -71,16 +72,19 @@ def train(args: Namespace, data: Any, val: Any, model: VQVAE) -> Run:
             clip_grad_norm_(model.parameters(), args.clip)
         updated = run.step(optimizer)  # False if the gradient was not finite
         if updated:
-            run.log(**model.update_codebooks(outputs, run), lr=lr)
+            usage = model.update_codebooks(outputs, run)
+            check_codebook(step, usage)
+            run.log(**usage, lr=lr)
         adversary.update(run, step, lr, updated)
         if ema is not None:
             update_average(ema, model, args.ema_decay, step)
 
         if run.eval_due:
-            validate(run, ema or model)
+            validate(run, step, ema or model)
         if run.sample_due and dist.is_primary():
-            out = shared.reconstruct(ema or model, preview, run.micro_batch)
-            run.save_image(torch.cat([preview, out]), columns=len(preview))
+            with run.sampling():
+                out = shared.reconstruct(ema or model, preview, run.micro_batch)
+                run.save_image(torch.cat([preview, out]), columns=len(preview))
     return run
 
 
@@ -108,13 +112,11 @@ def make_parser() -> flags.TrainingParser:
 @training.command
 def main() -> None:
     args = training.setup(make_parser())
+    config = training.make_config(VQVAEConfig, args)
     with as_user_error():
-        model = VQVAE(VQVAEConfig(**args.architecture), **shared.quantizer_recipe(args))
+        model = VQVAE(config, **shared.quantizer_recipe(args))
 
-    fit = {"size": args.size, "channels": args.channels, "resample": args.resample}
-    fit["options"] = ReadOptions.of(args)
-    data = Pictures(args.path, **fit, crop=args.crop, mirror=args.mirror, held_out=args.val)
-    val = Pictures(args.val, **fit, crop=fixed_crop(args.crop)) if args.val else None
+    data, val = training.open_data(args)
     run = train(args, data, val, model.to(args.device))
 
     sample = run.sample_command("--input", args.path, Path(args.out, "result.png"))

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as c10d
 
 from . import network
-from .report import State
+from .report import RankStatus
 from .watchdog import Watchdog
 
 P = ParamSpec("P")
@@ -135,7 +135,7 @@ def _join(device: torch.device, timeout: float) -> None:
             watchdog.hook_exceptions()  # not earlier: torch's own hook would swallow our output
 
 
-def _choose_interface(members: list[State], rank: int) -> None:
+def _choose_interface(members: list[RankStatus], rank: int) -> None:
     """Points gloo at the interface that leads to the store.
 
     By default it uses the address of the host's name, which may be 127.0.1.1 or not exist. For the

@@ -14,11 +14,11 @@ _PROJECT = os.path.dirname(_HERE)
 _STDLIB = sysconfig.get_path("stdlib")
 EXIT = "the end of the script"
 # Folders whose lines count as part of a call site, but are left out of reports.
-PLUMBING: set[str] = set()
+LIBRARY_FOLDERS: set[str] = set()
 
 
 @dataclass
-class State:
+class RankStatus:
     """What a rank tells the others in each heartbeat."""
 
     host: str
@@ -48,10 +48,10 @@ def is_users(path: str) -> bool:
 @functools.cache
 def _short(path: str) -> str:
     folder, name = os.path.split(path)
-    return f"{os.path.basename(folder)}/{name}" if folder in PLUMBING else name
+    return f"{os.path.basename(folder)}/{name}" if folder in LIBRARY_FOLDERS else name
 
 
-def without_plumbing(text: str) -> str:
+def without_library_lines(text: str) -> str:
     return re.sub(r"\b\w+/\w+\.py:\d+ < ", "", text)
 
 
@@ -80,7 +80,7 @@ def _minority(sides: Mapping[int, str]) -> list[int]:
     return [] if tie else [rank for rank, side in sides.items() if side != largest]
 
 
-def _finding(states: Mapping[int, State], timeout: float) -> tuple[str, str]:
+def _finding(states: Mapping[int, RankStatus], timeout: float) -> tuple[str, str]:
     """What happened, and to which ranks. A death is looked for before the errors that it causes."""
 
     def having(status: str) -> list[int]:
@@ -123,7 +123,7 @@ def _finding(states: Mapping[int, State], timeout: float) -> tuple[str, str]:
     )
 
 
-def compose(states: Mapping[int, State], timeout: float) -> str:
+def compose(states: Mapping[int, RankStatus], timeout: float) -> str:
     happened, culprit = _finding(states, timeout)
     lines = {}
     for rank, state in states.items():
@@ -135,5 +135,5 @@ def compose(states: Mapping[int, State], timeout: float) -> str:
             "\nThe script calls torch's own collectives, which are not compared. If the ranks "
             "made different\ncalls, the rank named here may be only the first to fail."
         )
-    body = without_plumbing(f"{happened}\nculprit: {culprit}{_grouped(lines, ' ')}")
+    body = without_library_lines(f"{happened}\nculprit: {culprit}{_grouped(lines, ' ')}")
     return f"{' The job cannot continue ':=^80}\n{body}\n{'=' * 80}"

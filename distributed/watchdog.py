@@ -25,7 +25,7 @@ from typing import NoReturn
 import torch.distributed as c10d
 
 from . import network
-from .report import EXIT, State, compose, describe
+from .report import EXIT, RankStatus, compose, describe
 
 BEAT = 0.5  # seconds between heartbeats
 GRACE = 4.0  # seconds without a heartbeat, after which a report calls a rank silent
@@ -42,8 +42,8 @@ class Watchdog:
         self.local_rank = local_rank
         self.rank, self.world_size, self.timeout = rank, world_size, timeout
         self.store_rank = store_rank  # the rank that serves the store; None if the launcher does
-        self.state = State(socket.gethostname(), os.getpid())
-        self.members: list[State] = []  # every rank's state when the ranks met
+        self.state = RankStatus(socket.gethostname(), os.getpid())
+        self.members: list[RankStatus] = []  # every rank's state when the ranks met
         self.deadlines: list[float] = []  # of the `extra_time` blocks that this rank is in
         self.folder: Path | None = None  # where to write failures.txt
         self.strict = False  # if set, only collectives and `extra_time` count as progress
@@ -131,7 +131,7 @@ class Watchdog:
             if isinstance(error, KeyboardInterrupt):
                 self._signalled = True
                 self._terminate(signal.SIGINT)
-            self.confess("raised", repr(error)[:200], trace)
+            self.report_failure("raised", repr(error)[:200], trace)
 
         sys.excepthook = hook
 
@@ -148,7 +148,7 @@ class Watchdog:
         if self.rank == 0 and number > KEPT_KEYS:
             self.store.delete_key(f"call/{number - KEPT_KEYS}")
 
-    def confess(self, status: str, detail: str, trace: TracebackType | None) -> NoReturn:
+    def report_failure(self, status: str, detail: str, trace: TracebackType | None) -> NoReturn:
         """Ends the job with a report that names this rank."""
         self.state.place = describe(reversed(list(traceback.walk_tb(trace))))
         self.state.status, self.state.detail = status, detail
@@ -205,7 +205,7 @@ class Watchdog:
         thread.start()
         self._threads.append(thread)
 
-    def _current_state(self) -> State:
+    def _current_state(self) -> RankStatus:
         if self.state.status != "running":
             return self.state
         self._last_place = describe(_main_stack()) or self._last_place
@@ -217,9 +217,9 @@ class Watchdog:
             self.state.torch_calls = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         self.store.set(f"state/{self.rank}", json.dumps(asdict(self._current_state())))
 
-    def _read_states(self) -> list[State]:
+    def _read_states(self) -> list[RankStatus]:
         keys = [f"state/{rank}" for rank in range(self.world_size)]
-        return [State(**json.loads(text)) for text in self.store.multi_get(keys)]
+        return [RankStatus(**json.loads(text)) for text in self.store.multi_get(keys)]
 
     def _send_heartbeats(self) -> None:
         try:
@@ -269,7 +269,7 @@ class Watchdog:
                 if status == "silent" or (status == "terminated" and not self._signalled):
                     self.investigate()
 
-    def _survey(self, seconds: float) -> list[State]:
+    def _survey(self, seconds: float) -> list[RankStatus]:
         """Every rank's state, once each has sent a new heartbeat or `seconds` have passed."""
         try:
             states = before = self._read_states()
@@ -306,7 +306,7 @@ class Watchdog:
         elif own_launcher or self._launcher not in (None, os.getppid()):
             _say("error: the launcher is gone or does not answer, so the ranks end too.")
         else:
-            server = State(self.members[0].host, status="silent")
+            server = RankStatus(self.members[0].host, status="silent")
             report = compose({0: server, self.rank: self._current_state()}, self.timeout)
             self._keep(report)
             _say(report)

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import training
-from dataset import Pictures
 from model import KINDS, Kind
-from sources.options import ReadOptions
 from training import Run, flags
 
 
@@ -59,15 +57,7 @@ def main() -> None:
     parser.architecture.add_argument("--latent", type=flags.width, default=32, help="width of z")
     args = training.setup(parser)
 
-    data = Pictures(
-        args.path,
-        args.size,
-        args.channels,
-        crop=args.crop,
-        mirror=args.mirror,
-        resample=args.resample,
-        options=ReadOptions.of(args),
-    )
+    data, _ = training.open_data(args)
     model = VAE(Config(**args.architecture)).to(args.device)
     optimizer = torch.optim.Adam(model.parameters(), args.lr)
     run = Run(args, data, model=model, optimizer=optimizer)

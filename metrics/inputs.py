@@ -1,23 +1,23 @@
-"""Helpers for the data that `evaluate.py` opens: subsets, sizes and reference statistics."""
+"""Helpers for the data that `evaluate.py` opens: labels, sizes and reference statistics."""
 
 import io
 import zipfile
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Subset
 
 import media
+from cli.console import notice, some
 from dataset import open_source
-from errors import UnreadableError, UserError
-from runtime.console import notice
-from runtime.evaluation import spread
+from errors import UnreadableError, UserError, as_user_error
+from model.spec import match_classes
+from sources.data import Data
 from sources.database import is_lmdb
 from sources.options import ReadOptions
 from sources.video_index import Videos
@@ -27,37 +27,35 @@ _INCEPTION_WIDTH = 2048
 _FULL_SIZE = (media.LONGEST_SIDE, media.LONGEST_SIDE)  # so that no frame is scaled down
 
 
-class Part(Subset):
-    """A subset that keeps its dataset's labels, size and hashes."""
-
-    dataset: Any
-
-    def __init__(self, data: Any, indices: Sequence[int]) -> None:
-        super().__init__(data, indices)
-        self.classes, self.size = data.classes, getattr(data, "size", None)
-        self.frames = getattr(data, "frames", 1)
-        if hasattr(data, "digest"):
-            self.digest = self._digest
-
-    def __str__(self) -> str:
-        return f"{len(self):,} samples of {self.dataset}"
-
-    def label(self, index: int) -> Any:
-        return self.dataset.label(self.indices[index])
-
-    def caption(self, index: int) -> str:
-        return self.dataset.caption(self.indices[index])
-
-    def name(self, index: int) -> str:
-        return self.dataset.name(self.indices[index])
-
-    def _digest(self, index: int) -> bytes:
-        return self.dataset.digest(self.indices[index])
+def renumber(labels: Tensor, data: Data, classes: Sequence[str], by: str | None = None) -> Tensor:
+    """Converts labels of `data` to the numbering of a model with these `classes`."""
+    if not classes:
+        return torch.zeros(len(labels), dtype=torch.long, device=labels.device)
+    if labels.dim() == 2 and labels.shape[1] == len(classes):
+        return labels
+    with as_user_error(f"{data} and the model"):
+        numbers = match_classes(data.classes, classes, by)
+    matched = [numbers[label] for label in labels.tolist()] if labels.dim() == 1 else [None]
+    if None in matched:
+        raise UserError(
+            f"{data} has the classes {some(data.classes)}, which are not among the model's "
+            f"{len(classes)}: {some(classes)}. Give data with the training set's classes, or with none."
+        )
+    return torch.tensor(matched, device=labels.device)
 
 
-def limited(data: Any, count: int | None) -> Any:
-    """At most `count` evenly spaced samples of `data`."""
-    return data if count is None or count >= len(data) else Part(data, spread(len(data), count))
+def labels_like(
+    data: Data, classes: Sequence[str], count: int, by: str | None = None
+) -> Tensor | None:
+    """`count` labels in the data's own proportions, or None if the data or the model has none."""
+    if not classes:
+        return None
+    if not data.classes:
+        notice(f"{data} has no labels, so the samples are spread evenly over the model's classes")
+        return None
+    labels = torch.tensor(sorted(data.label(index) for index in range(len(data))))
+    quantiles = (2 * torch.arange(count) + 1) * len(labels) // (2 * count)
+    return renumber(labels[quantiles], data, classes, by)
 
 
 def list_videos(path: str, options: ReadOptions) -> list[Video]:
@@ -95,10 +93,11 @@ class Reference(NamedTuple):
     has_images: bool
 
 
-class NoImages(list):
+class NoImages(Data):
     """The dataset of an .npz that holds only statistics."""
 
-    classes = ()
+    def __len__(self) -> int:
+        return 0
 
 
 def read_reference(path: str) -> Reference | None:

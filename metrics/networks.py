@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 import distributed as dist
+from cli.console import notice
 from errors import UserError, import_extra
 from model.tokenizer import digest
-from runtime.console import notice
 
 from .features import Distance, Features, InceptionFeatures, TimmFeatures, VGGStages
 from .i3d import I3D
@@ -59,17 +59,17 @@ class _Choice(NamedTuple):
 
 
 def load_features(text: str | None, device: torch.device) -> Features | None:
-    """With no `text`, Inception if it is available."""
+    """With no `text`, Inception."""
     choice = _parse("--features", text or "inception")
     build = {"inception": _inception, "i3d": _i3d}.get(choice.name, _timm_features)
-    return _load(choice, build, device, required=bool(text))
+    return _load(choice, build, device)
 
 
 def load_distance(text: str | None, device: torch.device) -> Distance | None:
-    """With no `text`, LPIPS if it is available."""
+    """With no `text`, LPIPS."""
     choice = _parse("--perceptual", text or "lpips")
     build = _lpips if choice.name == "lpips" else _timm_distance
-    return _load(choice, build, device, required=bool(text))
+    return _load(choice, build, device)
 
 
 def load_networks(
@@ -96,9 +96,7 @@ def _parse(flag: str, text: str) -> _Choice:
     return _Choice(flag, name, int(size) if size else None, [*map(os.path.expanduser, paths)])
 
 
-def _load(
-    choice: _Choice, build: Callable[[_Choice], Any], device: torch.device, required: bool
-) -> Any:
+def _load(choice: _Choice, build: Callable[[_Choice], Any], device: torch.device) -> Any:
     """Builds the network on every rank. If that fails on any, it fails on all."""
     if choice.name == "none":
         return None
@@ -111,10 +109,10 @@ def _load(
             except (UserError, dist.CheckpointError) as error:
                 problem = str(error)
         if problem := next(filter(None, dist.all_gather(problem)), None):
-            if required:
-                raise UserError(problem)
-            notice(f"warning: continuing with {choice.flag} none. {problem}")
-            return None
+            raise UserError(
+                f"{problem.rstrip('.')}. To go without this network, give {choice.flag} none."
+            )
+
     if len(set(dist.all_gather(digest(network.state_dict().values())))) > 1:
         raise choice.error("the ranks have different weights. Copy one file to all nodes.")
     return network.to(device).eval().requires_grad_(False)

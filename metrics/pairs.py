@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 import media
+from cli.console import notice, some
+from distributed.shares import spread
 from errors import UnreadableError, UserError
-from runtime.console import notice, some
-from runtime.evaluation import spread
+from model.spec import Batch
 from sources.base import numbered
+from sources.data import Data, Part
 from sources.options import ReadOptions
 from sources.tree import portable
 from sources.video_reader import MOVIES
 
 from .features import resize
-from .inputs import Part, list_videos
+from .inputs import list_videos
 
 _PROBES = 64  # pairs whose pixels are compared
 _MAX_MISMATCH = 0.25  # of their comparisons. Right pairs give about 0, and shuffled ones 0.5
@@ -65,7 +67,9 @@ def _without_extension(name: str) -> str:
     return posixpath.splitext(name)[0] if is_file else name
 
 
-def _match(real: Any, fake: Any, originals: list[str], copies: list[str]) -> list[tuple[int, int]]:
+def _match(
+    real: Data, fake: Data, originals: list[str], copies: list[str]
+) -> list[tuple[int, int]]:
     """`match_names` as pairs of indices. It tells the user what was paired and what was not."""
     if (found := match_names(originals, copies)) is None:
         raise UserError(
@@ -80,7 +84,7 @@ def _match(real: Any, fake: Any, originals: list[str], copies: list[str]) -> lis
     return pairs
 
 
-def paired(real: Any, fake: Any, video: bool, options: ReadOptions) -> tuple[Part, Part]:
+def paired(real: Data, fake: Data, video: bool, options: ReadOptions) -> tuple[Part, Part]:
     """Both datasets in matching order. With `video`, each video is paired clip by clip."""
     names = [[data.name(n) for n in range(len(data))] for data in (real, fake)]
     if video or (names[0] != names[1] and all(map(_SAMPLE_PY_FRAME.fullmatch, names[1]))):
@@ -104,9 +108,8 @@ def paired(real: Any, fake: Any, video: bool, options: ReadOptions) -> tuple[Par
 def _look_shuffled(real: Part, fake: Part) -> bool:
     """Whether reconstructions are often closer to another original than to their own."""
 
-    def thumbnail(sample: Any) -> Tensor:
-        pixels = sample[0] if isinstance(sample, tuple) else sample  # images come with labels
-        return resize(pixels.flatten(0, -3)[None].float(), (16, 16)).flatten()
+    def thumbnail(sample: Batch) -> Tensor:
+        return resize(sample.input.flatten(0, -3)[None].float(), (16, 16)).flatten()
 
     pairs = []
     for index in spread(len(real), _PROBES):
@@ -121,7 +124,7 @@ def _look_shuffled(real: Part, fake: Part) -> bool:
 
 
 def _match_videos(
-    real: Any, fake: Any, names: list[list[str]], clips: bool, options: ReadOptions
+    real: Data, fake: Data, names: list[list[str]], clips: bool, options: ReadOptions
 ) -> list[tuple[int, int]]:
     """Pairs the videos by name, and then their `clips`, or else their frames' files, in order."""
     by_name = defaultdict(list)

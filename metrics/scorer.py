@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import StackDataset, Subset
+from torch.utils.data import StackDataset
 
 import distributed as dist
+from cli.console import notice
+from distributed.shares import summed
 from errors import UserError
-from model.tokenizer import Levels, Tokenizer, codes_of, pixels_of, psnr
-from runtime.console import notice
-from runtime.evaluation import eval_context, spread, summed
-from runtime.stop import stop
+from model.decoding import labels_for
+from model.precision import eval_context
+from model.spec import Batch, DataSpec, Levels
+from model.tokenizer import Tokenizer, codes_of, pixels_of, psnr
+from sources.data import Data, as_data
+from sources.loader import Samples
 
 from .features import Perceptual, Thumbnails, clip_length, frames
 from .scores import (
@@ -54,10 +58,9 @@ def load_perceptual(name: str, device: torch.device) -> Perceptual | None:
     return None if distance is None else Perceptual(distance)
 
 
-def default_batch(data: Any) -> int:
+def default_batch(spec: DataSpec) -> int:
     """How many samples to score at a time: about two million pixels, and at most 64."""
-    size = data.size if isinstance(getattr(data, "size", None), tuple) else (256, 256)
-    return max(1, min(64, 2**21 // math.prod(size) // getattr(data, "frames", 1)))
+    return max(1, min(64, 2**21 // math.prod(spec.size or (256, 256)) // (spec.frames or 1)))
 
 
 def _prefixed(prefix: str, scores: Scores) -> Scores:
@@ -74,7 +77,7 @@ class Scorer:
 
     def __init__(
         self,
-        data: Any,
+        data: Samples | None,
         features: str | None = "none",
         *,
         generative: bool = False,
@@ -84,11 +87,12 @@ class Scorer:
         batch: int | None = None,
         workers: int = 0,
     ) -> None:
-        from .generator import labels_like
+        from .inputs import NoImages, labels_like
         from .networks import load_networks
 
-        self.data = data
-        self.work = ScoringContext(torch.device(device), batch or default_batch(data), workers)
+        self.data = NoImages() if data is None else as_data(data)
+        batch = batch or default_batch(self.data.base_spec)
+        self.work = ScoringContext(torch.device(device), batch, workers)
         names = ("none", "none") if data is None else (features, perceptual)
         self.features, self.distance = load_networks(*names, self.work.device)
         if generative and self.features is None:
@@ -96,17 +100,16 @@ class Scorer:
         self.counts: dict[str, int] = {}  # of the samples behind the last scores
         self.originals: Statistics | None = None  # kept from the first pass of `reconstructions`
         self.reference: Tensor | None = None  # published moments, to use in place of the data's
-        self._warned, self._n_class = False, len(classes)
+        self._warned = False
+        self._n_class = len(classes)
 
         # Mismatched classes and short clips are refused now, not after hours of training.
         self._labels = None
         if generative and data is not None:
-            self._labels = labels_like(data, classes, min(len(data), MAX_VECTORS))
-        if self.features and self.features.min_frames > 1:
-            with eval_context(self.work.device):
-                for _, batch_of_data in self.work.images(Subset(data, spread(len(data), 4)), ""):
-                    if batch_of_data.is_floating_point():  # codes do not tell a clip's length
-                        self.features.check_length(clip_length(batch_of_data))
+            self._labels = labels_like(self.data, classes, min(len(data), MAX_VECTORS))
+        spec = self.data.base_spec
+        if self.features and len(self.data) and (spec.content == "pixels" or spec.frames):
+            self.features.check_length(spec.frames or 1)
 
     @property
     def distance_name(self) -> str:
@@ -132,37 +135,32 @@ class Scorer:
                 scores.accumulate(measured)
         return scores.finish(prefix)
 
-    def pairs(self, copies: Any) -> Scores:
+    def pairs(self, copies: Data) -> Scores:
         """Scores a dataset that holds a reconstruction of each sample, in the same order."""
         scores = self.reconstructions()
 
-        def compare(pair: Sequence[Any]) -> dict[str, Any]:
-            original, out = (x if isinstance(x, Tensor) else x[0] for x in pair)  # drops labels
-            return scores.measure(out, original, {})
+        def compare(pair: Sequence[Batch]) -> dict[str, Any]:
+            return scores.measure(pair[1].input, pair[0].input, {})
 
         batches = self.work.read(StackDataset(self.data, copies), "pairs")
         for _, measured in self.work.map("pairs", compare, batches):
             scores.accumulate(measured)
         return scores.finish()
 
-    def generator(self, g: Any, prefix: str = "") -> Scores:
+    def generator(self, g: Any, prefix: str = "", **options: Any) -> Scores:
         """Scores as many samples as the data has, up to 50,000, from fixed seeds."""
-        from model.decoding import labels_for
-        from model.stylegan2 import Generator
-
         seeds = range(min(len(self.data), MAX_VECTORS))
-        labels = labels_for(seeds, self._labels, self._n_class, getattr(g, "usual_labels", None))
-        options = {"noise": "random"} if isinstance(g, Generator) else {}  # as in published FIDs
-        scores = self.generated(partial(g.generate, **options), seeds, labels.to(self.work.device))
+        labels = labels_for(seeds, self._labels, self._n_class, getattr(g, "default_labels", None))
+        labels = labels.to(self.work.device)
+        scores = self.generated(
+            len(seeds), lambda part: g.generate(seeds[part], labels[part], **options)
+        )
         return _prefixed(prefix, scores)
 
-    def generated(
-        self, generate: Callable[..., Tensor], seeds: Sequence[int], labels: Tensor
-    ) -> Scores:
-        """Scores `generate(seeds, labels)`, which each rank calls on its own batches."""
-        parts = self.work.deal(len(seeds), "samples")
-        batches = ((part, slice(part.start, part.stop)) for part in parts)
-        return self.samples(len(seeds), batches, lambda own: generate(seeds[own], labels[own]))
+    def generated(self, count: int, make: Callable[[slice], Tensor]) -> Scores:
+        """Scores `count` samples. Each rank calls `make` for its own parts of them."""
+        parts = self.work.deal(count, "samples")
+        return self.samples(count, ((part, slice(part.start, part.stop)) for part in parts), make)
 
     def samples(
         self,
@@ -197,7 +195,7 @@ class Scorer:
             scores |= mean_and_std(name("score"), inception_scores(fake.logits))
         return scores
 
-    def prior(self, decode: Callable[[Any, Sequence[int]], Tensor], prefix: str = "") -> Scores:
+    def prior(self, decode: Callable[[Batch, Sequence[int]], Tensor], prefix: str = "") -> Scores:
         """Scores a generator against a dataset of codes. Empty if there is no feature network.
 
         `decode(batch, seeds)` returns the decoded batch, followed by as many generated samples.
@@ -268,7 +266,8 @@ class Reconstructions:
     """`add` this rank's batches, then `finish` on all ranks. Each image or frame counts once."""
 
     def __init__(self, scorer: Scorer, n_embed: int) -> None:
-        self._scorer, self._n_embed = scorer, n_embed
+        self._scorer = scorer
+        self._n_embed = n_embed
         self._values: list[dict[str, list[float]]] = []
         self._code_counts: Levels = {}
         self._real, self._fake = Collector(), Collector()
@@ -308,8 +307,6 @@ class Reconstructions:
     def finish(self, prefix: str = "") -> Scores:
         scorer = self._scorer
         if not (values := gather_lists(self._values)):
-            if dist.any_rank(stop.gave_up):  # the run is stopping, and its loader does not answer
-                return {}
             raise UserError(f"none of the samples in {scorer.data} can be read. Repair them.")
         # fsum is exact, so the mean does not depend on which rank had which batch.
         scores = {name: math.fsum(x) / len(x) for name, x in values.items()}

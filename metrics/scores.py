@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.evaluation import EvalContext, Table
+from distributed.shares import Table
+from sources.passes import EvalContext
 
 NEIGHBOUR = 3  # the k of precision and recall
 SPLITS = 10  # of the Inception score

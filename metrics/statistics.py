@@ -15,13 +15,14 @@ from torch import Tensor
 
 import distributed as dist
 import media
+from cli.console import notice
+from cli.outputs import cache_folder, resumable
+from distributed.shares import Table, spread, summed
 from model.tokenizer import digest
-from runtime.console import notice
-from runtime.evaluation import EvalContext, Table, spread, summed
-from runtime.outputs import cache_folder, resumable
-from runtime.stop import stop
+from sources.data import Data
+from sources.passes import EvalContext
 
-from .features import Features
+from .features import Distance, Features
 from .scores import moments
 
 MAX_VECTORS = 50_000  # feature vectors that are kept of a set; the moments cover all of it
@@ -36,8 +37,7 @@ class ScoringContext(EvalContext):
     """
 
     stack: ExitStack | None = None
-    job: Any = None
-    files: Sequence[str] = ()  # whose change also discards the saved results
+    job: str = ""
 
     def map(
         self, stage: str, compute: Callable[[Any], Any], batches: Iterable[tuple[Any, Any]]
@@ -47,7 +47,7 @@ class ScoringContext(EvalContext):
             return ((indices, compute(batch)) for indices, batch in batches)
         job = stage, self.job, self.batch
         folder = _cache_path("unfinished", job)
-        pieces = self.stack.enter_context(resumable(folder, job, self.files))
+        pieces = self.stack.enter_context(resumable(folder, job))
         done = pieces.done
         for indices, batch in batches:
             if (number := indices[0] // self.batch) not in done:
@@ -100,7 +100,7 @@ def gather_lists(batches: Iterable[dict[str, list[float]]]) -> dict[str, list[fl
     return joined
 
 
-def describe(network: Any) -> dict[str, str] | None:
+def describe(network: Features | Distance | None) -> dict[str, str] | None:
     """What identifies a feature network or a perceptual distance in a score's settings."""
     if network is None:
         return None
@@ -108,12 +108,14 @@ def describe(network: Any) -> dict[str, str] | None:
     return {"name": network.name, "weights": digest(network.state_dict().values()), **resize}
 
 
-def hash_dataset(data: Any, work: EvalContext) -> str:
+def hash_dataset(data: Data, work: EvalContext) -> str:
     """A hash of all samples: from the dataset's `digest` if it has one, or else from the pixels."""
     table = Table(len(data))
-    if hasattr(data, "digest"):
+    if len(data) and data.digest(0):
         for part in work.deal(len(data), "hashing the data", 64):
-            table.put(part, torch.tensor([list(data.digest(n)) for n in part], dtype=torch.uint8))
+            table.put(
+                part, torch.tensor([list(data.digest(n) or b"") for n in part], dtype=torch.uint8)
+            )
     else:
         for indices, batch in work.images(data, "hashing the data"):
             hashes = [digest([torch.tensor(x.shape), x]).encode() for x in media.to_uint8(batch)]
@@ -134,7 +136,7 @@ def _cache_is_writable() -> bool:
 
 
 def dataset_statistics(
-    data: Any, data_hash: str, network: Features, work: ScoringContext
+    data: Data, data_hash: str, network: Features, work: ScoringContext
 ) -> Statistics:
     """Reads them from the cache, or else computes them and stores them there."""
     key = data_hash, describe(network), work.device.type
@@ -157,8 +159,7 @@ def dataset_statistics(
             collector.add(vectors, indices)
     statistics = collector.finish(work.device)
     try:
-        if not dist.any_rank(stop.gave_up):  # a stop may have cut the reading short
-            dist.save_checkpoint(statistics._asdict(), path)
+        dist.save_checkpoint(statistics._asdict(), path)
     except dist.CheckpointError as error:
         notice(
             f"warning: {error}, so the statistics are not cached. "

@@ -1,8 +1,10 @@
-"""The networks, their losses and their file formats. Nothing here knows about ranks or flags."""
+"""The networks, their losses and their file formats. Nothing here communicates or parses flags."""
 
 from typing import Any
 
 from .average import update_average as update_average
+from .spec import Batch as Batch
+from .spec import DataSpec as DataSpec
 from .tokenizer import Tokenizer as Tokenizer
 
 

@@ -9,32 +9,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .spec import DataSpec
+
 
 def labels_for(
-    seeds: Sequence[int], labels: Any, n_class: int, usual: Tensor | None = None
+    seeds: Sequence[int], labels: Any, n_class: int, defaults: Tensor | None = None
 ) -> Tensor:
     """One label for each seed. `labels` is one class for all, or a class or a vector for each.
 
-    With None the seeds cycle through the `usual` labels, or else through all classes.
+    With None the seeds cycle through the `defaults`, or else through all classes.
     """
-    if labels is None and usual is not None:
-        if not len(usual):
-            raise ValueError(
-                "it takes a label vector, and this file holds none of its training data's. "
-                "Give --label."
-            )
-        return usual[[seed % len(usual) for seed in seeds]]
-    given = torch.as_tensor(
-        [seed % max(1, n_class) for seed in seeds] if labels is None else labels
-    )
-    return given if given.dim() else given.expand(len(seeds))
+    if labels is not None:
+        given = torch.as_tensor(labels)
+        return given if given.dim() else given.expand(len(seeds))
+    if defaults is None:
+        return torch.tensor([seed % max(1, n_class) for seed in seeds])
+    if not len(defaults):
+        raise ValueError(
+            "it takes a label vector, and this file holds none of its training data's. Give --label."
+        )
+    return defaults[[seed % len(defaults) for seed in seeds]]
 
 
-def usual_labels(data: dict[str, Any]) -> Tensor | None:
-    """The labels that a checkpoint's data held: some vectors, or the classes that had samples."""
-    if data.get("vectors_omitted"):
-        return torch.empty(0)
-    return torch.tensor(labels) if (labels := data.get("vectors") or data.get("used")) else None
+def default_labels(spec: DataSpec, vectors: Sequence[Sequence[float]] | None) -> Tensor | None:
+    """The labels that the training data held: some `vectors`, or the classes that had samples."""
+    if spec.vectors:
+        return torch.tensor(vectors or [])
+    return torch.tensor(spec.used) if spec.used else None
 
 
 def check_options(seeds: Sequence[int], temperature: float, top_k: int, top_p: float) -> None:

@@ -21,7 +21,9 @@ from .ops.causal import (
     Upsample,
 )
 from .quantize import Quantized, QuantizerConfig, make_quantizer, quantizer_class
-from .tokenizer import Levels, Tokenizer, check_size
+from .settings import SettingError, check_size
+from .spec import Levels
+from .tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,19 @@ class MagViTConfig(QuantizerConfig):
     def __post_init__(self) -> None:
         for name in ("space_compression", "time_compression"):
             if getattr(self, name) not in (1, 2, 4, 8, 16, 32):
-                raise ValueError(f"{name} must be 1, 2, 4, 8, 16 or 32, not {getattr(self, name)}.")
+                raise SettingError(
+                    name, f"must be 1, 2, 4, 8, 16 or 32, not {getattr(self, name)}."
+                )
         check_size(self.size, self.space_compression, "a token")
 
     def check_frames(self, frames: int) -> None:
         """Raise ValueError unless `forward` takes clips of this length."""
         step = self.time_compression
         if spare := (frames - 1) % step:
-            raise ValueError(
-                f"frames {frames} must be 1 plus a multiple of {step}, the time compression. "
-                f"Try {frames - spare} or {frames - spare + step}."
+            raise SettingError(
+                "frames",
+                f"{frames} must be 1 plus a multiple of {step}, the time compression. "
+                f"Try {frames - spare} or {frames - spare + step}.",
             )
 
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import AdamW
 
 _MOMENTUM = 0.95
@@ -48,3 +48,19 @@ class MuonAdamW(AdamW):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Adam's own expects a step count in the state of every parameter.
         torch.optim.Optimizer.__setstate__(self, state)
+
+
+def make_optimizer(
+    model: nn.Module, blocks: nn.Module | None, lr: float, weight_decay: float, bf16: bool
+) -> MuonAdamW:
+    """AdamW, with weight decay on the matrices. Muon takes over the matrices in `blocks`."""
+    for_muon = [p for p in blocks.parameters() if p.dim() > 1] if blocks else []
+    taken = set(for_muon)
+    rest = [p for p in model.parameters() if p not in taken]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in rest if p.dim() > 1]},
+        {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    if for_muon:
+        groups.append({"params": for_muon, "muon": True, "bf16": bf16 and for_muon[0].is_cuda})
+    return MuonAdamW(groups, lr, (0.9, 0.95), weight_decay=weight_decay, fused=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .dropout import Dropout
+from .settings import SettingError
 
 N_HEAD = 8
 _MAX_EMBED = 2**14
@@ -36,11 +37,11 @@ class PriorConfig:
 
     def __post_init__(self) -> None:
         if self.hier not in ("top", "bottom"):
-            raise ValueError(f"hier is {self.hier!r}: use 'top' or 'bottom'")
+            raise SettingError("hier", f"is {self.hier!r}: use 'top' or 'bottom'")
         grid = tuple(self.grid) if isinstance(self.grid, (tuple, list)) else ()
         if len(grid) != 2 or any(type(side) is not int or side < 1 for side in grid):
-            raise ValueError(
-                f"grid is {self.grid!r}: give (height, width), two whole numbers of 1 or more"
+            raise SettingError(
+                "grid", f"is {self.grid!r}: give (height, width), two whole numbers of 1 or more"
             )
         object.__setattr__(self, "grid", grid)
 
@@ -48,18 +49,20 @@ class PriorConfig:
         least |= dict.fromkeys(("n_class", "n_out_res_block", "n_cond_res_block"), 0)
         for name, bound in least.items():
             if type(value := getattr(self, name)) is not int or value < bound:
-                raise ValueError(f"{name} is {value!r}: give a whole number of {bound} or more")
+                raise SettingError(name, f"is {value!r}: give a whole number of {bound} or more")
 
         if self.hier == "top" and self.channel % (step := 2 * N_HEAD):
-            raise ValueError(
-                f"channel is {self.channel}, but the top prior splits half of it over {N_HEAD} "
+            raise SettingError(
+                "channel",
+                f"is {self.channel}, but the top prior splits half of it over {N_HEAD} "
                 f"attention heads: use a multiple of {step}, "
-                f"such as {math.ceil(self.channel / step) * step}"
+                f"such as {math.ceil(self.channel / step) * step}",
             )
         if self.n_embed > _MAX_EMBED:
-            raise ValueError(
-                f"n_embed: a vocabulary of {self.n_embed:,} codes is too large for PixelSNAIL. "
-                f"Use a tokenizer with at most {_MAX_EMBED:,} codes"
+            raise SettingError(
+                "n_embed",
+                f"{self.n_embed:,} is too large a vocabulary for PixelSNAIL. "
+                f"Use a tokenizer with at most {_MAX_EMBED:,} codes",
             )
 
     @property
@@ -255,11 +258,14 @@ class PixelSNAIL(nn.Module):
     """Predicts each code from those before it in raster order."""
 
     class_table = ("embed_label.weight", 0)
+    code_layers = ("embed.", "embed_condition.0.", "to_logits.")  # they have a row for each code
 
-    def __init__(self, config: PriorConfig, dropout: float = 0.1) -> None:
+    def __init__(self, config: PriorConfig, dropout: float = 0.0) -> None:
         super().__init__()
         if not 0 <= dropout < 1:
-            raise ValueError(f"dropout is {dropout}: give a probability of at least 0 and below 1")
+            raise SettingError(
+                "dropout", f"is {dropout}: give a probability of at least 0 and below 1"
+            )
         self.config = config
         channel, hidden = config.channel, config.n_res_channel
 

@@ -26,6 +26,7 @@ from .pixelsnail import (
     PixelSNAIL,
     conv2d,
 )
+from .precision import autocast
 
 
 @dataclass
@@ -213,9 +214,15 @@ def sample_codes(
 class PriorPair(nn.Module):
     """A top and a bottom prior, which together generate all of a VQ-VAE's codes."""
 
-    def __init__(self, top: PixelSNAIL, bottom: PixelSNAIL) -> None:
+    precision = torch.float32
+
+    def __init__(self, priors: Sequence[PixelSNAIL]) -> None:
         super().__init__()
-        self.top, self.bottom = top, bottom
+        self.top, self.bottom = priors
+
+    def accelerate(self, dtype: torch.dtype, compiled: bool) -> None:
+        """The sampler's caches change at each position, so there is nothing to compile."""
+        self.precision = dtype
 
     def nats(self, codes: dict[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
         return self.top.nats(codes, labels) | self.bottom.nats(codes, labels)
@@ -229,11 +236,12 @@ class PriorPair(nn.Module):
         top_p: float = 1.0,
     ) -> dict[str, Tensor]:
         def sample(prior: PixelSNAIL, condition: Tensor | None) -> Tensor:
-            n_class, usual = prior.config.n_class, getattr(prior, "usual_labels", None)
-            label = labels_for(seeds, labels, n_class, usual) if n_class else None
-            return sample_codes(
-                prior, seeds, condition, label, temperature=temperature, top_k=top_k, top_p=top_p
-            )
+            label = None
+            if n_class := prior.config.n_class:
+                label = labels_for(seeds, labels, n_class, getattr(prior, "default_labels", None))
+            options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+            with autocast(next(self.parameters()).device, self.precision):
+                return sample_codes(prior, seeds, condition, label, **options)
 
         top = sample(self.top, None)
         return {"top": top, "bottom": sample(self.bottom, top)}

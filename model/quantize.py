@@ -5,13 +5,15 @@ To add one, write a subclass of `Quantizer` and give it a row in `QUANTIZERS` (d
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import make_dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .settings import SettingError
 
 # Distances computed at once: 4 MB stay in a CPU's cache, and 64 MB save kernel launches on a GPU.
 _CPU_CELLS, _GPU_CELLS = 2**20, 2**24
@@ -49,6 +51,7 @@ class Quantizer(nn.Module, ABC):
     latent_weight = 1.0  # the VQ-VAE's default weight of the commitment loss
     width_option = "embed_dim"  # the option that is the natural width of its input
     needs_batch_usage = False  # whether it has `usage_losses`
+    continuous = False  # whether it gives latents, and no codes
     n_embed: int  # the number of codes
 
     @abstractmethod
@@ -104,7 +107,7 @@ class VQ(Quantizer):
     ) -> None:
         super().__init__()
         if decay > 1:
-            raise ValueError(f"decay must be from 0 to 1, not {decay}.")
+            raise SettingError("decay", f"must be from 0 to 1, not {decay}.")
         self.n_embed, self.decay, self.restart_below = n_embed, decay, restart_below
         # Near zero, so that the first step has no huge loss for Adam to remember.
         self.register_buffer("codebook", 0.01 * torch.randn(n_embed, embed_dim))
@@ -172,7 +175,9 @@ class FSQ(Quantizer):
     def __init__(self, embed_dim: int, levels: Sequence[int]) -> None:
         super().__init__()
         if min(levels, default=0) < 2 or math.prod(levels) > 2**24:
-            raise ValueError("levels must each be 2 or more, with a product up to 2^24. Try 8,8,8.")
+            raise SettingError(
+                "levels", "must each be 2 or more, with a product up to 2^24. Try 8,8,8."
+            )
         self.n_embed = math.prod(levels)
         self.project_in = nn.Linear(embed_dim, len(levels))
         self.project_out = nn.Linear(len(levels), embed_dim)
@@ -210,7 +215,7 @@ class LFQ(Quantizer):
     def __init__(self, embed_dim: int, bits: int, sharpness: float = 8.0) -> None:
         super().__init__()
         if not 1 <= bits <= 24:
-            raise ValueError(f"bits must be from 1 to 24, not {bits}.")
+            raise SettingError("bits", f"must be from 1 to 24, not {bits}.")
         self.bits, self.n_embed, self.sharpness = bits, 2**bits, sharpness
         self.project_in = nn.Identity() if embed_dim == bits else nn.Linear(embed_dim, bits)
         self.project_out = nn.Identity() if embed_dim == bits else nn.Linear(bits, embed_dim)
@@ -270,10 +275,108 @@ def _entropy_and_usage(logits: Tensor) -> tuple[Tensor, Tensor]:
     return token_entropy, (low.T @ high / len(logits)).flatten()
 
 
+class Nearest(Quantizer):
+    """VQGAN's quantiser: the nearest entry of a codebook that the optimiser trains (eq. 4)."""
+
+    architecture = VQ.architecture
+    loss_weights: ClassVar[dict[str, float]] = {"codebook": 1.0}
+
+    def __init__(self, embed_dim: int, n_embed: int) -> None:
+        super().__init__()
+        self.n_embed = n_embed
+        self.codebook = nn.Parameter(torch.empty(n_embed, embed_dim).uniform_(-1, 1) / n_embed)
+
+    def normalize(self, vectors: Tensor) -> Tensor:
+        return vectors
+
+    def choose(self, rows: Tensor, codebook: Tensor) -> Tensor:
+        return nearest_codes(rows, codebook)
+
+    def forward(self, input: Tensor) -> Quantized:
+        with torch.autocast(input.device.type, enabled=False):
+            z, codebook = (
+                self.normalize(input.movedim(1, -1).float()),
+                self.normalize(self.codebook),
+            )
+            rows = z.detach().flatten(0, -2)
+            codes = self.choose(rows, codebook.detach()).view(z.shape[:-1])
+        chosen = F.embedding(codes, codebook)
+        values = (chosen.detach() + (z - z.detach())).movedim(-1, 1)  # straight-through estimator
+        losses = {"codebook": F.mse_loss(chosen, z.detach())}
+        return Quantized(values, codes, F.mse_loss(z, chosen.detach()), rows, losses)
+
+    def lookup(self, codes: Tensor) -> Tensor:
+        return self.normalize(F.embedding(codes, self.codebook)).movedim(-1, 1)
+
+
+class Cosine(Nearest):
+    """LlamaGen's: inputs and entries are scaled to unit length first (Yu et al. 2022)."""
+
+    def normalize(self, vectors: Tensor) -> Tensor:
+        return F.normalize(vectors, dim=-1)
+
+
+class Dot(Nearest):
+    """IBQ's (Shi et al. 2024): the largest dot product, with the gradient of a softmax over all."""
+
+    loss_weights: ClassVar[dict[str, float]] = {"codebook": 1.0, "diversity": 0.01}
+    latent_weight = 0.01  # a stronger pull leaves only the longest entries in use
+
+    def __init__(self, embed_dim: int, n_embed: int) -> None:
+        super().__init__(embed_dim, n_embed)
+        nn.init.normal_(self.codebook)
+
+    def choose(self, rows: Tensor, codebook: Tensor) -> Tensor:
+        return torch.cat([(part @ codebook.T).argmax(1) for part in rows.split(1024)])
+
+    def forward(self, input: Tensor) -> Quantized:
+        hard = super().forward(input)
+        if not self.training:
+            return hard
+        with torch.autocast(input.device.type, enabled=False):
+            soft = (input.float().flatten(2).mT @ self.codebook.T).softmax(2)
+            through = (soft @ self.codebook.detach()).mT.reshape(input.shape) + self.lookup(
+                hard.codes
+            )
+        # The entropy loss, within each image, so that samples stay independent.
+        token, image = (-(p * (p + 1e-9).log()).sum(-1).mean() for p in (soft, soft.mean(1)))
+        values = hard.values.detach() + (through - through.detach())
+        return hard._replace(values=values, losses={**hard.losses, "diversity": token - image})
+
+
+class Gaussian(Quantizer):
+    """A KL autoencoder's continuous latents. Its input is the mean, then the log-variance."""
+
+    loss_weights: ClassVar[dict[str, float]] = {"kl": 1e-6}
+    continuous = True
+
+    def __init__(self, embed_dim: int) -> None:
+        super().__init__()
+        self.n_embed = 0
+
+    def forward(self, input: Tensor, randn: Callable[..., Tensor] | None = None) -> Quantized:
+        """`codes` is the mean. So are the `values`, unless `randn` is given to sample them."""
+        mean, log_variance = input.float().chunk(2, 1)
+        log_variance = log_variance.clamp(-30, 20)
+        values = mean + (log_variance / 2).exp() * randn(*mean.shape) if randn else mean
+        kl = (mean.square() + log_variance.exp() - 1 - log_variance).mean() / 2
+        return Quantized(values, mean, kl.new_zeros(()), mean.detach(), {"kl": kl})
+
+    def lookup(self, codes: Tensor) -> Tensor:
+        return codes
+
+    def update(self, outputs: Sequence[Quantized], reducer: Reducer) -> dict[str, Tensor]:
+        return {}
+
+
 QUANTIZERS: dict[str, type[Quantizer]] = {
     "vq": VQ,
     "fsq": FSQ,
     "lfq": LFQ,
+    "nearest": Nearest,
+    "cosine": Cosine,
+    "dot": Dot,
+    "kl": Gaussian,
 }
 
 # The base of a tokenizer's config. It has a field for every quantiser's architecture options.
@@ -294,5 +397,5 @@ def make_quantizer(config: Any, embed_dim: int, **recipe: Any) -> Quantizer:
 
 def quantizer_class(name: str) -> type[Quantizer]:
     if name not in QUANTIZERS:
-        raise ValueError(f"quantizer must be one of {', '.join(QUANTIZERS)}, not {name}.")
+        raise SettingError("quantizer", f"must be one of {', '.join(QUANTIZERS)}, not {name}.")
     return QUANTIZERS[name]

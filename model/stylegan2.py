@@ -33,7 +33,7 @@ class Generator(nn.Module):
     """
 
     w_avg: Tensor  # the centre for truncation, which the training script keeps up to date
-    usual_labels: Tensor | None = None  # the labels that occurred in the training data
+    default_labels: Tensor | None = None  # the labels that occurred in the training data
     class_means: "_ClassMeans | None" = None  # if set, each class has its own centre
 
     def __init__(self, config: GANConfig) -> None:
@@ -73,7 +73,7 @@ class Generator(nn.Module):
         """The w of each seed's `nth` latent. The first is the z that NVlabs' generate.py uses."""
         shape = (nth + 1, self.config.latent)
         z = np.stack([np.random.RandomState(seed).randn(*shape)[nth] for seed in seeds])
-        labels = labels_for(seeds, labels, self.config.n_class, self.usual_labels)
+        labels = labels_for(seeds, labels, self.config.n_class, self.default_labels)
         like = self.w_avg
         return self.truncated_w(torch.from_numpy(z).to(like), labels.to(like.device), truncation)
 
@@ -93,11 +93,13 @@ class Generator(nn.Module):
         ]
 
     def generate(
-        self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, noise: str = "stored"
+        self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, noise: str = "const"
     ) -> Tensor:
         """The images that `sample.py` generates for these seeds, which also seed random noise."""
         w = self.seeded_w(seeds, labels, truncation)
-        return self.synthesis(w, self.draw_noise(seeds) if noise == "random" else noise)
+        if noise == "random":
+            return self.synthesis(w, self.draw_noise(seeds))
+        return self.synthesis(w, "stored" if noise == "const" else noise)
 
 
 class Discriminator(nn.Module):
@@ -171,7 +173,7 @@ def mean_w(generator: Generator, label: int | None = None, count: int = 4096) ->
     """The mean w of `count` fixed latents, for one class or over all the training classes."""
     config, device = generator.config, generator.w_avg.device
     z = torch.randn(count, config.latent, generator=torch.Generator().manual_seed(0))
-    labels = labels_for(range(count), label, config.n_class, generator.usual_labels)
+    labels = labels_for(range(count), label, config.n_class, generator.default_labels)
     return generator.mapping(z.to(device), labels.to(device)).mean(0)
 
 

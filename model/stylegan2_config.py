@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from .settings import SettingError
+
 _MAX_SIDE = 8192
 
 
@@ -37,21 +39,21 @@ class GANConfig:
         for name in ("size", "g_widths", "d_widths"):
             value = getattr(self, name)
             if not isinstance(value, tuple | list) or not all(_is_int(item, 1) for item in value):
-                raise ValueError(f"{name} is {value!r}; give a tuple of positive whole numbers")
+                raise SettingError(name, f"is {value!r}; give a tuple of positive whole numbers")
             object.__setattr__(self, name, tuple(value))
         for name in ("channels", "latent", "w_dim", "n_mlp", "channel_max", "n_class", "d_n_mlp"):
             least = 0 if name in ("n_class", "d_n_mlp") else 1
             if not _is_int(getattr(self, name), least):
-                raise ValueError(
-                    f"{name} is {getattr(self, name)!r}; give a whole number from {least} up"
+                raise SettingError(
+                    name, f"is {getattr(self, name)!r}; give a whole number from {least} up"
                 )
         for name in ("channel_multiplier", "lr_mlp", "d_lr_mlp", "conv_clamp"):
             value = getattr(self, name)
             positive = type(value) in (int, float) and 0 < value < math.inf
             if not positive and (name, value) != ("conv_clamp", None):
-                raise ValueError(f"{name} is {value!r}; give a number above 0")
+                raise SettingError(name, f"is {value!r}; give a number above 0")
         if self.d_arch not in ("resnet", "plain"):
-            raise ValueError(f"d_arch is {self.d_arch!r}; give 'resnet' or 'plain'")
+            raise SettingError("d_arch", f"is {self.d_arch!r}; give 'resnet' or 'plain'")
         _check_size(self.size)
 
     @property
@@ -92,7 +94,7 @@ def _doublings(short_side: int) -> int:
 
 def _check_size(size: tuple[int, ...]) -> None:
     if len(size) != 2 or min(size) < 4 or max(size) > _MAX_SIDE:
-        raise ValueError(f"size is {size}; give a height and a width from 4 to {_MAX_SIDE}")
+        raise SettingError("size", f"is {size}; give a height and a width from 4 to {_MAX_SIDE}")
     height, width = size
     step = 1 << _doublings(min(size))
     if height % step or width % step:
@@ -100,8 +102,9 @@ def _check_size(size: tuple[int, ...]) -> None:
             (height // step * step, width // step * step),
             (-(-height // step) * step, -(-width // step) * step),
         ]
-        raise ValueError(
-            f"size {height}x{width} cannot be reached by doubling a grid whose short side is 4 to "
+        raise SettingError(
+            "size",
+            f"{height}x{width} cannot be reached by doubling a grid whose short side is 4 to "
             f"7, so both sides must be multiples of {step}. "
-            f"Try {' or '.join(f'{h}x{w}' for h, w in near)}"
+            f"Try {' or '.join(f'{h}x{w}' for h, w in near)}",
         )

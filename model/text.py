@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from .settings import SettingError
 from .tokenizer import tokenizer_id
 
 _ENTRY_BYTES = 4096  # an upper bound on a cache entry's key and bookkeeping, for 120 tokens
@@ -28,13 +29,23 @@ class TextTokenizer:
 
     def losses(self, texts: Sequence[str]) -> Tensor:
         """How many of the texts are cut, and how many have characters that it does not know."""
+        if not texts:
+            return torch.zeros(2, dtype=torch.long)
         rows = self.tokenizer(list(texts), truncation=True, max_length=self.length + 1)["input_ids"]
         unknown = self.tokenizer.unk_token_id
         return torch.tensor([[len(row) > self.length, unknown in row] for row in rows]).sum(0)
 
+    def warnings(self, losses: Tensor, what: str) -> list[str]:
+        """`what` follows a count, as in "of 20 prompts"."""
+        faults = (
+            f"are cut at {self.length} tokens",
+            "have characters that the text encoder does not know",
+        )
+        return [f"warning: {n:,} {what} {fault}" for n, fault in zip(losses.tolist(), faults) if n]
+
 
 class TextEncoder:
-    """Token ids to a vector for each token. It is no nn.Module, so no checkpoint stores it.
+    """Texts to a vector for each token. It is no nn.Module, so no checkpoint stores it.
 
     `name` is a model on the Hugging Face hub, or a folder. With `wanted_id`, other weights or
     another vocabulary are refused.
@@ -42,7 +53,7 @@ class TextEncoder:
 
     cache_bytes = 2.0**28  # what is left of the budget for the encodings that a CPU keeps
 
-    def __init__(self, name: str, length: int, wanted_id: str = "") -> None:
+    def __init__(self, name: str, length: int, wanted_id: str | None = None) -> None:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # loader workers are forked
         try:
             import transformers
@@ -57,29 +68,48 @@ class TextEncoder:
         except ImportError as error:
             raise ValueError(f"text needs a package: pip install transformers ({error})") from error
         except (OSError, ValueError) as error:
-            raise ValueError(
-                f"text_encoder {name} cannot be loaded. Give a folder, or a name on the Hugging "
-                f"Face hub such as google/flan-t5-small. ({str(error).splitlines()[0]})"
+            raise SettingError(
+                "text_encoder",
+                f"{name} cannot be loaded. Give --text_encoder with a folder, or a name on the "
+                f"Hugging Face hub such as google/flan-t5-small. ({str(error).splitlines()[0]})",
             ) from error
         if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
-            raise ValueError(f"text_encoder {name} lacks weights, such as {min(missing)}.")
+            raise SettingError("text_encoder", f"{name} lacks weights, such as {min(missing)}.")
         if length > (most := getattr(network.config, "max_position_embeddings", length)):
-            raise ValueError(f"text_length {length} is more than the {most} tokens of {name}.")
+            raise SettingError("text_length", f"{length} is more than the {most} tokens of {name}.")
+        if len(tokenizer) < network.config.vocab_size / 2:  # the library makes up an empty one
+            raise SettingError(
+                "text_encoder",
+                f"{name} lacks its tokenizer's files, so all words would look alike. Copy "
+                "tokenizer.json and tokenizer_config.json there too.",
+            )
         network.pooler = None  # it is unused, and random if the file lacks it
-        self._network, self.width = network.eval().requires_grad_(False), network.config.hidden_size
+        self._network = network.eval().requires_grad_(False)
+        self.width: int = network.config.hidden_size
+        self.name = name
         self.tokens = TextTokenizer(tokenizer, length)
         self._cache: dict[bytes, Tensor] = {}
         contents = repr((tokenizer_id(network), sorted(tokenizer.get_vocab().items())))
         self.id = hashlib.sha256(contents.encode()).hexdigest()[:16]
-        if wanted_id not in ("", self.id):
-            raise ValueError(
-                f"text_encoder {name} has other weights or another vocabulary than the one that "
-                "the transformer was trained with. Give that one."
+        if wanted_id and wanted_id != self.id:
+            raise SettingError(
+                "text_encoder",
+                f"{name} has other weights or another vocabulary than the one that "
+                "the model was trained with. Give that one.",
             )
 
+    def settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of a network's config that name this encoder.
+
+        It keeps the name in the `stored` ones if it is the same encoder, which may have moved.
+        """
+        name = stored["text_encoder"] if stored.get("text_id") == self.id else self.name
+        return {"text_encoder": name, "text_id": self.id, "text_width": self.width}
+
     @torch.no_grad()
-    def __call__(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, texts: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
         """Vectors [N, tokens, width], and a mask [N, tokens] that is false for padding."""
+        ids = self.tokens(texts).to(device, non_blocking=True)
         mask = ids >= 0
         if ids.is_cpu:  # one text at a time, so that cached and fresh results are bit-identical
             vectors = pad_sequence([self._cached(row[row >= 0]) for row in ids], batch_first=True)
@@ -96,5 +126,6 @@ class TextEncoder:
             with torch.autocast("cpu", enabled=False):
                 vectors = self._network(ids[None])[0][0]
             if (size := vectors.nbytes + _ENTRY_BYTES) <= self.cache_bytes:
-                self._cache[key], self.cache_bytes = vectors, self.cache_bytes - size
+                self._cache[key] = vectors
+                self.cache_bytes -= size
         return vectors

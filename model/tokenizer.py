@@ -2,15 +2,14 @@
 
 import hashlib
 import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Levels = dict[str, Tensor]  # the codes of each level by its name, the coarsest first
+from .spec import Levels
 
 
 class Tokenizer(nn.Module):
@@ -27,6 +26,7 @@ class Tokenizer(nn.Module):
     n_embed: int = 0  # the vocabulary: every code is below it
     video = False  # whether a frame's codes depend on the frames before it
     time_compression = 1  # frames that share their codes. The first frame always has its own
+    decoder_layers: tuple[str, ...] = ()  # the names of the weights that do not affect the codes
 
     def to_codes(self, x: Tensor) -> Levels:
         return codes_of(self, x)
@@ -58,11 +58,9 @@ class Tokenizer(nn.Module):
 
 def codes_of(tokenizer: Tokenizer, x: Tensor) -> Levels:
     """`to_codes` for images and clips alike, also where the tokenizer's own takes only images."""
-    return (
-        next(tokenizer.code_stream([x]))
-        if x.dim() == 4
-        else stacked(tokenizer.code_stream(x.unbind(2)))
-    )
+    if x.dim() == 4:
+        return next(tokenizer.code_stream([x]))
+    return stacked(tokenizer.code_stream(x.unbind(2)))
 
 
 def pixels_of(tokenizer: Tokenizer, codes: Levels, length: int | None = None) -> Tensor:
@@ -91,6 +89,12 @@ def tokenizer_id(tokenizer: nn.Module) -> str:
     return digest(tensor for _, tensor in sorted(tokenizer.state_dict().items()))
 
 
+def encoder_id(tokenizer: Tokenizer) -> str:
+    """A hash of the weights that decide the codes. Fine-tuning the decoder does not change it."""
+    weights = sorted(tokenizer.state_dict().items())
+    return digest(x for name, x in weights if not name.startswith(tokenizer.decoder_layers))
+
+
 def digest(tensors: Iterable[Tensor]) -> str:
     """A short hash of the tensors' bytes."""
     total = hashlib.sha256()
@@ -103,15 +107,3 @@ def psnr(out: Tensor, image: Tensor) -> Tensor:
     """PSNR in dB for each of [N, ...] in [-1, 1], with `out` clamped. Equal images give 100."""
     error = (out.float().clamp(-1, 1) - image).square().flatten(1).mean(1)
     return -10 * torch.log10((error / 4).clamp(min=1e-10))
-
-
-def check_size(size: Sequence[int], cell: int, what: str) -> None:
-    if any(side < cell or side % cell for side in size):
-        sizes = (
-            [cell * max(1, to(side / cell)) for side in size] for to in (math.floor, math.ceil)
-        )
-        given, *near = ("x".join(map(str, dict.fromkeys(sides))) for sides in (size, *sizes))
-        near_text = " or ".join(dict.fromkeys(near))
-        raise ValueError(
-            f"size {given} is not a multiple of {cell}, the pixels under {what}. Try {near_text}."
-        )

@@ -7,17 +7,17 @@ finest, and within a level row by row.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .decoding import check_options, labels_for, streams
+from .conditioning import Condition, Conditioned, Labels
+from .decoding import check_options, streams
 from .dropout import Dropout
-from .text import TextEncoder
-from .tokenizer import Levels
+from .precision import autocast, default_precision
+from .spec import Levels
 from .transformer_config import TransformerConfig
 from .transformer_sampler import Sampler
 
@@ -85,18 +85,12 @@ def _mlp(config: TransformerConfig) -> nn.Sequential:
     )
 
 
-class Condition(NamedTuple):
-    """A label or a caption, as the blocks take it."""
-
-    vector: Tensor  # [N, width]
-    words: Sequence[Tensor] = ()  # each block's keys and values [2, N, heads, tokens, head width]
-    mask: Tensor | None = None  # [N, 1, 1, tokens], false for padding
-
-
 class _Block(nn.Module):
     def __init__(self, config: TransformerConfig, dropout: float) -> None:
         super().__init__()
-        width, self.heads, self.causal = config.width, config.heads, config.objective == "ar"
+        width = config.width
+        self.heads = config.heads
+        self.causal = config.objective == "ar"
         # LlamaGen rotates neighbouring channels together. We pair a head's two halves.
         self.pairs, self.pair_axis = ((-1, 2), 5) if config.style == "llamagen" else ((2, -1), 4)
         self.norm = _norm(config)
@@ -115,12 +109,14 @@ class _Block(nn.Module):
     ) -> Tensor:
         """`cache` [2, N, heads, length, head width] holds the keys and values before `span`."""
         qkv = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, *self.pairs))
-        (pair, value), (cos, sin) = qkv.split([2, 1], 2), rotation
+        pair, value = qkv.split([2, 1], 2)
+        cos, sin = rotation
         rotated = torch.addcmul(pair * cos, pair.flip(self.pair_axis), sin).to(value.dtype)
         query, key, value = (
             part.flatten(3).transpose(1, 2) for part in (*rotated.unbind(2), value.squeeze(2))
         )
-        causal, mask = self.causal and isinstance(span, slice) and span.start == 0, None
+        causal = self.causal and isinstance(span, slice) and span.start == 0
+        mask = None
         if cache is not None:
             cache[:, :, :, span] = torch.stack([key, value])
             key, value = cache[:, :, :, : span.stop] if isinstance(span, slice) else cache
@@ -135,16 +131,12 @@ class _Block(nn.Module):
         return x + self.mlp_dropout(self.mlp(x))
 
 
-class Transformer(nn.Module):
-    """Labels are class numbers [N], where -1 means none, or vectors [N, n_class].
-
-    With a text encoder they are captions, as `text_encoder.tokens` gives them. An unconditional
-    network ignores them. A vocabulary above `max_digit` is predicted one digit at a time, each
-    given the digits before it, so no layer is as wide as the vocabulary.
+class Transformer(Conditioned):
+    """A vocabulary above `max_digit` is predicted one digit at a time, each given the digits
+    before it, so no layer is as wide as the vocabulary.
     """
 
-    class_table = ("label.weight", 0)  # the tensor and axis that hold a row for each class
-    usual_labels: Tensor | None = None  # the labels that its training data held
+    code_layers = ("embed.", "earlier.", "heads.")  # they have a row for each code
     precision = torch.float32  # of the matrix products in `generate` and `nats`
     compiled_sampling = False  # whether `generate` compiles its decoding step
     cos: Tensor
@@ -155,7 +147,9 @@ class Transformer(nn.Module):
         self, config: TransformerConfig, dropout: float = 0.0, token_dropout: float = 0.0
     ) -> None:
         super().__init__()
-        self.config, self.radices, width = config, config.radices, config.width
+        self.config = config
+        self.radices = config.radices
+        width = config.width
         self.cells = [math.prod(grid[-2:]) for grid in config.grids]
         # Each level has its own codebook, so embeddings and heads have separate rows for each.
         rows = [len(config.levels) * radix for radix in self.radices]
@@ -173,10 +167,7 @@ class Transformer(nn.Module):
         self.heads = nn.ModuleList(
             nn.Sequential(_norm(config), _linear(config, width, count)) for count in rows
         )
-        if config.text_encoder:
-            self.word_norm = nn.LayerNorm(config.text_width)
-            self.word_in = nn.Linear(config.text_width, width)
-            self.word_kv = nn.Linear(width, config.depth * 2 * width)
+        self.add_text_layers()
         self._initialise()
 
         for name, factor in zip(("cos", "sin"), _rotation(config)):
@@ -223,44 +214,18 @@ class Transformer(nn.Module):
             codes // math.prod(self.radices[:n]) % radix for n, radix in enumerate(self.radices)
         ]
 
-    @cached_property
-    def text_encoder(self) -> TextEncoder:
-        """It is loaded by its name on first use, unless another has been assigned."""
-        return TextEncoder(self.config.text_encoder, self.config.text_length, self.config.text_id)
-
-    def condition(self, labels: Tensor, unlabelled: Tensor | None = None) -> Condition:
-        """`unlabelled` [N] drops labels or captions, for classifier-free guidance."""
-        config, none = self.config, self.label.weight[-1].expand(len(labels), -1)
-        dropped = none.new_zeros(len(none), dtype=torch.bool) if unlabelled is None else unlabelled
-        if config.text_encoder:
-            vectors, mask = self.text_encoder(labels)
-            words = self.word_in(self.word_norm(vectors))
-            kept = (mask & ~dropped[:, None])[..., None]
-            mean = (words * kept).sum(1) / mask.sum(1, keepdim=True)
-            pairs = (self.word_kv(words) * kept).unflatten(2, (config.depth, 2, config.heads, -1))
-            return Condition(
-                none + mean, pairs.permute(2, 3, 0, 4, 1, 5).unbind(), mask[:, None, None]
-            )
-        if not config.n_class:
-            return Condition(none)
-        if labels.dim() == 2:
-            own = labels.to(none.dtype) @ self.label.weight[:-1]
-        else:
-            own = self.label(labels % (config.n_class + 1))
-        return Condition(torch.where(dropped[:, None], none, own))
-
     def features(
         self,
         codes: Tensor,
         condition: Condition,
-        hidden: Tensor | None = None,
+        mask: Tensor | None = None,
         caches: Sequence[Tensor] = (),
         span: slice | Tensor = slice(0, None),
     ) -> Tensor:
         """The last block's output [N, positions, width] at the positions `span` of `codes`.
 
         An autoregressive model sees the codes before each position. A masked one sees all codes
-        that are not `hidden`. With `span` as a tensor, no shape depends on the position.
+        outside `mask`. With `span` as a tensor, no shape depends on the position.
         """
         positions = torch.arange(codes.shape[1], device=codes.device)[span]
         seen = positions - 1 if self.config.objective == "ar" else positions
@@ -269,7 +234,8 @@ class Transformer(nn.Module):
             table(digit + level * radix)
             for table, digit, radix in zip(self.embed, digits, self.radices)
         )
-        missing, cells = (seen < 0 if hidden is None else hidden)[..., None], sum(self.cells)
+        missing = (seen < 0 if mask is None else mask)[..., None]
+        cells = sum(self.cells)
         if self.config.style == "llamagen":  # the class is the first input, and enters nowhere else
             x = torch.where(missing, condition.vector[:, None], x)
         else:
@@ -305,10 +271,10 @@ class Transformer(nn.Module):
         self,
         codes: Tensor,
         condition: Condition,
-        hidden: Tensor | None = None,
+        mask: Tensor | None = None,
         smoothing: float = 0.0,
     ) -> Tensor:
-        """Each code's cross-entropy in nats [N, length]. If masked, it is valid where `hidden`."""
+        """Each code's cross-entropy in nats [N, length]. If masked, it is valid inside `mask`."""
         digits, nats = self.digits(codes), []
 
         def true_digit(number: int, logits: Tensor) -> Tensor:
@@ -317,16 +283,12 @@ class Transformer(nn.Module):
             nats.append(-(own.lerp(logs.mean(2), smoothing) if smoothing else own))
             return digits[number]
 
-        self.predict_digits(self.features(codes, condition, hidden), self.level, true_digit)
+        self.predict_digits(self.features(codes, condition, mask), self.level, true_digit)
         return sum(nats[1:], nats[0])
 
-    def _autocast(self) -> torch.autocast:
-        half = self.precision != torch.float32
-        return torch.autocast(self.level.device.type, self.precision if half else None, half)
-
-    def nats(self, codes: Levels, labels: Tensor) -> Levels:
+    def nats(self, codes: Levels, labels: Labels) -> Levels:
         """Each code's negative log-likelihood. A masked model uses 8 steps in a fixed order."""
-        with self._autocast():
+        with autocast(self.level.device, self.precision):
             sequence, condition = self.sequence(codes), self.condition(labels)
             if self.config.objective == "ar":
                 return self.unflatten(self(sequence, condition))
@@ -339,15 +301,30 @@ class Transformer(nn.Module):
             return self.unflatten(sum(parts, torch.zeros((), device=sequence.device)))
 
     @property
-    def generate_defaults(self) -> dict[str, Any]:
-        """What `generate` uses for the options that are None."""
-        if self.config.objective == "ar":
-            return {"temperature": 1.0}
-        steps = min(64, 2 * math.isqrt(self.config.length))
-        if self.config.order == "confidence":  # MaskBit's settings for 12 bits
-            return {"temperature": 1.0, "steps": 64, "choice_temperature": 8.2, "guidance_power": 3}
-        # Codes that are sampled together cannot see each other, so a lower temperature is safer.
-        return {"temperature": 0.8, "steps": steps, "guidance_power": 0}
+    def default_precision(self) -> torch.dtype:
+        return default_precision(self.config.width, self.level.device)
+
+    def accelerate(self, dtype: torch.dtype, compiled: bool) -> None:
+        self.precision = dtype
+        self.compiled_sampling = compiled
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                layer.to(dtype)  # once, where autocast would do it at every step
+
+    @property
+    def sampling_options(self) -> dict[str, Any]:
+        """The keywords of `generate` that apply to this model, with their defaults."""
+        config = self.config
+        options: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "guidance": 1.0}
+        if config.text_encoder:
+            options["prompt"] = None
+        if config.objective == "ar":
+            return options
+        if config.order == "confidence":  # MaskBit's settings for 12 bits
+            return options | {"steps": 64, "choice_temperature": 8.2, "guidance_power": 3}
+        options["temperature"] = 0.8  # codes that are sampled together cannot see each other
+        steps = min(64, 2 * math.isqrt(config.length))
+        return options | {"steps": steps, "choice_temperature": None, "guidance_power": 0}
 
     @torch.no_grad()
     def generate(
@@ -359,65 +336,56 @@ class Transformer(nn.Module):
         top_p: float = 1.0,
         guidance: float = 1.0,
         steps: int | None = None,
-        given: Levels | None = None,
-        turn: int = 0,
         choice_temperature: float | None = None,
         guidance_power: float | None = None,
+        prompt: str | Sequence[str] | None = None,
+        given: Levels | None = None,
+        mask: Levels | None = None,
+        turn: int = 0,
     ) -> Levels:
-        """One sample's codes for each seed. Codes in `given` are kept, except where they are -1.
+        """One sample's codes for each seed. The `given` codes are kept where `mask` is false.
 
-        With a text encoder, `labels` may be one prompt, or one for each seed. `guidance` is the
-        scale of classifier-free guidance. `turn` gives the same seeds fresh noise, for the next
-        window of a long clip. `Sampler.parallel` explains the options of a masked model.
+        `guidance` is the scale of classifier-free guidance. `turn` gives the same seeds fresh
+        noise, for the next window of a long clip. `Sampler.parallel` explains a masked model's
+        options.
         """
-        config, device, masked = self.config, self.level.device, self.config.objective == "masked"
-        names = "steps", "choice_temperature", "guidance_power"
-        pairs = zip(names, (steps, choice_temperature, guidance_power))
-        decoding: dict[str, Any] = {name: x for name, x in pairs if x is not None}
-        if (decoding and not masked) or (steps is not None and steps < 1):
-            raise ValueError(
-                "the steps (from 1 up), choice temperature and guidance power of parallel decoding "
-                "are for a masked model"
-            )
-        decoding = self.generate_defaults | decoding
-        default_temperature = decoding.pop("temperature")
-        temperature = default_temperature if temperature is None else temperature
+        config, device, defaults = self.config, self.level.device, self.sampling_options
+        parallel: dict[str, Any] = {
+            "steps": steps,
+            "choice_temperature": choice_temperature,
+            "guidance_power": guidance_power,
+        }
+        if config.objective == "ar" and set(parallel.values()) != {None}:
+            raise ValueError("steps, choice_temperature and guidance_power are for a masked model")
+        if steps is not None and steps < 1:
+            raise ValueError("a masked model takes steps from 1 up")
+        if temperature is None:
+            temperature = defaults["temperature"]
         check_options(seeds, temperature, top_k, top_p)
-        if guidance != 1 and not (config.n_class or config.text_encoder):
-            raise ValueError(
-                "classifier-free guidance needs a model that was trained with --cond or with text"
-            )
-        if config.text_encoder and not isinstance(labels, Tensor):
-            prompts: Any = [labels] * len(seeds) if isinstance(labels, str | None) else labels
-            if not all(isinstance(x, str) and x.strip() for x in prompts):
-                raise ValueError("this model takes text, so give a prompt that is not empty")
-            labels = self.text_encoder.tokens(prompts)
-        labels = labels_for(seeds, labels, config.n_class, self.usual_labels)
-        numbered = config.n_class and labels.dim() == 1
-        if numbered and not -1 <= labels.min() <= labels.max() < config.n_class:
-            raise ValueError(f"a label is unknown to this model: use 0 to {config.n_class - 1}")
+        labels = self.checked_labels(seeds, prompt or labels, guidance)
 
-        blank = torch.full((len(seeds), config.length), -1)
-        codes = blank if given is None else self.sequence(given).cpu()
-        hidden, count = codes < 0, int((codes[0] < 0).sum())
-        if (hidden != hidden[:1]).any():
-            raise ValueError("all samples of a batch must be given the same positions")
-        if not masked and hidden[0, : config.length - count].any():
+        codes = torch.zeros(len(seeds), config.length, dtype=torch.long, device=device)
+        masked = torch.ones(config.length, dtype=torch.bool)
+        if given is not None and mask is not None:
+            masked = self.sequence({level: x[None] for level, x in mask.items()})[0].cpu()
+            codes = self.sequence(given).to(device).masked_fill(masked.to(device), 0)
+        count = int(masked.sum())
+        if config.objective == "ar" and masked[: config.length - count].any():
             raise ValueError(
                 "an autoregressive model can only continue the start of a sample. "
                 "For inpainting, train one with --objective masked"
             )
-
-        codes, noise = codes.clamp(min=0).to(device), streams(seeds, 2, turn)
         if not count:
             return self.unflatten(codes)
-        with self._autocast():
-            options = temperature, top_k, top_p, guidance
-            sampler = Sampler(self, codes, labels.to(device), noise, *options)
-            if masked:
-                x = sampler.parallel(hidden.to(device), count, **decoding)
-            else:
+
+        with autocast(self.level.device, self.precision):
+            noise = streams(seeds, 2, turn)
+            sampler = Sampler(self, codes, labels, noise, temperature, top_k, top_p, guidance)
+            if config.objective == "ar":
                 x = sampler.autoregressive(config.length - count)
+            else:
+                options = {k: defaults[k] if x is None else x for k, x in parallel.items()}
+                x = sampler.parallel(masked.to(device).expand_as(codes), count, **options)
         if not x.isfinite().all():
             raise ValueError(
                 "its logits are not finite: training diverged. Use an earlier checkpoint"

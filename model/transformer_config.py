@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from .settings import SettingError
+
 _MAX_LENGTH = 2**16  # codes in a sample
 
 
@@ -27,24 +29,36 @@ class TransformerConfig:
     def __post_init__(self) -> None:
         if isinstance(self.grids, int):  # as in `--config grids=24`
             object.__setattr__(self, "grids", ((self.grids, self.grids),))
-        if self.heads is None:  # from an importer
-            raise ValueError(
-                "heads is not stored in LlamaGen's files, and this is none of the published sizes. "
-                "Give --config heads=N, or with --finetune, --heads N."
+        if self.grids is None:  # from an importer
+            raise SettingError(
+                "grids",
+                "is not stored in LlamaGen's published files. Give --config grids=16 for a model "
+                "of 256 px, or --config grids=24 for one of 384 px.",
+            )
+        if self.heads is None:
+            raise SettingError(
+                "heads",
+                "is not stored in LlamaGen's files, and this is none of the published sizes. "
+                "Give --config heads=N, or with --finetune, --heads N.",
             )
         plain = (self.objective, len(self.grids), self.frames) == ("ar", 1, 1)
         if self.style == "llamagen" and not plain:
-            raise ValueError("style llamagen needs the objective ar, on one level of image codes.")
+            raise SettingError(
+                "style", "llamagen needs the objective ar, on one level of image codes."
+            )
         if self.style == "llamagen" and (self.heads < 1 or self.width % (4 * self.heads)):
-            raise ValueError(f"heads must split LlamaGen's width {self.width} into multiples of 4.")
+            raise SettingError(
+                "heads", f"must split LlamaGen's width {self.width} into multiples of 4."
+            )
         if self.objective not in ("ar", "masked"):
-            raise ValueError(f"objective must be ar or masked, not {self.objective}.")
+            raise SettingError("objective", f"must be ar or masked, not {self.objective}.")
         if self.width % (2 * self.heads) or self.width < 8 * self.heads:
-            raise ValueError(
-                f"width {self.width} must give each of {self.heads} heads an even number from 8 up."
+            raise SettingError(
+                "width",
+                f"{self.width} must give each of {self.heads} heads an even number from 8 up.",
             )
         if self.max_digit < 2:
-            raise ValueError("max_digit must be at least 2.")
+            raise SettingError("max_digit", "must be at least 2.")
         if self.length > _MAX_LENGTH:
             raise ValueError(
                 f"a sample has {self.length:,} codes, which is past the limit of {_MAX_LENGTH:,}. "

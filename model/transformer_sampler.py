@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .conditioning import Labels
 from .decoding import gumbel, truncate
 
 _NOISE_CHUNK = 2**14  # random numbers generated at a time for each sample
@@ -30,7 +31,7 @@ class Sampler:
         self,
         model: Any,
         codes: Tensor,
-        labels: Tensor,
+        labels: Labels,
         streams: list[np.random.Generator],
         temperature: float,
         top_k: int,
@@ -40,9 +41,7 @@ class Sampler:
         self.model, self.codes, self.streams = model, codes, streams
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
         self.guidance = guidance
-        rows = self._doubled(labels)
-        unlabelled = torch.arange(len(rows), device=codes.device) >= len(codes)
-        self.condition = model.condition(rows, unlabelled)
+        self.condition = (model.condition if guidance == 1 else model.guided_condition)(labels)
 
     def autoregressive(self, first: int) -> Tensor:
         """Sample the codes from position `first` on. Returns the last features."""
@@ -69,45 +68,48 @@ class Sampler:
         x = self.model.features(self._doubled(self.codes), self.condition, None, caches, span)
         return x, self._choose(x[:, -1:], self.model.level[span][-1:], noise, self.guidance)[0]
 
-    def _features(self, hidden: Tensor) -> Tensor:
-        return self.model.features(self._doubled(self.codes), self.condition, self._doubled(hidden))
+    def _features(self, mask: Tensor) -> Tensor:
+        return self.model.features(self._doubled(self.codes), self.condition, self._doubled(mask))
 
     def parallel(
         self,
-        hidden: Tensor,
+        mask: Tensor,
         count: int,
         steps: int,
         guidance_power: float,
         choice_temperature: float | None = None,
     ) -> Tensor:
-        """Sample the `count` hidden codes of each row in `steps` passes. Returns the last features.
+        """Sample the `count` masked codes of each row in `steps` passes. Returns the last features.
 
         MaskGIT's cosine schedule reveals few codes at first, while little is known, and many at
-        the end. With a `choice_temperature`, each step samples all hidden codes and keeps the most
+        the end. With a `choice_temperature`, each step samples all masked codes and keeps the most
         confident, under noise that falls from that temperature to 0. Without one, the order is
         random. Guidance rises on MaskBit's power-cosine schedule, which is constant at power 0.
         """
-        model, steps, left = self.model, min(steps, count), count
+        model = self.model
+        steps = min(steps, count)
+        left = count
         features = _compiled(Sampler._features) if model.compiled_sampling else Sampler._features
-        order = gumbel(self.streams, hidden.shape[1:], hidden.device)
-        order = order.masked_fill(~hidden, -math.inf).argsort(dim=1, descending=True, stable=True)
+        order = gumbel(self.streams, mask.shape[1:], mask.device)
+        order = order.masked_fill(~mask, -math.inf).argsort(dim=1, descending=True, stable=True)
         for step in range(1, steps + 1):
             scheduled = math.floor(count * math.cos(math.pi / 2 * step / steps))
             after = max(steps - step, min(left - 1, scheduled))  # every step reveals at least one
             share = (1 - math.cos(math.pi * ((step - 1) / steps) ** guidance_power)) / 2
             tried = left - after if choice_temperature is None else left
             rows = order[:, :tried]
-            x = features(self, hidden).take_along_dim(self._doubled(rows)[..., None], 1)
+            x = features(self, mask).take_along_dim(self._doubled(rows)[..., None], 1)
             guidance = 1 + (self.guidance - 1) * share
             codes, logs = self._choose(x, model.level[rows], self._noise(tried), guidance, True)
             if choice_temperature is not None:
-                noise = gumbel(self.streams, (left,), hidden.device)
+                noise = gumbel(self.streams, (left,), mask.device)
                 confidence = logs + choice_temperature * (1 - step / steps) * noise
                 best = confidence.argsort(dim=1, descending=True, stable=True)
                 order, codes = order.gather(1, best), codes.gather(1, best)
             now, order = order[:, : left - after], order[:, left - after :]
             self.codes.scatter_(1, now, codes[:, : left - after])
-            hidden, left = hidden.scatter(1, now, False), after
+            mask = mask.scatter(1, now, False)
+            left = after
         return x
 
     def _doubled(self, x: Tensor) -> Tensor:

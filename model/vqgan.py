@@ -1,17 +1,18 @@
 """The VQGAN autoencoder (Esser et al. 2021), with the variants that published tokenizers use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import quantize
-from .quantize import Quantized, Quantizer, QuantizerConfig, Reducer, nearest_codes
-from .tokenizer import Levels, Tokenizer, check_size
+from .quantize import QUANTIZERS, Quantized, QuantizerConfig, make_quantizer
+from .settings import SettingError, check_size
+from .spec import Levels
+from .tokenizer import Tokenizer
 
 STYLES = ("vqgan", "open_magvit2", "maskbit")  # docs/published.md lists the differences
 
@@ -36,129 +37,31 @@ class VQGANConfig(QuantizerConfig):
     def __post_init__(self) -> None:
         check_size(self.size, self.stride, "a code")
         if self.quantizer is None:  # from an importer
-            raise ValueError(
-                "quantizer is unknown, since this file could be taming's (nearest) or IBQ's (dot). "
+            raise SettingError(
+                "quantizer",
+                "is unknown, since this file could be taming's (nearest) or IBQ's (dot). "
                 "Put its YAML beside it, or give --config quantizer=nearest or --config "
-                "quantizer=dot. With --finetune, give --quantizer."
+                "quantizer=dot. With --finetune, give --quantizer.",
             )
         if self.quantizer not in QUANTIZERS or self.style not in STYLES:
-            raise ValueError(
-                f"quantizer must be one of {', '.join(QUANTIZERS)}, and style one of "
-                f"{', '.join(STYLES)}, not {self.quantizer} and {self.style}."
+            raise SettingError(
+                "quantizer",
+                f"must be one of {', '.join(QUANTIZERS)}, and style one of "
+                f"{', '.join(STYLES)}, not {self.quantizer} and {self.style}.",
             )
         if any(width % self.groups for width in (*self.widths, self.stem)):
-            raise ValueError(f"groups {self.groups} must divide each of the widths {self.widths}.")
+            raise SettingError(
+                "groups", f"{self.groups} must divide each of the widths {self.widths}."
+            )
         if any(level >= len(self.widths) for level in self.attn_levels):
-            raise ValueError(f"attn_levels must be from 0 to {len(self.widths) - 1}.")
+            raise SettingError("attn_levels", f"must be from 0 to {len(self.widths) - 1}.")
         if not (self.quant_conv and self.post_quant_conv) and self.embed_dim != self.z_channels:
-            raise ValueError(f"embed_dim must be {self.z_channels} without the 1x1 layers.")
+            raise SettingError("embed_dim", f"must be {self.z_channels} without the 1x1 layers.")
 
     @property
     def stride(self) -> int:
         """Pixels for each code, on a side."""
         return 2 ** (len(self.widths) - 1)
-
-
-class Nearest(Quantizer):
-    """VQGAN's quantiser: the nearest entry of a codebook that the optimiser trains (eq. 4)."""
-
-    architecture = quantize.VQ.architecture
-    loss_weights: ClassVar[dict[str, float]] = {"codebook": 1.0}
-
-    def __init__(self, embed_dim: int, n_embed: int) -> None:
-        super().__init__()
-        self.n_embed = n_embed
-        self.codebook = nn.Parameter(torch.empty(n_embed, embed_dim).uniform_(-1, 1) / n_embed)
-
-    def normalize(self, vectors: Tensor) -> Tensor:
-        return vectors
-
-    def choose(self, rows: Tensor, codebook: Tensor) -> Tensor:
-        return nearest_codes(rows, codebook)
-
-    def forward(self, input: Tensor) -> Quantized:
-        with torch.autocast(input.device.type, enabled=False):
-            z, codebook = (
-                self.normalize(input.movedim(1, -1).float()),
-                self.normalize(self.codebook),
-            )
-            rows = z.detach().flatten(0, -2)
-            codes = self.choose(rows, codebook.detach()).view(z.shape[:-1])
-        chosen = F.embedding(codes, codebook)
-        values = (chosen.detach() + (z - z.detach())).movedim(-1, 1)  # straight-through estimator
-        losses = {"codebook": F.mse_loss(chosen, z.detach())}
-        return Quantized(values, codes, F.mse_loss(z, chosen.detach()), rows, losses)
-
-    def lookup(self, codes: Tensor) -> Tensor:
-        return self.normalize(F.embedding(codes, self.codebook)).movedim(-1, 1)
-
-
-class Cosine(Nearest):
-    """LlamaGen's: inputs and entries are scaled to unit length first (Yu et al. 2022)."""
-
-    def normalize(self, vectors: Tensor) -> Tensor:
-        return F.normalize(vectors, dim=-1)
-
-
-class Dot(Nearest):
-    """IBQ's (Shi et al. 2024): the largest dot product, with the gradient of a softmax over all."""
-
-    loss_weights: ClassVar[dict[str, float]] = {"codebook": 1.0, "diversity": 0.01}
-    latent_weight = 0.01  # a stronger pull leaves only the longest entries in use
-
-    def __init__(self, embed_dim: int, n_embed: int) -> None:
-        super().__init__(embed_dim, n_embed)
-        nn.init.normal_(self.codebook)
-
-    def choose(self, rows: Tensor, codebook: Tensor) -> Tensor:
-        return torch.cat([(part @ codebook.T).argmax(1) for part in rows.split(1024)])
-
-    def forward(self, input: Tensor) -> Quantized:
-        hard = super().forward(input)
-        if not self.training:
-            return hard
-        with torch.autocast(input.device.type, enabled=False):
-            soft = (input.float().flatten(2).mT @ self.codebook.T).softmax(2)
-            through = (soft @ self.codebook.detach()).mT.reshape(input.shape) + self.lookup(
-                hard.codes
-            )
-        # The entropy loss, within each image, so that samples stay independent.
-        token, image = (-(p * (p + 1e-9).log()).sum(-1).mean() for p in (soft, soft.mean(1)))
-        values = hard.values.detach() + (through - through.detach())
-        return hard._replace(values=values, losses={**hard.losses, "diversity": token - image})
-
-
-class Gaussian(Quantizer):
-    """A KL autoencoder's continuous latents. Its input is the mean, then the log-variance."""
-
-    loss_weights: ClassVar[dict[str, float]] = {"kl": 1e-6}
-
-    def __init__(self, embed_dim: int) -> None:
-        super().__init__()
-        self.n_embed = 0
-
-    def forward(self, input: Tensor, randn: Callable[..., Tensor] | None = None) -> Quantized:
-        """`codes` is the mean. So are the `values`, unless `randn` is given to sample them."""
-        mean, log_variance = input.float().chunk(2, 1)
-        log_variance = log_variance.clamp(-30, 20)
-        values = mean + (log_variance / 2).exp() * randn(*mean.shape) if randn else mean
-        kl = (mean.square() + log_variance.exp() - 1 - log_variance).mean() / 2
-        return Quantized(values, mean, kl.new_zeros(()), mean.detach(), {"kl": kl})
-
-    def lookup(self, codes: Tensor) -> Tensor:
-        return codes
-
-    def update(self, outputs: Sequence[Quantized], reducer: Reducer) -> dict[str, Tensor]:
-        return {}
-
-
-QUANTIZERS: dict[str, type[Quantizer]] = {
-    **quantize.QUANTIZERS,
-    "nearest": Nearest,
-    "cosine": Cosine,
-    "dot": Dot,
-    "kl": Gaussian,
-}
 
 
 class _Norm(nn.GroupNorm):
@@ -315,17 +218,20 @@ class _Decoder(nn.Module):
 class VQGAN(Tokenizer):
     """Images [N, C, H, W] in [-1, 1] to one level of codes, `code`, and back."""
 
+    decoder_layers = ("decoder.", "post_quant_conv.")
+
     def __init__(self, config: VQGANConfig, **quantizer_recipe: Any) -> None:
         super().__init__()
-        self.config, self.continuous = config, config.quantizer == "kl"
-        z, dim, halves = config.z_channels, config.embed_dim, 2 if self.continuous else 1
-        row = QUANTIZERS[config.quantizer]
-        options = {name: getattr(config, name) for name in row.architecture}
+        self.config = config
+        self.continuous = QUANTIZERS[config.quantizer].continuous
+        z, dim = config.z_channels, config.embed_dim
+        halves = 2 if self.continuous else 1  # the mean and the log-variance
         self.encoder = _Encoder(config, halves * z)
         self.quant_conv = _conv(halves * z, halves * dim, 1) if config.quant_conv else nn.Identity()
-        self.quantizer = row(dim, **options, **quantizer_recipe)
+        self.quantizer = make_quantizer(config, dim, **quantizer_recipe)
         self.post_quant_conv = _conv(dim, z, 1) if config.post_quant_conv else nn.Identity()
-        self.decoder, self.n_embed = _Decoder(config), self.quantizer.n_embed
+        self.decoder = _Decoder(config)
+        self.n_embed = self.quantizer.n_embed
         self.to(memory_format=torch.channels_last)
 
     @property

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .quantize import Quantized, QuantizerConfig, Reducer, make_quantizer
-from .tokenizer import Levels, Tokenizer, check_size
+from .settings import SettingError, check_size
+from .spec import Levels
+from .tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,9 @@ class VQVAEConfig(QuantizerConfig):
     def __post_init__(self) -> None:
         check_size(self.size, 8, "a top code")
         if self.channel < 2:
-            raise ValueError("channel must be at least 2, as the outer layers have half as many.")
+            raise SettingError(
+                "channel", "must be at least 2, as the outer layers have half as many."
+            )
 
 
 class _ResBlock(nn.Module):

@@ -1,23 +1,25 @@
-"""A GAN's images from latents: style mixing, edits along directions, and interpolation."""
+"""A GAN's modes: images from seeds or latents, style mixing, edits and interpolation."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import media
+from cli.console import counted, notice
+from cli.models import LoadedModel
 from errors import UserError
 from model.stylegan2 import Generator
-from runtime.console import counted
-from runtime.evaluation import EvalContext
 from sources.base import numbered
+from sources.passes import EvalContext
 
-from .generator import batches
-from .latents import Point, directions, mixed, moved, saved_directions
-from .output import Sample, Samples, write_animation
+from .generator import batches, generate, seeds_or_count
+from .latents import Point, directions, mixed, moved, saved_directions, saved_points, seeded
+from .output import Job, Sample, Samples, is_animation, is_folder, write_animation
+from .prompts import GRID_SAMPLES, seed_labels, seed_names
 
 
 class Cell(NamedTuple):
@@ -28,8 +30,179 @@ class Cell(NamedTuple):
     arrange: Callable[[Tensor], Tensor] = media.grid
 
 
+def from_seeds(
+    model: LoadedModel,
+    job: Job,
+    *,
+    seeds: Sequence[int] | None = None,
+    n_sample: int | None = None,
+    label: str | None = None,
+    truncation_mean: int | None = None,
+    interpolate: int | None = None,
+    layout: str | None = None,
+    sample: int = 1,
+    pics: int | None = None,
+    **options: Any,
+) -> Samples:
+    moves = interpolate or is_animation(job.out, moving=False)
+    if pics and (seeds or n_sample):
+        raise UserError("--pics does not apply with --seeds or --n_sample. Drop it.")
+    default = 4 if moves or layout == "nvlabs" else GRID_SAMPLES
+    own = seeds_or_count(seeds, n_sample, pics * sample if pics else default)
+    if not (moves or layout or sample > 1):
+        _recentre(model, options["truncation"], truncation_mean)
+        return generate(model, job, seeds=own, label=label, **options)
+    points = _seeded(model, own, label, layout, options["truncation"], truncation_mean)
+    if layout == "nvlabs":
+        cells = [Cell(f"seed{x.seed:04d}", [x]) for x in points]
+    elif moves and not layout:
+        return interpolation(
+            model.network, points, interpolate or 30, options["noise"], job.context
+        )
+    else:
+        cells = grouped(points, sample, layout == "rosinality")
+    return images(
+        model.network, cells, options["noise"], job.context, None if layout == "nvlabs" else 1
+    )
+
+
+def from_latents(
+    model: LoadedModel,
+    job: Job,
+    *,
+    latents: Sequence[str],
+    noise: str = "const",
+    interpolate: int | None = None,
+    layout: str | None = None,
+    sample: int = 1,
+) -> Samples:
+    g = model.network
+    points = saved_points(latents, g)
+    if layout == "nvlabs":
+        cells = [Cell(f"proj{n:02d}", [x]) for n, x in enumerate(points)]
+    elif layout or sample > 1:
+        cells = grouped(points, sample, layout == "rosinality")
+    elif interpolate or is_animation(job.out, moving=False):
+        return interpolation(g, points, interpolate or 30, noise, job.context)
+    else:
+        cells = in_order(points)
+    return images(g, cells, noise, job.context)
+
+
+def mix_styles(
+    model: LoadedModel,
+    job: Job,
+    *,
+    mix: list[int] | tuple[str, ...],
+    mix_layers: Sequence[int] | None = None,
+    latents: Sequence[str] | None = None,
+    seeds: Sequence[int] | None = None,
+    n_sample: int | None = None,
+    label: str | None = None,
+    truncation_mean: int | None = None,
+    layout: str | None = None,
+    **options: Any,
+) -> Samples:
+    """`mix` holds seeds, or the paths of latents."""
+    g, nvlabs = model.network, layout == "nvlabs"
+    if layout == "rosinality":
+        raise UserError("--mix does not apply to --layout rosinality. Drop it.")
+    seeding = (label, layout, options["truncation"], truncation_mean)
+    rows = _points(model, latents, seeds, n_sample, *seeding, alone=not isinstance(mix, list))
+    columns = (
+        _seeded(model, mix, *seeding) if isinstance(mix, list) else saved_points(mix, g, "--mix")
+    )
+    coarse = min(7, g.config.n_style) if nvlabs else g.config.n_style // 2
+    cells = _mixing_cells(g, rows, columns, mix_layers or range(coarse), nvlabs)
+    if is_folder(job.out) and not nvlabs:
+        cells = cells[1:]  # without the empty corner
+    return images(g, cells, options["noise"], job.context, len(columns) + 1)
+
+
+def edit(
+    model: LoadedModel,
+    job: Job,
+    *,
+    direction: list[int],
+    direction_layers: Sequence[int] | None = None,
+    degree: float = 5.0,
+    factors: str | None = None,
+    latents: Sequence[str] | None = None,
+    seeds: Sequence[int] | None = None,
+    n_sample: int | None = None,
+    label: str | None = None,
+    truncation_mean: int | None = None,
+    interpolate: int | None = None,
+    layout: str | None = None,
+    **options: Any,
+) -> Samples:
+    g, truncation, noise = model.network, options["truncation"], options["noise"]
+    if layout == "nvlabs":
+        raise UserError("--direction does not apply to --layout nvlabs. Drop it.")
+    points = _points(model, latents, seeds, n_sample, label, layout, truncation, truncation_mean)
+    moved_by = partial(_edited, g, points, direction, direction_layers, degree, factors=factors)
+    if layout:  # rosinality's script truncates after editing
+        return images(
+            g, [rosinality_edit(moved_by((truncation, 0, -truncation)))], noise, job.context
+        )
+    if interpolate or is_animation(job.out, moving=False):
+        return interpolation(g, moved_by((-1, 1)), interpolate or 30, noise, job.context)
+    return images(g, in_order(moved_by((-1, -0.5, 0, 0.5, 1))), noise, job.context, 5)
+
+
+def _recentre(model: LoadedModel, truncation: float, count: int | None) -> None:
+    if count and truncation == 1:
+        notice("warning: --truncation_mean does nothing without --truncation")
+    elif count:
+        model.network.recentre(count)
+
+
+def _seeded(
+    model: LoadedModel,
+    seeds: Sequence[int],
+    label: str | None,
+    layout: str | None,
+    truncation: float,
+    truncation_mean: int | None,
+) -> list[Point]:
+    _recentre(model, truncation, truncation_mean)
+    if (
+        layout == "nvlabs" and label is not None and not model.spec.classes
+    ):  # their script only warns
+        notice(f"warning: --class does nothing for {model}, which is unconditional")
+        label = None
+    rows = zip(seed_names(seeds), seeds, seed_labels(label, model, seeds))
+    return [seeded(model.network, *row, truncation) for row in rows]
+
+
+def _points(
+    model: LoadedModel,
+    latents: Sequence[str] | None,
+    seeds: Sequence[int] | None,
+    count: int | None,
+    label: str | None,
+    layout: str | None,
+    truncation: float,
+    truncation_mean: int | None,
+    alone: bool = True,
+) -> list[Point]:
+    """Those of --latents, or else of the seeds. `alone` says that no other points are seeded."""
+    if not latents:
+        return _seeded(
+            model, seeds_or_count(seeds, count, 4), label, layout, truncation, truncation_mean
+        )
+    unused = {"--seeds": seeds, "--n_sample": count}
+    if alone:
+        unused |= {"--label": label, "--truncation": truncation != 1}  # type: ignore[dict-item]
+    for flag in filter(unused.get, unused):
+        raise UserError(f"{flag} does not apply to --latents. Drop it.")
+    return saved_points(latents, model.network)
+
+
 def render(g: Generator, points: Sequence[Point], noise: str, batch: int) -> Iterator[Tensor]:
     """Each point's image. `noise` is const, random or none."""
+    if noise not in ("const", "random", "none"):
+        raise UserError(f"--noise {noise}: give const, random or none.")
     for start in counted(range(0, len(points), batch)):
         part = points[start : start + batch]
         w, *own_noise = map(torch.cat, zip(*(point.load() for point in part)))
@@ -71,7 +244,7 @@ def _framed(images: Tensor, columns: int) -> Tensor:
     return media.grid(images, columns, gap=2 if len(images) > 1 else 0)
 
 
-def style_mixing(
+def _mixing_cells(
     g: Generator, rows: list[Point], columns: list[Point], layers: Sequence[int], nvlabs: bool
 ) -> list[Cell]:
     """Each row with `layers` from each column, and the unmixed images in the margins.
@@ -101,7 +274,7 @@ def style_mixing(
     return [cells[0]._replace(arrange=lambda images: torch.ones_like(images[0])), *cells[1:]]
 
 
-def edits(
+def _edited(
     g: Generator,
     points: list[Point],
     numbers: list[int],
@@ -138,7 +311,7 @@ def rosinality_edit(points: list[Point]) -> Cell:
 
 
 def interpolation(
-    g: Generator, points: list[Point], between: int, noise: str, context: EvalContext, fps: float
+    g: Generator, points: list[Point], between: int, noise: str, context: EvalContext
 ) -> Samples:
     """A loop through the points, with `between` frames for each. w and noise move together."""
     keys = [point.load() for point in points]
@@ -153,6 +326,6 @@ def interpolation(
     frames = [Point("", n, partial(load, n)) for n in range(between * len(keys))]
     cells = [Cell(numbered(n, len(frames)), [x]) for n, x in enumerate(frames)]
     samples = images(g, cells, noise, context)
-    clip = Sample(0, render(g, frames, noise, context.batch), len(frames), fps)
+    clip = Sample(0, render(g, frames, noise, context.batch), len(frames))
     samples.save = partial(write_animation, [clip])
     return samples

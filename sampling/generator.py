@@ -1,36 +1,90 @@
-"""New samples from seeds and labels, for any network that has a `generate` method."""
+"""New samples from seeds, for any network that has a `generate` method."""
 
 import math
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor
 
 import distributed as dist
-from checkpoints import LoadedModel, is_numbered
+from cli.models import LoadedModel
 from errors import UserError
-from runtime.console import notice, some
-from runtime.evaluation import EvalContext
+from sources.passes import EvalContext
 
-from .output import Sample, Samples, unbatch
+from .output import Job, Sample, Samples, unbatch
+from .prompts import GRID_SAMPLES, prompted, read_prompts, seed_labels, seed_names
 
 
 def generate(
-    run: Callable[[Sequence[int], Tensor], Tensor],
-    seeds: Sequence[int],
-    labels: Tensor,
-    context: EvalContext,
-    fps: float = 25,
+    model: LoadedModel,
+    job: Job,
+    *,
+    seeds: Sequence[int] | None = None,
+    n_sample: int | None = None,
+    label: str | None = None,
+    prompt: Sequence[str] | None = None,
+    prompts: str | None = None,
+    **options: Any,
 ) -> Samples:
-    """A sample for each seed. `run` turns a batch of seeds and labels into images or clips."""
+    run = partial(model.generate, **options)
+    return new_samples(
+        model, job, run, seeds, n_sample, label, read_prompts(model, prompt, prompts)
+    )
+
+
+def one_prior(model: LoadedModel, job: Job) -> Samples:
+    raise UserError(f"{model.file.path} is one prior. Give both, as --top and --bottom.")
+
+
+def both_priors(
+    model: LoadedModel,
+    job: Job,
+    *,
+    seeds: Sequence[int] | None = None,
+    n_sample: int | None = None,
+    label: str | None = None,
+    **options: Any,
+) -> Samples:
+    """As in rosinality's sample.py, --batch is also the default number of samples."""
+    count = n_sample if seeds else n_sample or job.context.batch
+    return generate(model, job, seeds=seeds, n_sample=count, label=label, **options)
+
+
+def seeds_or_count(seeds: Sequence[int] | None, count: int | None, default: int) -> Sequence[int]:
+    if seeds and count:
+        raise UserError("--n_sample does not apply with --seeds, which says how many. Drop it.")
+    return seeds or range(count or default)
+
+
+def new_samples(
+    model: LoadedModel,
+    job: Job,
+    run: Callable[..., Tensor],
+    seeds: Sequence[int] | None,
+    count: int | None,
+    label: str | None,
+    prompts: list[str],
+) -> Samples:
+    """`run(seeds, labels)` makes a batch of images or clips. With prompts it also gets `prompt`."""
+    if model.spec.source_size:
+        raise UserError(f"{model} generates from a source image. Give --input DATA.")
+    own = seeds_or_count(seeds, count, GRID_SAMPLES)
+    names, texts = seed_names(own), list[str]()
+    if prompts:
+        own, texts, names = prompted(prompts, seeds, count)
+    labels = seed_labels(label, model, own)
 
     def compute(numbers: Sequence[int]) -> Iterator[Sample]:
-        for part in batches(numbers, context):
-            yield from unbatch(part, run([seeds[n] for n in part], labels[part]), fps)
+        for part in batches(numbers, job.context):
+            text = {"prompt": [texts[n] for n in part]} if texts else {}
+            out = run([own[n] for n in part], labels[part], **text)
+            yield from unbatch(part, out, model.spec.play_rate)
 
-    return Samples(seed_names(seeds), compute)
+    samples = Samples(names, compute, captions=texts, labels=labels if model.spec.classes else None)
+    if len(own) > len(prompts) > 1 and len(own) % len(prompts) == 0:
+        samples.columns = len(own) // len(prompts)  # a row for each prompt
+    return samples
 
 
 def batches(numbers: Sequence[int], context: EvalContext, cost: int = 1) -> Iterator[list[int]]:
@@ -41,44 +95,3 @@ def batches(numbers: Sequence[int], context: EvalContext, cost: int = 1) -> Iter
     size = min(context.batch // cost, math.ceil(len(numbers) / dist.get_world_size()))
     for part in context.deal(len(numbers), "samples", max(1, size)):
         yield [numbers[n] for n in part]
-
-
-def seed_names(seeds: Sequence[int]) -> list[str]:
-    """File names that sort by seed."""
-    digits = max(6, len(str(max(seeds))))
-    return [f"seed{seed:0{digits}d}" for seed in seeds]
-
-
-def seed_labels(label: str | None, model: LoadedModel, seeds: Sequence[int]) -> Tensor:
-    """A label for each seed: the one that `--label` gives, or else each class in turn."""
-    if label is not None:
-        return torch.tensor([parse_label(label, model)] * len(seeds))
-    if model.classes:
-        notice("No --label, so the seeds cycle through the labels of the training data.")
-    return model.usual_labels(seeds)
-
-
-def parse_label(label: str, model: LoadedModel) -> int | list[float]:
-    """`--label` as a class number or a vector. A class name wins over a number that looks alike."""
-    names, path, data = model.classes, model.file["path"], model.file.get("data", {})
-    if not names:
-        raise UserError(f"--label {label}: {path} was trained without labels. Drop the flag.")
-    name = unicodedata.normalize("NFC", label)
-    if (name not in names and "," in label) or data.get("vectors"):
-        with suppress(ValueError):
-            vector = [float(x) for x in label.split(",")]
-            if len(vector) == len(names) and all(map(math.isfinite, vector)):
-                return vector
-    if vectors := data.get("vectors"):
-        example = ",".join(f"{x:g}" for x in vectors[0])
-        raise UserError(
-            f"--label {label}: {path} takes a vector of {len(names)} numbers, "
-            f"as in --label={example}"
-        )
-    used = data.get("used") or range(len(names))
-    number = names.index(name) if name in names else int(label) if label.isdecimal() else -1
-    if number in used:
-        return number
-    numbers = f"0 to {len(names) - 1}" if len(used) == len(names) else some(used)
-    named = "" if is_numbered(names) else f", or {some([names[n] for n in used])}"
-    raise UserError(f"--label {label} is not a class that {path} has seen. Give {numbers}{named}.")

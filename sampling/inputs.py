@@ -7,24 +7,25 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils.data import Subset
 
 import media
-from checkpoints import LoadedModel
+from cli.console import counted, notice, progress_bar
+from cli.models import LoadedModel
+from cli.ranks import check_same
 from clips import Clips, play
-from dataset import Pictures, default_size
+from dataset import default_size, open_pixels
+from distributed.shares import shares, spread
 from errors import UnreadableError, UserError
+from model.spec import DataSpec, Size
 from model.tokenizer import psnr
-from runtime.console import counted, notice, progress_bar
-from runtime.evaluation import EvalContext, check_readable, shares, spread
-from runtime.loader import to_device
 from sources.base import Label
 from sources.containers import is_packed
+from sources.data import Data, Part
+from sources.loader import to_device
 from sources.options import ReadOptions
-from sources.paths import on_disk
+from sources.passes import EvalContext, check_readable
 from sources.video_index import Videos
 from sources.video_reader import MOVIES
-from training.nodes import check_same
 
 _CLEARLY_BETTER = 0.25  # dB; a smaller difference between the two blocks could be chance
 
@@ -39,6 +40,7 @@ class Item(NamedTuple):
 
 
 class Inputs(Protocol):
+    path: str
     count: int
     classes: Sequence[str] = ()
     batched: bool = False
@@ -64,20 +66,28 @@ class WholeVideos(Inputs):
     """Videos of any length. Only a few frames are in memory at a time."""
 
     def __init__(
-        self, path: str, fit: dict[str, Any], stills: bool, labels: bool, context: EvalContext
+        self,
+        path: str,
+        spec: DataSpec,
+        options: ReadOptions,
+        stills: bool,
+        labels: bool,
+        context: EvalContext,
     ) -> None:
-        found = Videos(
-            path, fit["size"], stills, together=True, labels=labels, options=fit["options"]
-        )
+        assert spec.size
+        found = Videos(path, spec.size, stills, True, labels, options=options.following(spec))
         broken = [f"cannot read {x} in {path}: {why}" for x, why in sorted(found.broken.items())]
         if not found.videos:
             raise UserError(f"{broken[0]}. Repair it, or give another video.")
         check_same({"the input data": f"fingerprint {found.fingerprint()}, {found.contents()}"})
         for note in (*found.notes, *(f"{line}; left out" for line in broken)):
             notice(note)
-        self.count, self.classes = len(found.videos), found.classes
-        self.data, self._device = found, context.device
-        self._fit = {key: x for key, x in fit.items() if key != "options"}
+        self.path = path
+        self.count = len(found.videos)
+        self.classes = found.classes
+        self.data = found
+        self._device = context.device
+        self._fit = {name: getattr(spec, name) for name in ("size", "channels", "crop", "resample")}
 
     def caption(self, index: int) -> str:
         return self.data.caption(index)
@@ -96,44 +106,36 @@ class Batched(Inputs):
 
     batched = True
 
-    def __init__(self, data: Pictures | Clips, context: EvalContext, length: int = 1) -> None:
+    def __init__(self, data: Data, context: EvalContext) -> None:
         check_same({"the input data": data})
         check_readable(data)
         for note in data.notes:
             notice(note)
-        self.count, self.classes = len(data), data.classes
-        self.data, self._length, self._context = data, length, context
+        self.path = data.path
+        self.count = len(data)
+        self.classes = data.classes
+        self.data = data
+        self._context = context
 
     def caption(self, index: int) -> str:
         return self.data.caption(index)
 
     def item(self, index: int) -> Item:
         fps = self.data.fps(index) if isinstance(self.data, Clips) else 25
-        return Item(self.data.name(index), self.data.label(index), self._length, fps)
+        return Item(
+            self.data.name(index), self.data.label(index), self.data.base_spec.frames or 1, fps
+        )
 
     def stream(self, index: int) -> Iterator[Tensor]:
-        sample = self.data[index]
-        pixels = sample if isinstance(sample, Tensor) else sample[0]
-        yield from _frames(to_device(pixels[None], self._context.device))
+        yield from _frames(to_device(self.data[index].input[None], self._context.device))
 
     def batches(self, chosen: Sequence[int]) -> Iterator[tuple[list[int], Iterator[Tensor]]]:
-        batches = self._context.images(Subset(self.data, chosen), "encoding")
+        batches = self._context.images(Part(self.data, chosen), "encoding")
         return ((places, _frames(batch)) for places, batch in batches)
 
 
 def _frames(batch: Tensor) -> Iterator[Tensor]:
     return iter(batch.unbind(2) if batch.dim() == 5 else [batch])
-
-
-def input_files(*paths: str | None) -> list[str]:
-    """The files and folders behind a command's inputs, which may be patterns or absent."""
-    return [file for path in paths if path and path != "demo" for file in on_disk(path)]
-
-
-def fit_for(model: LoadedModel, args: object) -> dict[str, Any]:
-    """A dataset's arguments for reading as in the model's training, unless `args` differ."""
-    config, options = model.network.config, ReadOptions.of(args, model.file["flags"])
-    return {"size": config.size, "channels": config.channels, **model.fitting, "options": options}
 
 
 def _is_movie(path: str) -> bool:
@@ -143,42 +145,47 @@ def _is_movie(path: str) -> bool:
 def open_inputs(
     path: str,
     tokenizer: LoadedModel,
-    fit: dict[str, Any],
+    spec: DataSpec,
+    options: ReadOptions,
     stills: bool,
     context: EvalContext,
     labels: bool = False,
 ) -> Inputs:
     """With `stills`, a video tokenizer takes each image alone, and not as its folder's frame."""
     if tokenizer.network.video or _is_movie(path):
-        stills = stills or tokenizer.file["flags"].get("frames") == 1 or is_packed(path)
-        return WholeVideos(path, fit, stills, labels, context)
-    data = Pictures(path, **fit, labels=None if labels else False)
+        stills = stills or tokenizer.spec.frames == 1 or is_packed(path)
+        return WholeVideos(path, spec, options, stills, labels, context)
+    data = open_pixels(path, spec, options, None if labels else False)
     data.notes = data.notes if labels else []
     return Batched(data, context)
 
 
-def adapt_to_data(tokenizer: LoadedModel, path: str, args: Any) -> LoadedModel:
+def adapt_to_data(
+    tokenizer: LoadedModel,
+    path: str,
+    options: ReadOptions,
+    size: Size | None,
+    old_relu: bool | None,
+) -> LoadedModel:
     """Settle from the images at `path` what an upstream file does not record and no flag gives."""
-    if not tokenizer.file.get("upstream") or _is_movie(path):
+    if not tokenizer.file.upstream or _is_movie(path):
         return tokenizer
-    if not args.size:
-        own, options = tokenizer.network.config.size, fit_for(tokenizer, args)["options"]
-        if min(size := default_size(path, min(own), options)) < min(own):
+    if not size:
+        own = min(tokenizer.network.config.size)
+        if min(size := default_size(path, own, options)) < own:
             tokenizer = tokenizer.rebuilt(size=size)
         used = media.format_size(tokenizer.network.config.size)
-        notice(f"{tokenizer.file['path']} runs at size {used}. --size sets another.")
-    if args.old_relu is not None or tokenizer.file["kind"] != "vqvae":
+        notice(f"{tokenizer.file.path} runs at size {used}. --size sets another.")
+    if old_relu is not None or "old_relu" not in tokenizer.file.architecture:
         return tokenizer
 
-    data, images = Pictures(path, **fit_for(tokenizer, args)), []
+    data, images = open_pixels(path, tokenizer.pixels, options), []
     check_readable(data)
     for index in spread(len(data), 16):
         with suppress(UnreadableError):
             images.append(data[index][0])
-    batch, older = (
-        to_device(torch.stack(images), tokenizer.device),
-        tokenizer.rebuilt(old_relu=True),
-    )
+    batch = to_device(torch.stack(images), tokenizer.device)
+    older = tokenizer.rebuilt(old_relu=True)
     networks = (tokenizer.network, older.network)
     new, old = (psnr(x.from_codes(x.to_codes(batch)), batch).mean().item() for x in networks)
     if old < new + _CLEARLY_BETTER:

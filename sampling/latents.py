@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 import distributed as dist
+from cli.console import notice
+from cli.ranks import check_same
 from errors import UserError
 from model.ops.styled import StyledConv
 from model.stylegan2 import Generator
 from model.tokenizer import digest, tokenizer_id
-from runtime.console import notice
-from training.nodes import check_same
 
 _NPZ_BYTES, _NPZ_LATENTS = 2**30, 100_000  # a small file can unpack to any size
 _DAMAGED = (EOFError, KeyError, MemoryError, TypeError, ValueError, zipfile.BadZipFile)

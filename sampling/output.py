@@ -16,16 +16,36 @@ from torch import Tensor
 
 import distributed as dist
 import media
+from cli import outputs
+from cli.console import counted, leaving_out, notice, progress_bar
 from distributed.checkpoint import staged
 from errors import UserError, import_extra
-from runtime import outputs
-from runtime.console import counted, leaving_out, notice, progress_bar
+from model.spec import Size
 from sources.arrays import append_row
+from sources.options import ReadOptions
+from sources.passes import EvalContext
 from video import ANIMATIONS, check_length, save_video
+
+from .prompts import GRID_SAMPLES
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".mp4", ".npz")
 _METADATA = "metadata.jsonl"
 NONE_READABLE = "none of the chosen samples can be read. Repair them, or raise --n_sample."
+
+
+class Job(NamedTuple):
+    """What every mode gets to know of the command, apart from its own flags."""
+
+    out: str
+    context: EvalContext
+    options: ReadOptions  # for reading --input
+    size: Size | None
+    old_relu: bool | None
+
+    @property
+    def default_inputs(self) -> int | None:
+        """How many of the inputs are used without --n_sample. None is all."""
+        return None if is_folder(self.out) or is_npz(self.out) else GRID_SAMPLES
 
 
 class Sample(NamedTuple):
@@ -45,10 +65,12 @@ class Samples:
     compute: Callable[[Sequence[int]], Iterable[Sample]]  # this rank's share of these numbers
     columns: int | None = None  # of the sample grid; by default it is square
     # Writes one file on rank 0, in place of that grid, and returns the end of the "Wrote" line.
-    save: Callable[[Path], str] | None = None
+    save: Callable[[Path, float | None], str] | None = None
     labels: Tensor | None = None  # for an .npz
     captions: Sequence[str] = ()  # for a folder's metadata.jsonl
     crop: str = "center"  # that of the model's training data
+    fps: float | None = None  # in place of each clip's own rate
+    for_scores: Callable[[Tensor], Tensor] = lambda images: images  # for an .npz
     report: Callable[[], None] = lambda: None  # runs on all ranks at the end
 
 
@@ -100,7 +122,7 @@ def write(samples: Samples, out: str, format: str, shared: bool, **options: Any)
             if not samples.save:
                 detail = _write_grid(samples, output.path)
             else:
-                detail = samples.save(output.path) if dist.is_primary() else ""
+                detail = samples.save(output.path, samples.fps) if dist.is_primary() else ""
         notice(f"Wrote {out}{detail}")
     samples.report()
 
@@ -112,7 +134,9 @@ def _write_folder(samples: Samples, output: outputs.Output, format: str) -> str:
         name = samples.names[sample.number]
         with leaving_out():
             if format != "png":
-                save_video(sample.frames, output.path / f"{name}.{format}", sample.fps)
+                save_video(
+                    sample.frames, output.path / f"{name}.{format}", samples.fps or sample.fps
+                )
             elif sample.length == 1:
                 with staged(output.path / f"{name}.png") as file:
                     _save_png(next(iter(sample.frames)), file, samples.crop)
@@ -147,7 +171,8 @@ def _write_npz(samples: Samples, output: outputs.Output) -> str:
         if sample.length > 1:
             raise UserError("an .npz holds images, and these are clips. Give a folder as OUT.")
         with leaving_out():
-            image = media.with_channels(media.to_image(next(iter(sample.frames))), 3)
+            pixels = samples.for_scores(next(iter(sample.frames))[None])[0]
+            image = media.with_channels(media.to_image(pixels), 3)
             pieces.save(sample.number, torch.from_numpy(np.array(image)))
     if not (numbers := [int(Path(name).stem) for name in pieces.collect()]):
         raise UserError(NONE_READABLE)
@@ -172,14 +197,16 @@ def _write_grid(samples: Samples, path: Path) -> str:
         raise UserError(NONE_READABLE)
     length, columns = cells[0].length, samples.columns
     if dist.is_primary() and is_animation(path, length > 1):
-        return write_animation(cells, path, columns)
+        return write_animation(cells, path, samples.fps, columns)
     if dist.is_primary():
         frames = torch.stack([frame for cell in cells for frame in cell.frames])
         media.save_image(frames, path, length * (columns or 1) if length > 1 else columns)
     return ""
 
 
-def write_animation(clips: Sequence[Sample], path: Path, columns: int | None = None) -> str:
+def write_animation(
+    clips: Sequence[Sample], path: Path, fps: float | None, columns: int | None = None
+) -> str:
     """The clips play side by side, and one that has ended shows black."""
 
     def grids() -> Iterator[Tensor]:
@@ -187,10 +214,11 @@ def write_animation(clips: Sequence[Sample], path: Path, columns: int | None = N
             black = -torch.ones_like(next(x for x in frames if x is not None))
             yield media.grid(torch.stack([black if x is None else x for x in frames]), columns)
 
+    fps = fps or clips[0].fps
     length, frames = max(clip.length for clip in clips), grids()
     first = list(itertools.islice(frames, 1))
     for frame in first:
         check_length(path, length, (frame.shape[1], frame.shape[2]))
     with progress_bar(length, "frame", aside="writing") as bar:
-        count = save_video(counted(itertools.chain(first, frames), bar), path, clips[0].fps)
-    return f": {count} frames at {clips[0].fps:.4g} a second"
+        count = save_video(counted(itertools.chain(first, frames), bar), path, fps)
+    return f": {count} frames at {fps:.4g} a second"

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +11,19 @@ from torch import Tensor
 
 import distributed as dist
 import media
-from checkpoints import LoadedModel, check_shape, open_tokenizer
+from cli.console import counted, leaving_out, notice
+from cli.models import LoadedModel
+from cli.ranks import check_same
+from cli.tokenizers import matching, open_tokenizer
+from distributed.shares import spread
 from errors import UserError
-from model.tokenizer import Levels, Tokenizer, psnr, unstacked
-from runtime.console import counted, leaving_out, notice
-from runtime.evaluation import spread
+from model.spec import Levels
+from model.tokenizer import Tokenizer, psnr, unstacked
 from sources.base import numbered
 from sources.codes import Codes
-from training.nodes import check_same
 
-from .inputs import Inputs, Item
-from .output import NONE_READABLE, Sample, Samples, is_animation, unbatch, write_animation
+from .inputs import Inputs, Item, adapt_to_data, open_inputs
+from .output import NONE_READABLE, Job, Sample, Samples, is_animation, unbatch, write_animation
 
 _GRID_FRAMES, _GRID_COLUMNS = 9, 8
 
@@ -37,14 +40,16 @@ class StoredCodes(Inputs):
             self._codes = codes = Codes(path, n_embed=model.network.n_embed if model else None)
         except UserError as error:
             raise UserError(f"--codes {error}" if str(error).startswith(path) else error) from error
-        check_same({"--codes": f"{len(codes):,} rows with fingerprint {codes.fingerprint()}"})
-        subject = f"--codes {path} holds"
+        check_same({"--codes": codes})
+        spec, places, subject = codes.base_spec, codes.tokenizer_places, f"--codes {path} holds"
         if model:
-            model = model.matching(codes.tokenizer, subject)
+            model = matching(model, spec, subject, places[-1])
         else:
-            model = open_tokenizer(None, device, codes.tokenizer, subject, codes.places)
-        self.count, self.model = len(codes), model
-        check_shape(f"--codes {path} has", codes.grids, codes.n_embed, model)
+            model = open_tokenizer(None, device, spec, subject, places)
+        self.path = path
+        self.count = len(codes)
+        self.model = model
+
         height = model.network.config.size[0]
         sizes = {
             tuple(side * (height // grid[0]) for side in codes.grids[level][-2:])
@@ -57,11 +62,11 @@ class StoredCodes(Inputs):
             )
 
     def item(self, index: int) -> Item:
-        row, meta = self._codes.row(index), self._codes.tokenizer or {}
+        row, spec = self._codes.row(index), self._codes.base_spec
         codes = row[next(iter(self._codes.grids))]
         most = 1 + (len(codes) - 1) * self.model.network.time_compression if codes.ndim == 3 else 1
-        length = int(row.get("frames", meta.get("frames", most)))
-        fps = float(np.divide(*row["rate"])) if "rate" in row else meta.get("fps", 25)
+        length = int(row.get("frames", spec.frames or most))
+        fps = float(np.divide(*row["rate"])) if "rate" in row else spec.play_rate
         return Item(str(row["name"]), 0, max(1, min(most, length)), fps)
 
     def stream(self, index: int) -> Iterator[Levels]:
@@ -70,7 +75,25 @@ class StoredCodes(Inputs):
         return counted(unstacked({level: x.to(self.model.device) for level, x in codes.items()}))
 
 
-def reconstruct(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samples:
+def reconstruct(
+    model: LoadedModel, job: Job, *, input: str, stills: bool = False, n_sample: int | None = None
+) -> Samples:
+    if stills and not model.network.video:
+        raise UserError(f"--stills does not apply to {model}, which takes only images. Drop it.")
+    model = adapt_to_data(model, input, job.options, job.size, job.old_relu)
+    spec = replace(model.pixels, resample="bilinear")  # as evaluate.py resizes the originals
+    inputs = open_inputs(input, model, spec, job.options, stills, job.context)
+    return _through(model.network, inputs, n_sample or job.default_inputs)
+
+
+def decode(model: LoadedModel, job: Job, *, codes: str, n_sample: int | None = None) -> Samples:
+    if job.size:
+        raise UserError("--size does not apply to --codes, which have their size. Drop it.")
+    stored = StoredCodes(codes, model, model.device)
+    return _through(stored.model.network, stored, n_sample or job.default_inputs)
+
+
+def _through(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samples:
     """Up to `count` evenly spaced inputs, encoded and decoded. Stored codes are only decoded."""
     chosen = spread(inputs.count, count or inputs.count)
     items = [inputs.item(index) for index in chosen]
@@ -98,10 +121,10 @@ def reconstruct(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samp
             else:
                 yield clip(numbers[places[0]], stream)
 
-    def save(out: Path) -> str:
+    def save(out: Path, fps: float | None) -> str:
         streams = map(inputs.stream, chosen)
         if is_animation(out, moving):
-            return write_animation([clip(n, stream) for n, stream in enumerate(streams)], out)
+            return write_animation([clip(n, stream) for n, stream in enumerate(streams)], out, fps)
         return _write_comparison([run(x, item.length) for x, item in zip(streams, items)], out)
 
     def report() -> None:

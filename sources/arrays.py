@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from cli.console import counted
 from errors import UserError
-from runtime.console import counted
 
 from .base import numbered
 
@@ -35,7 +35,7 @@ def append_row(file: IO[bytes], row: np.ndarray, index: int, count: int) -> None
 
 def save_arrays(codes: Any, folder: Path) -> None:
     """One array for each level and one of labels, written a row at a time."""
-    dtype = np.int16 if codes.n_embed <= 2**15 else np.int32
+    dtype = np.int16 if codes.base_spec.n_embed <= 2**15 else np.int32
     names, captions = [], []
     with ExitStack() as stack:
         files = {

@@ -12,12 +12,11 @@ import numpy as np
 from PIL import Image
 
 import media
+from distributed.shares import spread
 from errors import UnreadableError
-from runtime.evaluation import spread
 
+from .data import Label as Label
 from .listing import PROBES, Listing, probe
-
-Label = int | list[float]
 
 
 def numbered(index: int, count: int, name: str = "") -> str:
@@ -94,7 +93,3 @@ class Source(ABC):
             with suppress(ValueError):
                 checksum = zlib.crc32(self.read(index), checksum)
         return f"images that hash to {checksum:08x}"
-
-    def signature(self) -> str:
-        """What the ranks compare at the start of a job. It is stricter than the fingerprint."""
-        return f"{len(self):,} samples, fingerprint {self.fingerprint()}, {self.contents()}"

@@ -17,9 +17,9 @@ import numpy as np
 
 from errors import UserError, as_user_error
 from model.importers.unpickle import unpickle
+from model.spec import class_numbers
 
 from .base import Source
-from .labels import class_numbers
 
 _MAX_BYTES = 2**28  # unpacked; CIFAR-10 has 178 MiB
 _MNIST = re.compile(r"images([-.])idx3(-ubyte(?:\.gz)?)$")

@@ -5,19 +5,23 @@ import io
 import os
 import random
 import zipfile
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import Dataset
 
+from cli.console import some
+from distributed.shares import spread
 from errors import UnreadableError, UserError
-from runtime.evaluation import spread
+from model.migrate import CODES_FORMAT, migrate_codes
+from model.spec import Batch, DataSpec, match_classes
 
 from .arrays import Arrays, is_arrays
 from .base import Label
+from .data import Data
 from .database import Reader, is_lmdb
+from .demo import DemoCodes
 
 _SAMPLED_ROWS = 256
 _DAMAGED = (ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, zipfile.BadZipFile)
@@ -46,8 +50,8 @@ class _Rows(Reader):
         return {"top": np.asarray(top), "bottom": np.asarray(bottom), "name": name, "label": 0}
 
 
-class Codes(Dataset[tuple[Tensor, ...]]):
-    """Each sample is the codes of each level and then the label.
+class Codes(Data):
+    """A sample's input is the codes of each level, by its name.
 
     `grids` has each level's shape: [h, w], or [T, h, w] for clips. Whole videos differ in T, and
     then `uniform` is False. `n_embed` is for rosinality's LMDBs, which do not record their
@@ -64,12 +68,14 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         n_embed: int | None = None,
         views: bool = False,
     ) -> None:
-        self._path = path = os.fspath(path)
+        self.path = path = os.fspath(path)
         make = "Make one with extract_code.py --ckpt TOKENIZER --name LMDB DATA."
         if not (is_lmdb(path) or is_arrays(path)):
             fault = "is not an LMDB of codes" if os.path.exists(path) else "does not exist"
             raise UserError(f"{path} {fault}. {make}")
-        self._store = store = _Rows(path, "extract_code.py") if is_lmdb(path) else Arrays(path)
+        self._store = store = (
+            _Rows(path, "extract_code.py", CODES_FORMAT) if is_lmdb(path) else Arrays(path)
+        )
         self.meta = meta = store.meta
         self._views = self._choices = meta.get("views", 1) if views else 1
         if store.length % self._views:
@@ -83,17 +89,18 @@ class Codes(Dataset[tuple[Tensor, ...]]):
             raise UserError(
                 f"{path} has no labels. Extract the codes from class folders, or drop --cond."
             )
-        self.classes: list[str] = meta.get("classes", []) if labels is not False else []
+        self.classes = meta.get("classes", []) if labels is not False else []
         if self.classes and isinstance(store, Arrays):
             store.check_labels()
         self._numbers: list[int] = []  # set by `renumber`
-        self.tokenizer: dict[str, Any] | None = meta.get("tokenizer")
-        if self.tokenizer and "size" in meta:
-            self.tokenizer = {"size": meta["size"], **self.tokenizer}
-        # Where to look for the tokenizer. The absolute path in older codes is not passed on.
-        self.places = [path, (self.tokenizer or {}).pop("absolute", "")]
+        described = migrate_codes(meta)
+        self.tokenizer_places = [
+            path,
+            described.get("tokenizer_folder"),
+            described.get("tokenizer_path"),
+        ]
         unused = meta.get("classes") and not self.classes
-        self.notes = [f"{path} has labels, which are unused here"] if unused else []
+        self.notes: list[str] = [f"{path} has labels, which are unused here"] if unused else []
 
         # `_read` checks each row against `grids`, which the first readable row then completes.
         self.grids: dict[str, Any] = meta.get("grids", {"top": (), "bottom": ()})
@@ -110,6 +117,8 @@ class Codes(Dataset[tuple[Tensor, ...]]):
                 "--n_embed sets another."
             )
         self._check_range(largest)
+        spec = DataSpec.from_dict(described | {"classes": (), "used": (), "vectors": False})
+        self.base_spec = spec.updated(grids=self.grids, n_embed=self.n_embed)
         for level in self.grids:
             codes = np.concatenate([row[level].ravel() for row in rows])
             if (share := np.unique(codes, return_counts=True)[1].max() / len(codes)) >= 0.95:
@@ -119,7 +128,8 @@ class Codes(Dataset[tuple[Tensor, ...]]):
                     "with codebook restarts on."
                 )
 
-    def drop_flipped_views(self) -> None:
+    def use_captions(self, inspect: Callable[[list[str]], object] = len) -> None:
+        super().use_captions(inspect)
         if self._views > 1 and self.meta.get("mirror"):
             self._choices = self._views // 2
             self.notes.append("Flipped views are unused, since a caption may say left or right")
@@ -137,7 +147,7 @@ class Codes(Dataset[tuple[Tensor, ...]]):
                 if codes.dtype.kind not in "iu" or codes.min() < 0:
                     raise ValueError(f"its {level} codes are not whole numbers from 0 up")
         except _DAMAGED as error:
-            raise UnreadableError(f"cannot read row {index} of {self._path}: {error}") from error
+            raise UnreadableError(f"cannot read row {index} of {self.path}: {error}") from error
         return row
 
     def _sample_rows(self) -> list[dict[str, Any]]:
@@ -155,14 +165,11 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         if code >= self.n_embed:
             fix = "Extract the codes again." if self.meta else "Correct --n_embed."
             raise UserError(
-                f"{self._path} has the code {code}, past a vocabulary of {self.n_embed}. {fix}"
+                f"{self.path} has the code {code}, past a vocabulary of {self.n_embed}. {fix}"
             )
 
     def __len__(self) -> int:
         return self._store.length // self._views
-
-    def __str__(self) -> str:
-        return self._path
 
     def row(self, index: int, view: int = 0) -> dict[str, Any]:
         """All that is stored for a sample (docs/formats.md)."""
@@ -170,32 +177,38 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         self._check_range(max(int(row[level].max()) for level in self.grids))
         return row
 
-    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return self.with_caption(index)[0]
-
-    def with_caption(self, index: int) -> tuple[tuple[Tensor, ...], str]:
-        """The sample and its caption, from one read."""
+    def __getitem__(self, index: int) -> Batch:
         row = self.row(index, random.randrange(self._choices))  # training seeds each sample
         if self.uniform and any(row[level].shape != grid for level, grid in self.grids.items()):
             raise UnreadableError(
-                f"row {index} of {self._path} is not a grid of codes like the first row"
+                f"row {index} of {self.path} is not a grid of codes like the first row"
             )
-        levels = (torch.from_numpy(row[level].astype(np.int64)) for level in self.grids)
-        label = self._numbers[int(row["label"])] if self._numbers else row["label"]
-        return (*levels, torch.as_tensor(label if self.classes else 0)), str(row.get("caption", ""))
+        levels = {level: torch.from_numpy(row[level].astype(np.int64)) for level in self.grids}
+        caption = str(row.get("caption", "")) if self.captions else None
+        return Batch(levels, torch.tensor(self._label(row)), caption)
 
-    def renumber(self, classes: list[str]) -> None:
-        """Number the classes as another dataset does, if it has all of them."""
-        numbers = {name: number for number, name in enumerate(classes)}
-        if (
-            self.classes != classes
-            and set(self.classes) <= numbers.keys()
-            and not self.label_vectors(1)
-        ):
-            self._numbers, self.classes = [numbers[name] for name in self.classes], classes
+    def _label(self, row: dict[str, Any]) -> Label:
+        if not self.classes:
+            return 0
+        label = np.asarray(row["label"]).tolist()
+        return self._numbers[label] if self._numbers else label
 
-    def used_classes(self) -> list[int]:
-        return self.meta.get("used", []) if self.classes else []
+    def label(self, index: int) -> Label:
+        return self._label(self._read(index))
+
+    def renumber(self, classes: Sequence[str], by: str | None = None) -> None:
+        """Number the classes as another dataset or a model does, which must have them all."""
+        if list(self.classes) != list(classes):
+            numbers = match_classes(self.classes, classes, by)
+            if None in numbers or self.label_vectors(1):
+                raise ValueError(
+                    f"their classes differ: {some(self.classes)} against {some(classes)}."
+                )
+            self._numbers = numbers  # type: ignore[assignment]
+            self.classes = classes
+
+    def used_classes(self) -> Sequence[int]:
+        return self.meta.get("used", [])
 
     def label_vectors(self, count: int) -> list[list[float]]:
         labels = [row["label"] for row in self._sample_rows()] if self.classes else []
@@ -209,7 +222,7 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         """The caption of that image or video, or "" if it had none."""
         return str(self._read(index).get("caption", ""))
 
-    def fingerprint(self) -> str:
+    def index_hash(self) -> str:
         """A hash of the length and of the codes and labels in a sample of the rows."""
         rows, codes = self._sample_rows(), hashlib.sha256(b"%d" % len(self))
         for row in rows:  # not its bytes: an .npz may hold the time at which it was written
@@ -217,3 +230,8 @@ class Codes(Dataset[tuple[Tensor, ...]]):
         labels = [np.asarray(row["label"]).tolist() for row in rows]
         both = repr(([codes.hexdigest()[:16]], labels))
         return hashlib.sha256(both.encode()).hexdigest()[:16]
+
+
+def open_codes(path: str, labels: bool | None, n_embed: int | None) -> Codes | DemoCodes:
+    """For training or scoring, where the views of a sample count as one."""
+    return DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed, views=True)

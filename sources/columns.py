@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from cli.console import some
 from errors import UserError
-from runtime.console import some
 
 from .tree import Tree, portable
 

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Callable
 
+from distributed.shares import spread
 from errors import UserError
-from runtime.evaluation import spread
 
 from .base import Source
 from .held_out import HeldOut

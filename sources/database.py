@@ -34,7 +34,7 @@ def is_lmdb(path: str) -> bool:
 class Reader:
     """An open LMDB. It holds no handle of its own, so it can be pickled for loader workers."""
 
-    def __init__(self, path: str, writer: str) -> None:
+    def __init__(self, path: str, writer: str, newest: int = FORMAT) -> None:
         self.path = path
         rebuild = f"Build it again with {writer}."
         try:
@@ -58,7 +58,7 @@ class Reader:
             raise UserError(f"{path} cannot be read as an LMDB ({error}). {rebuild}") from error
         if self.length < 1:
             raise UserError(f"{path} has no rows. {rebuild}")
-        if self.meta.get("format", FORMAT) > FORMAT:
+        if self.meta.get("format", newest) > newest:
             raise UserError(
                 f"{path} was written by a newer Lockstep, in format {self.meta['format']}. "
                 "Update this one."

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
-from torch import Tensor
-from torch.utils.data import Dataset
+
+from model.spec import Batch, DataSpec
 
 from .base import Source
+from .data import Data
 from .listing import Listing
 
 _COLOURS = {
@@ -69,33 +70,41 @@ class Demo(Source):
     def fingerprint(self) -> str:
         return "demo"
 
+    def contents(self) -> str:
+        return ""
 
-class DemoCodes(Dataset[tuple[Tensor, Tensor, Tensor]]):
+
+class DemoCodes(Data):
     """Codes that need no VQ-VAE: the demo's images at 4 and 8 px, with two bits a colour."""
 
-    n_embed, tokenizer, uniform = 64, None, True
+    path = "demo"
+    base_spec = DataSpec("codes", grids={"top": (4, 4), "bottom": (8, 8)}, n_embed=64)
+    uniform = True
 
     def __init__(self, labels: bool | None) -> None:
-        self._images, self.grids = Demo((8, 8)), {"top": (4, 4), "bottom": (8, 8)}
-        self.caption = self._images.caption
-        self.classes = list(Demo.classes) if labels is not False else []
-
-    def __str__(self) -> str:
-        return "demo"
+        self._images = Demo((8, 8))
+        self.classes = Demo.classes if labels is not False else []
 
     def __len__(self) -> int:
         return len(self._images)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+    def __getitem__(self, index: int) -> Batch:
         image = self._images.image(range(len(self))[index], 3)
-        top, bottom = (
-            torch.from_numpy(np.asarray(image.reduce(n)) // 64 @ np.array([16, 4, 1]))
-            for n in (2, 1)
-        )
-        return top, bottom, torch.tensor(self._images.label(index) if self.classes else 0)
+        levels = {
+            level: torch.from_numpy(np.asarray(image.reduce(factor)) // 64 @ np.array([16, 4, 1]))
+            for level, factor in (("top", 2), ("bottom", 1))
+        }
+        return self.sample(index, levels)
 
-    def with_caption(self, index: int) -> tuple[tuple[Tensor, ...], str]:
-        return self[index], self.caption(index)
+    def label(self, index: int) -> int:
+        return self._images.label(index) if self.classes else 0
 
-    def fingerprint(self) -> str:
+    def caption(self, index: int) -> str:
+        return self._images.caption(index)
+
+    def renumber(self, classes: Sequence[str]) -> None:
+        if list(classes) != list(self.classes):
+            raise ValueError("their classes differ.")
+
+    def index_hash(self) -> str:
         return "demo"

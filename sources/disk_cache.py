@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from cli.outputs import cache_folder
 from distributed.checkpoint import CheckpointError, replacing
 from errors import UserError
-from runtime.outputs import cache_folder
 
 _VERSION = 1  # of what the readers store
 

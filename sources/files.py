@@ -59,4 +59,4 @@ class Files(Source):
         yield self._labels.fingerprint_text()
 
     def contents(self) -> str:
-        return self._tree.signature(x for x in self._tree.files if media.is_image(x) or is_table(x))
+        return self._tree.signature(self._files)

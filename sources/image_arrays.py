@@ -10,8 +10,8 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 
 import media
+from cli.outputs import cache_folder
 from errors import UserError, as_user_error
-from runtime.outputs import cache_folder
 
 from .base import Source
 from .columns import choose_column

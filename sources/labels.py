@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from cli.console import some
+from distributed.shares import spread
 from errors import UserError
-from runtime.console import some
-from runtime.evaluation import spread
+from model.spec import class_numbers
 
 from .columns import as_caption, choose_column, read_metadata
 from .options import DEFAULT_OPTIONS, ReadOptions
@@ -35,11 +36,6 @@ NO_LABELS: Numbered = np.zeros(0), []
 
 class _MissingLabelError(ValueError):
     """The table is valid, but it does not list every sample."""
-
-
-def class_numbers(count: int) -> list[str]:
-    """The names of classes that have only numbers."""
-    return list(map(str, range(count)))
 
 
 def lookalikes(path: str, classes: Sequence[str]) -> list[str]:
@@ -287,7 +283,7 @@ def _from_json(text: bytes, names: list[str]) -> Numbered:
 def _number_labels(labels: list[Any], names: Any = None) -> Numbered:
     """Labels of one kind, as class numbers or vectors. `names` may name the class numbers."""
     if isinstance(labels[0], list):
-        return np.array(labels, np.float64), class_numbers(len(labels[0]))
+        return np.array(labels, np.float64), list(class_numbers(len(labels[0])))
     if isinstance(labels[0], str) and not all(x.isdecimal() and len(x) < 100 for x in labels):
         return _number_names(labels)
     if (highest := max(map(int, labels))) >= _MAX_CLASSES:
@@ -296,7 +292,7 @@ def _number_labels(labels: list[Any], names: Any = None) -> Numbered:
         )
     if isinstance(names, list) and len(names) > highest and set(map(type, names)) == {str}:
         return _number_names([names[int(label)] for label in labels], names)
-    return np.fromiter(map(int, labels), np.int64), class_numbers(highest + 1)
+    return np.fromiter(map(int, labels), np.int64), list(class_numbers(highest + 1))
 
 
 def _kind(label: Any) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from runtime.evaluation import spread
+from distributed.shares import spread
 
 from .paths import common_folder
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from distributed.checkpoint import staged
 from errors import as_write_error
+from model.spec import class_numbers
 
 from .base import Label
-from .labels import class_numbers
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def writing_pngs(
         yield add
         named = (
             {"class_names": list(classes)}
-            if classes and classes != class_numbers(len(classes))
+            if classes and tuple(classes) != class_numbers(len(classes))
             else {}
         )
         write("dataset.json", json.dumps({"labels": rows if classes else None, **named}).encode())

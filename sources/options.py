@@ -1,7 +1,8 @@
 """`ReadOptions`, the flags that say how to read DATA. Every dataset takes them as one value."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from model.spec import DataSpec
 
 
 class ReadOptions(NamedTuple):
@@ -16,11 +17,14 @@ class ReadOptions(NamedTuple):
     all_splits: bool | None = None
 
     @classmethod
-    def of(cls, args: object, stored: Mapping[str, Any] = {}) -> "ReadOptions":
-        """From parsed flags. How pixels are read defaults to the flags `stored` with a model."""
-        values = {name: stored.get(name) for name in ("range", "fps", "raw_pixels")}
-        typed = {name: getattr(args, name, None) for name in cls._fields}
-        return cls(**values | {name: x for name, x in typed.items() if x is not None})
+    def of(cls, args: object) -> "ReadOptions":
+        """From parsed flags."""
+        return cls(**{name: getattr(args, name, None) for name in cls._fields})
+
+    def following(self, spec: DataSpec) -> "ReadOptions":
+        """Where no flag says how to read pixels, they are read as those of `spec` were."""
+        unset = [name for name in ("range", "fps", "raw_pixels") if getattr(self, name) is None]
+        return self._replace(**{name: getattr(spec, name) for name in unset})
 
 
 DEFAULT_OPTIONS = ReadOptions()

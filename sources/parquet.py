@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import media
+from cli.console import counted
+from cli.outputs import cache_folder
 from errors import UserError, as_user_error, import_extra
-from runtime.console import counted
-from runtime.outputs import cache_folder
 
 from .base import Source
 from .columns import as_caption, choose_column

@@ -45,6 +45,11 @@ def on_disk(path: str) -> list[str]:
     return list(filter(os.path.exists, expand(split_archive(path)[0])))
 
 
+def input_files(*paths: str | None) -> list[str]:
+    """The files and folders behind a command's inputs, which may be patterns or absent."""
+    return [file for path in paths if path and path != "demo" for file in on_disk(path)]
+
+
 def common_folder(names: list[str]) -> str:
     """The deepest folder that holds all of `names`, with its slash, or ""."""
     folder, slash, _ = posixpath.commonprefix(names).rpartition("/")

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 import distributed as dist
+from cli.console import counted, progress_bar
 from errors import UserError
-from runtime.console import counted, progress_bar
 
 from .columns import choose_column
 from .disk_cache import cached_value

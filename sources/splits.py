@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Collection
 
+from cli.console import some
 from errors import UserError
-from runtime.console import some
 
 from .paths import common_folder
 

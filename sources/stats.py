@@ -7,9 +7,9 @@ from typing import Any
 
 import distributed as dist
 import media
+from cli.console import some
+from distributed.shares import spread
 from errors import UnreadableError, UserError
-from runtime.console import some
-from runtime.evaluation import spread
 
 from .listing import PROBES
 
@@ -41,10 +41,6 @@ def used_classes(
             f"Repair or remove their files.\n  {failures[lost[0]]}"
         )
     return sorted(used)
-
-
-def label_vectors(wanted: int, count: int, label: Callable[[int], Any]) -> list[list[float]]:
-    return [label(index) for index in spread(count, wanted)] if isinstance(label(0), list) else []
 
 
 def _sizes(count: int, probes: int, sides: Callable[[int], Sequence[int]]) -> list[tuple[int, int]]:

@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 import media
+from cli.console import counted, some
 from errors import UserError
-from runtime.console import counted, some
 
 from .paths import expand
 

@@ -16,9 +16,9 @@ from PIL import Image
 
 import distributed as dist
 import media
+from cli.console import counted, progress_bar
+from distributed.shares import shares
 from errors import UnreadableError, UserError
-from runtime.console import counted, progress_bar
-from runtime.evaluation import shares
 
 from .base import Source
 from .containers import open_data
@@ -193,7 +193,7 @@ class Videos:
         """A phrase that differs for most copies of the data that have other files."""
         if isinstance(self._data, Source):
             return self._data.contents()
-        return self._data.signature(x for x in self._data.files if is_sample(x) or is_table(x))
+        return self._data.signature(filter(is_sample, self._data.files))
 
 
 def is_sample(file: str) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from cli.console import some
 from errors import UserError
-from runtime.console import some
 
 from .tree import Names, Tree, in_order, is_visible
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from jobs import Jobs, Zygote
 from PIL import Image
 from scripts import run  # noqa: F401  (a fixture)
+from support.jobs import Jobs, Zygote
 
 torch.set_num_threads(1)
 

@@ -12,8 +12,8 @@ import time
 
 import pytest
 import torch
-from devices import GPUS, MODELS
-from jobs import ROOT, free_port
+from support.devices import GPUS, MODELS
+from support.jobs import ROOT, free_port
 
 HALVES = ["bf16", "fp16"] if GPUS and torch.cuda.get_device_capability()[0] >= 8 else ["fp16" if GPUS else "bf16"]
 

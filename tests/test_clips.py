@@ -4,66 +4,19 @@ import itertools
 import random
 import shutil
 import sys
-from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.videos import counting, numbers, write, write_frames, write_movie
 
 from clips import Clips, read_video
 from dataset import Pictures
 from errors import UnreadableError, UserError
-from runtime.loader import Reader, in_workers
+from sources.loader import Reader, in_workers
 from sources.options import ReadOptions
-from video import save_video
-
-CODECS = {".avi": "mpeg4", ".webm": "libvpx-vp9", ".wmv": "wmv2"} | dict.fromkeys(
-    [".mpg", ".vob", ".mxf"], "mpeg2video"
-)
-
-
-def write_movie(path, frames, codec="libx264", times=None, muxer=None, prepare=lambda stream: None, pixels="yuv420p"):
-    with av.open(str(path), "w", options=muxer or {}) as container:
-        stream = container.add_stream(codec, 25)
-        stream.height, stream.width, stream.pix_fmt, stream.gop_size = *frames[0].shape[:2], pixels, 10
-        stream.codec_context.qmin, stream.codec_context.qmax = 1, 4
-        stream.options = {"lossless": "1", "qmin": "0", "qmax": "40"} if "vp9" in codec else {}
-        prepare(stream)
-        for index, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(pixels)
-            frame.pts, frame.time_base = times[index] if times else index, Fraction(1, 25)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return path
-
-
-def counting(count):
-    """Frames whose grey level tells their number."""
-    return [np.full((16, 16, 3), 4 * index, np.uint8) for index in range(count)]
-
-
-def numbers(clip):
-    return (clip.float().mean((0, 2, 3)) / 4).round().long().tolist()
-
-
-def write_frames(folder, frames):
-    folder.mkdir(parents=True)
-    for index, pixels in enumerate(frames):
-        Image.fromarray(pixels).save(folder / f"{index}.png")
-    return folder
-
-
-def write(path, frames, times=None):
-    if path.suffix in (".gif", ".webp"):
-        save_video((torch.from_numpy(x).permute(2, 0, 1) / 127.5 - 1 for x in frames), path)
-        return path
-    return (
-        write_movie(path, frames, CODECS.get(path.suffix, "libx264"), times)
-        if path.suffix
-        else write_frames(path, frames)
-    )
 
 
 @pytest.mark.parametrize("name", ["red.mp4", "red.gif", "red.webp", "red"])

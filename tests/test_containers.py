@@ -14,17 +14,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from jobs import assert_same_bits, log_rows
 from PIL import Image
-from test_clips import counting, write
-from test_dataset import label, names
+from support.images import label, names
+from support.jobs import assert_same_bits, log_rows
+from support.videos import counting, write
 
 from clips import Clips
 from dataset import Pictures, default_size
 from errors import UnreadableError, UserError
-from runtime.evaluation import check_readable
 from sources import shards as shard_reader
 from sources.options import ReadOptions
+from sources.passes import check_readable
 from training.logger import Means
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 16, 16, 3), dtype=np.uint8)

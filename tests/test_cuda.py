@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 import torch
-from devices import MODELS, VQVAE, StandIn, sampling, trainings, write_codes
-from jobs import log_rows
+from support.devices import MODELS, VQVAE, StandIn, sampling, trainings, write_codes
+from support.jobs import log_rows
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_step_waits_for_the_device_once_for_each_update(jobs, stand_in):
             print("waits", waits)
 
         training.Run.steps = counted
-        runpy.run_path(f"{training.__path__[0]}/../tests/tour.py")
+        runpy.run_path(f"{training.__path__[0]}/../tests/support/tour.py")
     """)
     tour = [trainings(model, "run", "--iter 4 --log_every 9 --sample_every 0")[0] for model in MODELS]
     text = stand_in.start(jobs, script, tour).wait().ok().text

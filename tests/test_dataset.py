@@ -10,15 +10,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from test_clips import counting, write
+from support.images import label, names
+from support.videos import counting, write
 
 from clips import Clips
 from dataset import Pictures
 from errors import UnreadableError, UserError
-from runtime.loader import Reader, in_workers
 from sources.codes import Codes, code_row
 from sources.database import writing
 from sources.image_lmdb import row_entries
+from sources.loader import Reader, in_workers
 from training.batches import Plan, batch_indices
 
 CLASSES = ["cat/1.png", "cat/deep/2.PNG", "dog/1.png"]
@@ -140,15 +141,6 @@ def test_labels_that_are_not_needed_only_get_a_notice(write_images):
     assert "unused" in Pictures(folder, (8, 8)).notes[0]
     (folder / "dataset.json").write_text('{"labels": [["cat/1.png", 0], ["cat/deep/2.PNG", 0]]}')
     assert "dog/1.png" in Pictures(folder, (8, 8)).notes[0]
-
-
-def label(folder, rows, **more):
-    (folder / "dataset.json").write_text(json.dumps({"labels": list(dict(rows).items()), **more}))
-    return folder
-
-
-def names(data):
-    return [data.name(index) for index in range(len(data))]
 
 
 @pytest.mark.parametrize("by", ["folders", "table", "macOS zip"])

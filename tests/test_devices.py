@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from devices import GPUS, MODELS, Cpu, Gpus, sampling, trainings, write_codes
-from jobs import assert_same_bits
 from PIL import Image, ImageChops
+from support.devices import GPUS, MODELS, Cpu, Gpus, sampling, trainings, write_codes
+from support.jobs import assert_same_bits
 
 pytestmark = pytest.mark.skipif(not GPUS and "LOCKSTEP_GPU_CHECK" not in os.environ, reason="needs a GPU")
 DEVICES = Gpus() if GPUS else Cpu()

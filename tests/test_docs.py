@@ -3,9 +3,9 @@
 import re
 
 import pytest
-import test_ranks
-import test_train_pixelsnail
-from jobs import ROOT, assert_same_bits, copy_project, log_rows
+import support.pixelsnail
+import support.vqvae
+from support.jobs import ROOT, assert_same_bits, copy_project, log_rows
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RECIPES = re.findall(
@@ -32,11 +32,11 @@ def test_each_recipe_works_and_keeps_the_same_bits(jobs, title, diff):
     copy_project(project)
     script = apply(diff, project)
     script = script if script.name.startswith("train_") else project / "train_vqvae.py"
-    tiny = [test_ranks.TINY, "--gan_start 1"] if script.name == "train_vqvae.py" else [test_train_pixelsnail.TINY]
+    tiny = [support.vqvae.TINY, "--gan_start 1"] if script.name == "train_vqvae.py" else [support.pixelsnail.TINY]
     tiny += ["--quantizer learnt --n_codes 8 --codebook_weight 2"] * ("quantiser" in title)
     for out, steps, ranks in (("one", 3, 1), ("two", 1, 2), ("two", 3, 2)):
         result = jobs.run(script, "demo", tiny, "--deterministic --iter", steps, "--out", out, ranks=ranks)
-        test_ranks.assert_no_alarm(result.ok().text)
+        support.vqvae.assert_no_alarm(result.ok().text)
     assert_same_bits(*(jobs.cwd / out / "checkpoint/000003.pt" for out in ("one", "two")))
     if "quantiser" in title:
         assert log_rows(jobs.cwd / "one")[-1]["codebook"] > 0

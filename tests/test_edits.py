@@ -6,46 +6,33 @@ import shutil
 import subprocess
 
 import pytest
-import test_train_gan
-import test_train_magvit
+import support.gan
+import support.magvit
 import torch
-from jobs import ROOT, assert_close, assert_same_bits, copy_project, log_rows, tensors
-from test_ranks import TINY, train
-from test_watchdog import line_of
+from support.edits import (
+    BACKWARD,
+    BEFORE_EVAL,
+    BEFORE_RUN,
+    MINIMAL,
+    before,
+    minimal,
+    run,
+    val_loss,
+    vqvae,
+)
+from support.jobs import ROOT, assert_close, assert_same_bits, copy_project, log_rows, tensors
+from support.lines import line_of
+from support.vqvae import TINY, train
 
 LOOP = "        for image, _ in run.micro_batches():"
-BACKWARD = "            run.backward(shared.weighted_sum(args, losses))\n"
 BEFORE_LOOP = "    for step in run.steps():\n"
-BEFORE_EVAL = "        if run.eval_due:\n"
 BEFORE_OPTIMIZER = "    optimizer = torch.optim.Adam("
-BEFORE_RUN = "    cap = 2**21"
 NAMED = "    run = Run(args, data, "
 AFTER = "    sample = run.sample_command"
-OWN_VAL_LOSS = "            validate(run, ema or model)\n"
-
-
-def before(anchor, text):
-    return anchor, text + anchor
-
-
-def val_loss(expression):
-    return OWN_VAL_LOSS, f"            run.log(val_loss={expression})\n"
-
-
-def scaled_loss(factor):
-    return before(BACKWARD, f"            losses['mse'] = losses['mse'] * ({factor})\n")
 
 
 def named(text):
     return NAMED, f"{NAMED}{text}, "
-
-
-def vqvae(jobs, *edits):
-    return jobs.edited("train_vqvae.py", *edits)
-
-
-def run(jobs, script, *flags, out="run", **options):
-    return jobs.run(script, "demo", TINY, "--out", out, *flags, **options)
 
 
 def test_a_micro_batch_loop_may_come_second_in_a_zip_also_on_an_idle_rank(jobs):
@@ -90,7 +77,7 @@ def test_leaving_the_loop_saves_the_last_whole_step(jobs, edit, ranks):
 )
 def test_half_a_step_is_never_saved(jobs, statement, words):
     script = jobs.edited("train_gan.py", before("        ws = []\n", f"        {statement}\n"))
-    result = jobs.run(script, "demo", test_train_gan.TINY, "--iter 3 --save_every 1 --out run")
+    result = jobs.run(script, "demo", support.gan.TINY, "--iter 3 --save_every 1 --out run")
     assert all(result.codes) and words in result.text
     assert [path.stem for path in jobs.cwd.glob("run/checkpoint/*")] == ["000001"]
 
@@ -151,7 +138,7 @@ def test_batch_norm_in_a_network_that_joins_late_is_refused_when_it_joins(jobs):
     edit = "ClipDiscriminator(model.config))", "with_norm(ClipDiscriminator(model.config)))"
     norm = "def with_norm(d):\n    d.stem = torch.nn.Sequential(d.stem, torch.nn.BatchNorm3d(8))\n    return d\n"
     script = jobs.edited("train_magvit.py", edit, before("def train(", norm))
-    flags = [test_train_magvit.TINY, "--batch 2 --gan_start 3 --iter 99 --out run"]
+    flags = [support.magvit.TINY, "--batch 2 --gan_start 3 --iter 99 --out run"]
     jobs.run(script, "demo", flags, ranks=2).refused("discriminator.stem")
     assert len(log_rows(jobs.cwd / "run")) == 2
 
@@ -159,31 +146,6 @@ def test_batch_norm_in_a_network_that_joins_late_is_refused_when_it_joins(jobs):
 def test_an_optimiser_that_is_not_named_is_refused_at_its_first_step(jobs):
     script = minimal(jobs, ("optimizer=optimizer, ", ""))
     jobs.run(script, "demo", ranks=2).refused(line_of(script, "run.step(optimizer)"), "not named in Run(...)")
-
-
-MINIMAL = """
-import torch, training
-from dataset import Pictures
-from training import Run, flags
-
-@training.command
-def main():
-    args = training.setup(flags.TrainingParser("", "line", {}, batch=6, lr=0.1, iter=4))
-    model = torch.nn.Linear(3, 1)
-    optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=0.5)
-    state = {}
-    run = Run(args, Pictures("demo", (2, 2)), model=model, optimizer=optimizer, **state)
-    for step in run.steps():
-        for image, _ in run.micro_batches():
-            run.backward(model(image.mean((2, 3)) + run.randn(len(image), 3) * run.rand(len(image), 1)).square().mean())
-        run.average_gradients(model)
-        run.log(lr=optimizer.param_groups[0]["lr"])
-        run.step(optimizer)
-        for scheduler in state.values():
-            scheduler.step()
-
-main()
-"""
 
 
 def test_run_randn_follows_the_samples_place_in_the_batch(jobs):
@@ -319,14 +281,6 @@ def test_best_starts_over_when_the_loss_may_have_changed_and_only_then(jobs, wri
 def test_a_misuse_names_the_scripts_line(jobs, edit, line):
     script = vqvae(jobs, edit)
     run(jobs, script, "--iter 1").refused(f"{line_of(script, line)}: ")
-
-
-def minimal(jobs, *edits):
-    text = MINIMAL
-    for old, new in edits:
-        assert text.count(old) == 1, old
-        text = text.replace(old, new)
-    return jobs.script(text)
 
 
 def final(jobs, script, out, *flags, **options):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import ROOT, assert_same_bits, log_rows
 from PIL import Image
-from scoring import isolated, on_one_and_three_ranks, run, score, score_as_job  # noqa: F401
+from support.jobs import ROOT, assert_same_bits, log_rows
+from support.scoring import isolated, on_one_and_three_ranks, run, score, score_as_job  # noqa: F401
 
 import media
 from dataset import Pictures
@@ -184,7 +184,7 @@ def test_a_video_tokenizer_scores_each_frame_once_in_training_and_on_any_ranks(j
 def test_scoring_turns_tf32_off_and_back_on_whichever_way_a_script_chose_it(jobs):
     script = """
         import torch
-        from runtime.evaluation import eval_context
+        from model.precision import eval_context
 
         conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
         compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")

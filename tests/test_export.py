@@ -3,19 +3,17 @@
 import io
 import pickle
 import pickletools
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT
-from test_stylegan2_upstream import generator, image, restored, tensorflow_networks, tensorflow_pickle
+from support.jobs import ROOT
+from support.stylegan2 import generator, image, restored, tensorflow_networks, tensorflow_pickle
 
-import convert_weight
 import model
-from checkpoints import open_checkpoint, open_model
+from cli.models import open_checkpoint, open_model
 from errors import UserError
 from model.importers.nvlabs import from_nvlabs
 from model.importers.to_nvlabs import to_nvlabs
@@ -28,19 +26,6 @@ FILES = {
     "vqvae": ROOT / "tests/formats/vqvae/checkpoint/000002.pt",
     "magvit": ROOT / "tests/formats/magvit.pt",
 }
-
-
-@pytest.fixture
-def convert(monkeypatch, tmp_path, capsys):
-    """Runs convert_weight.py in this process and in `tmp_path`, and returns what it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", [convert_weight.__file__, *map(str, words)])
-        convert_weight.main.__wrapped__()
-        return capsys.readouterr().out
-
-    return run
 
 
 def reread(data, folder):

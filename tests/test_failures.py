@@ -4,10 +4,10 @@ import re
 
 import pytest
 import torch
-from jobs import ROOT, assert_same_bits
-from test_ranks import TINY, train
-from test_train_gan import train as train_gan
-from test_watchdog import line_of
+from support.gan import train as train_gan
+from support.jobs import ROOT, assert_same_bits
+from support.lines import line_of
+from support.vqvae import TINY, train
 
 
 def test_sampling_on_the_primary_alone_does_not_hang_and_unseeded_ranks_start_alike(jobs):

@@ -9,10 +9,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT, log_rows
 from PIL import Image
+from support.jobs import ROOT, log_rows
 
-from checkpoints import open_checkpoint
+from cli.models import open_checkpoint
 from dataset import Pictures
 from model import load
 from model.migrate import FORMAT

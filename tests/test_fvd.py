@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from scoring import CPU, Payload, isolated, on_one_and_three_ranks, score, score_as_job  # noqa: F401
+from support.scoring import CPU, Payload, isolated, on_one_and_three_ranks, score, score_as_job  # noqa: F401
 
 import media
 from clips import Clips

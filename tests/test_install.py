@@ -2,9 +2,9 @@ import shlex
 import shutil
 import subprocess
 
-from jobs import ROOT
-from test_ranks import TINY
-from test_tools import FILES
+from support.jobs import ROOT
+from support.stored import FILES
+from support.vqvae import TINY
 
 
 def test_the_wheel_trains_outside_the_checkout_under_one_name(jobs):

@@ -6,12 +6,12 @@ import shlex
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT, assert_same_bits
 from PIL import Image
-from test_ranks import train
-from test_tools import FILES
-from test_train_gan import assert_within_a_level, sample
-from test_train_gan import train as train_gan
+from support.gan import assert_within_a_level, sample
+from support.gan import train as train_gan
+from support.jobs import ROOT, assert_same_bits
+from support.stored import FILES
+from support.vqvae import train
 
 import media
 from dataset import Pictures

@@ -3,14 +3,14 @@
 import json
 
 import pytest
-import test_train_gan
-import test_train_pixelsnail
-import test_train_transformer
+import support.gan
+import support.pixelsnail
+import support.transformer
 import torch
-from jobs import ROOT, tensors
-from test_ranks import train as train_vqvae
-from test_train_gan import sample
-from test_train_pixelsnail import write_codes
+from support.gan import sample
+from support.jobs import ROOT, tensors
+from support.pixelsnail import write_codes
+from support.vqvae import train as train_vqvae
 
 from model import load
 
@@ -28,11 +28,11 @@ def train_on(jobs, write_images, model, classes, *flags):
     name = "-".join(classes)
     if model == "gan":
         data = write_images(name, [f"{x}/0.png" for x in classes])
-        return test_train_gan.train(jobs, f"run-{name}", STILL, *flags, data=data)
+        return support.gan.train(jobs, f"run-{name}", STILL, *flags, data=data)
     data = write_codes(jobs.cwd / name, [(0, n) for n in range(len(classes))], classes=classes)
     if model == "pixelsnail":
-        return test_train_pixelsnail.train(jobs, data, f"run-{name}", STILL, *flags)
-    return test_train_transformer.train(jobs, f"run-{name}", STILL, *flags, data=data)
+        return support.pixelsnail.train(jobs, data, f"run-{name}", STILL, *flags)
+    return support.transformer.train(jobs, f"run-{name}", STILL, *flags, data=data)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_finetune_on_more_classes_draws_the_old_ones_as_before_and_copies_all_
 
 def test_only_classes_that_had_images_are_drawn(jobs, write_images):
     data = label_images(write_images, [1, 4, 1, 4])
-    text = jobs.run("train_gan.py", data, test_train_gan.TINY, "--cond --iter 1 --out run").ok().text
+    text = jobs.run("train_gan.py", data, support.gan.TINY, "--cond --iter 1 --out run").ok().text
     assert "in 5 classes" in text and "3 of the 5 classes have no sample: 0, 2, 3" in text
     last = jobs.cwd / "run/checkpoint/000001.pt"
     asked = [sample(jobs, last, f"--seeds {seed} --label {label}") for seed, label in enumerate([1, 4, 1])]
@@ -80,7 +80,7 @@ def test_only_classes_that_had_images_are_drawn(jobs, write_images):
 
 def test_label_vectors_serve_every_model_or_are_refused_with_a_reason(jobs, write_images):
     data = label_images(write_images, [[4, 20], [-1.5, 0]])
-    last = test_train_gan.train(jobs, "run", "--cond --iter 1", data=data)
+    last = support.gan.train(jobs, "run", "--cond --iter 1", data=data)
     asked = [sample(jobs, last, f"--seeds {seed} --label={label}") for seed, label in enumerate(["4,20", "-1.5,0"])]
     assert (sample(jobs, last, "--seeds 0-1") - torch.cat(asked)).abs().max() <= 1
     assert not torch.equal(asked[0], sample(jobs, last, "--seeds 0 --label 20,4"))
@@ -90,7 +90,7 @@ def test_label_vectors_serve_every_model_or_are_refused_with_a_reason(jobs, writ
 
     jobs.run("extract_code.py", "--ckpt", VQVAE, "--name codes", data).ok()
     jobs.run("train_pixelsnail.py", "codes", "--cond").refused("label vectors", "train_transformer.py")
-    prior = test_train_transformer.train(jobs, "prior", "--cond --iter 1", data="codes")
+    prior = support.transformer.train(jobs, "prior", "--cond --iter 1", data="codes")
     assert len(sample(jobs, prior, "--seeds 0-1 --label 4,20 --guidance 2")) == 2
     assert load(prior).generate([0])["top"].shape == (1, 1, 1)
 
@@ -124,7 +124,7 @@ def test_holding_out_a_part_of_a_runs_data_later_is_a_change_of_data(jobs, write
 
 
 def test_numbered_classes_are_matched_by_value(jobs, write_images):
-    first = test_train_gan.train(jobs, "first", STILL, "--iter 1", data=label_images(write_images, range(12)))
+    first = support.gan.train(jobs, "first", STILL, "--iter 1", data=label_images(write_images, range(12)))
     second = train_on(jobs, write_images, "gan", sorted(map(str, range(12))), "--iter 1 --finetune", first)
     old, new = (tensors(file)["state.g_ema.mapping.embed.weight"].T for file in (first, second))
     torch.testing.assert_close(new, old[list(map(int, torch.load(second)["data"]["classes"]))])

@@ -5,12 +5,12 @@ import re
 import signal
 
 import pytest
-import test_train_gan
+import support.gan
 import torch
-from jobs import assert_same_bits, wait_for
-from test_edits import BACKWARD, BEFORE_EVAL, BEFORE_RUN, before, minimal, run, vqvae
-from test_ranks import TINY, losses, train
-from test_stopping import saved_steps
+from support.edits import BACKWARD, BEFORE_EVAL, BEFORE_RUN, before, minimal, run, vqvae
+from support.jobs import assert_same_bits, wait_for
+from support.stopping import saved_steps
+from support.vqvae import TINY, losses, train
 
 SMALL_BUCKETS = before(BEFORE_RUN, "    dist.gradients.BUCKET_BYTES = 3000\n")
 IN_BACKGROUND = before(BEFORE_RUN, "    training.checkpoint.BACKGROUND_BYTES = 0\n")
@@ -28,7 +28,7 @@ def test_a_sharded_run_has_the_same_bits_and_resumes_with_or_without_the_flag(jo
 
 def test_a_sharded_gan_with_frozen_layers_has_the_same_bits(jobs):
     flags = "--deterministic --mbstd 2 --freezed 1 --iter 2"
-    assert_same_bits(*(test_train_gan.train(jobs, f"on{n}", flags, "--shard", ranks=n) for n in (1, 2)))
+    assert_same_bits(*(support.gan.train(jobs, f"on{n}", flags, "--shard", ranks=n) for n in (1, 2)))
 
 
 def test_each_of_four_ranks_holds_a_quarter_of_adams_state(jobs):

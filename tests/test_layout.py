@@ -3,21 +3,25 @@
 import ast
 import graphlib
 
-from jobs import ROOT, sources
+from support.jobs import ROOT, sources
 
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in sources()}
 SCRIPTS = {name for name, path in MODULES.items() if '__name__ == "__main__"' in path.read_text()}
 LAYERS = [  # each imports only from those before it
     {"model", "distributed", "errors", "__init__"},
-    {"runtime"},
     {"media"},
-    {"checkpoints", "sources", "video"},
+    {"cli"},
+    {"sources", "video"},
     {"dataset", "clips"},
     {"metrics"},
     {"training"},
-    {"sampling", "upstream", "gan_presets", "tokenizer_training"},
+    {"sampling", "cli.upstream", "tokenizer_training"},
     SCRIPTS,
 ]
+
+
+def part(name):
+    return "cli.upstream" if name.startswith("cli.upstream") else name.partition(".")[0]
 
 
 def nodes(path, kind):
@@ -37,10 +41,10 @@ def imported(name):
 
 def test_imports_go_down_only_and_have_no_cycle():
     depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    assert depth.keys() == {name.partition(".")[0] for name in MODULES} and "train_gan" in SCRIPTS
+    assert depth.keys() == set(map(part, MODULES)) and "train_gan" in SCRIPTS
     graph = {name: imported(name) for name in MODULES}
     for name, others in graph.items():
-        own, *tops = (x.partition(".")[0] for x in (name, *others))
+        own, *tops = map(part, (name, *others))
         assert all(top == own or depth[top] < depth[own] for top in tops), name
     graphlib.TopologicalSorter(graph).prepare()  # raises CycleError
 

@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from test_ranks import assert_one_step_agrees, train
-from test_vqvae import OneRank
+from support.vqvae import OneRank, assert_one_step_agrees, train
 
 from model.quantize import LFQ
 

@@ -14,8 +14,8 @@ import av
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT
 from PIL import Image
+from support.jobs import ROOT
 
 from clips import Clips
 from dataset import Pictures

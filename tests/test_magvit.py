@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from test_stylegan2 import Operations
+from support.stylegan2 import Operations
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import train_magvit

@@ -1,4 +1,3 @@
-import io
 import random
 
 import numpy as np
@@ -8,20 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from support.images import encoded, pixels
 from torchvision.utils import make_grid
 
 import media
 from errors import UserError
-
-
-def encoded(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
-def pixels(data, channels=3):
-    return np.asarray(media.decode(data, channels)).astype(float)
 
 
 def test_every_png_of_the_suite_matches_an_independent_decoder(shared):

@@ -13,11 +13,11 @@ import scipy.stats
 import timm
 import torch
 import torch_fidelity
-from jobs import ROOT
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from scoring import CPU, Payload, isolated  # noqa: F401
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+from support.jobs import ROOT
+from support.scoring import CPU, Payload, isolated  # noqa: F401
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_ppl, metric_prc
 

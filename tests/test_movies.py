@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from test_clips import counting, numbers, write, write_movie
+from support.videos import NOISE, counting, numbers, write, write_movie
 
 from clips import Clips, read_video
 from errors import UnreadableError, UserError
 
-NOISE = list(np.random.RandomState(0).randint(0, 255, (30, 32, 32, 3), np.uint8))
 TIMES = {
     "pause": [*range(15), *range(1515, 1530)],
     "late start": [0, *range(200, 229)],

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from jobs import ROOT, assert_same_bits, log_rows, wait_for
-from nodes import Cluster, why_not
+from support.jobs import ROOT, assert_same_bits, log_rows, wait_for
+from support.nodes import Cluster, why_not
 
 LOOP = """
     import os, time, torch, distributed as dist

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from model.dropout import OFFSETS, Dropout
-from runtime.seeds import SampleRandom
+from training.noise import SampleRandom
 
 CPU = torch.device("cpu")
 

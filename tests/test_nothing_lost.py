@@ -10,14 +10,13 @@ import sys
 
 import psutil
 import pytest
-import test_train_pixelsnail
-import test_train_transformer
+import support.pixelsnail
+import support.transformer
 import torch
-from jobs import ENV, ROOT, assert_same_bits, log_rows, wait_for
-from test_edits import BEFORE_EVAL, before, run, scaled_loss, val_loss, vqvae
-from test_ranks import TINY, train
-from test_stopping import ENDLESS, logged, saved_steps
-from test_training import contents
+from support.edits import BEFORE_EVAL, before, run, scaled_loss, val_loss, vqvae
+from support.jobs import ENV, ROOT, assert_same_bits, log_rows, wait_for
+from support.stopping import ENDLESS, logged, saved_steps
+from support.vqvae import TINY, contents, train
 
 from training.health import Health
 
@@ -46,9 +45,14 @@ def test_a_loss_that_rises_a_long_way_spares_the_checkpoint_before_it(jobs):
     assert saved_steps(jobs) == [5, 20]
 
 
-@pytest.mark.parametrize("model", [test_train_transformer, test_train_pixelsnail], ids=["transformer", "pixelsnail"])
+@pytest.mark.parametrize("model", [support.transformer, support.pixelsnail], ids=["transformer", "pixelsnail"])
 def test_a_model_of_codes_that_does_far_worse_than_guessing_has_diverged(jobs, model):
-    command = [f"{model.__name__.removeprefix('test_')}.py", "demo", model.TINY, "--save_every 2 --keep 1 --out run"]
+    command = [
+        f"train_{model.__name__.removeprefix('support.')}.py",
+        "demo",
+        model.TINY,
+        "--save_every 2 --keep 1 --out run",
+    ]
     jobs.run(*command, "--iter 4").ok()
     assert "last healthy checkpoint is run/checkpoint/000004.pt" in jobs.run(*command, "--iter 24 --lr 30").text
     assert 4 in saved_steps(jobs)

@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT, assert_same_bits, wait_for
 from PIL import Image
-from test_projector import PIXELS, save_gan
-from test_tools import FILES
+from support.jobs import ROOT, assert_same_bits, wait_for
+from support.projector import PIXELS, save_gan
+from support.stored import FILES
 
-from checkpoints import LoadedModel, find_tokenizer, keep_tokenizer
+from cli import outputs
+from cli.models import LoadedModel
+from cli.tokenizers import find_tokenizer, keep_tokenizer
 from errors import UserError
 from model.vqvae import VQVAE
-from runtime import outputs
 from sources.codes import Codes
 
 GAN, TOKENIZER = ["--ckpt", FILES["gan"]], ["--ckpt", FILES["vqvae"]]
@@ -26,7 +27,7 @@ GAN, TOKENIZER = ["--ckpt", FILES["gan"]], ["--ckpt", FILES["vqvae"]]
 # Runs a script, and calls `hook(pieces so far)` before each piece is saved or each PNG is written.
 HOOKED = """
 import itertools, os, runpy, signal, sys, time
-from runtime import outputs
+from cli import outputs
 import sampling.output
 
 {hook}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import ROOT
-from scoring import isolated, score, score_as_job  # noqa: F401
+from support.jobs import ROOT
+from support.scoring import isolated, score, score_as_job  # noqa: F401
 
 import media
 from dataset import Pictures

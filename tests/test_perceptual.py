@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from jobs import log_rows
+from support.jobs import log_rows
 
 from errors import UserError
 from metrics import load_perceptual

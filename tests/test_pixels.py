@@ -10,7 +10,7 @@ import png
 import pytest
 import tifffile
 from PIL import Image, ImageCms, PngImagePlugin
-from test_media import encoded, pixels
+from support.images import encoded, pixels
 
 import media
 from errors import UserError

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from test_pixelsnail import both_levels, inputs, tiny
+from support.priors import both_levels, inputs, tiny
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from jobs import ROOT
-from test_edits import before, minimal
-from test_ranks import TINY, train
+from support.edits import before, minimal
+from support.jobs import ROOT
+from support.vqvae import TINY, train
 
-from training.flags import is_secret, redacted
+from cli.secrets import is_secret, redacted
 
 TOKEN = "hf_" + "aB3" * 12
 

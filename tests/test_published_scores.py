@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from jobs import ROOT
 from scipy.spatial.distance import cdist
-from scoring import Small, isolated, run, score, score_as_job  # noqa: F401
+from support.jobs import ROOT
+from support.scoring import Small, isolated, run, score, score_as_job  # noqa: F401
 
 import media
 from dataset import Pictures

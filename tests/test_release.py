@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from jobs import ROOT, log_rows, sources
+from support.jobs import ROOT, log_rows, sources
 
 RELEASE = "010fa17"
 NAMES = {

@@ -6,9 +6,8 @@ from functools import partial
 
 import pytest
 from PIL import Image
-from test_clips import counting, write, write_frames
-from test_dataset import label, names
-from test_movies import NOISE
+from support.images import label, names
+from support.videos import NOISE, counting, write, write_frames
 
 from clips import Clips
 from dataset import Pictures

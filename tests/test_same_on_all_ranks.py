@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 import torch
-from jobs import copy_project, free_port
 from PIL import Image
-from test_ranks import TINY
-from test_tools import FILES
+from support.jobs import copy_project, free_port
+from support.stored import FILES
+from support.vqvae import TINY
 
-from training.nodes import _summary
+from cli.ranks import _summary
 
 
 def on_two_nodes(jobs, script, flags=(), extra=()):
@@ -90,7 +90,7 @@ def test_unrelated_files_and_launch_flags_may_differ(jobs, copies):
 def test_the_odd_rank_is_named_even_if_it_is_rank_0_and_a_secret_is_not_printed(jobs):
     script = jobs.script("""
         import torch, training, distributed as dist
-        from training.nodes import check_same
+        from cli.ranks import check_same
 
         @training.command
         def main():

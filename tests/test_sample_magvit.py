@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT
 from PIL import Image
-from test_clips import counting, write_frames, write_movie
-from test_video import read_back
+from support.jobs import ROOT
+from support.videos import counting, read_back, write_frames, write_movie
 
 from clips import read_video
 from model import load

@@ -7,14 +7,14 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT
 from safetensors import safe_open
-from test_export import convert  # noqa: F401
-from test_published import close, expected
+from support.export import convert  # noqa: F401
+from support.jobs import ROOT
+from support.published import close, expected
 
 import media
 import model
-from checkpoints import open_with_tokenizer
+from cli.tokenizers import open_with_tokenizer
 from errors import UserError
 from model.importers import read
 from model.stylegan2 import Generator
@@ -68,7 +68,7 @@ def test_a_prior_takes_its_vqvae_along(convert):  # noqa: F811
 
 def test_the_stored_file_of_this_format_opens():
     shared = open_with_tokenizer(str(STORED / "transformer.safetensors"), CPU)
-    assert shared.generate([0], shared.usual_labels([0])).isfinite().all() and shared.tokenizer
+    assert shared.generate([0], shared.default_labels([0])).isfinite().all() and shared.tokenizer
 
 
 def test_llamagens_gpt_is_sampled_shared_and_fine_tuned(jobs, shared, convert, write_images):  # noqa: F811

@@ -8,19 +8,9 @@ import time
 
 import psutil
 import pytest
-from jobs import assert_same_bits, log_rows, wait_for
-from test_ranks import TINY, losses, train
-
-ENDLESS = ["demo", TINY, "--out run --iter 1000000 --log_every 1"]
-
-
-def logged(jobs, out="run"):
-    path = jobs.cwd / out / "log.jsonl"
-    return path.read_bytes().count(b"\n") if path.exists() else 0
-
-
-def saved_steps(jobs):
-    return sorted(int(path.stem) for path in jobs.cwd.glob("run/checkpoint/*.pt"))
+from support.jobs import assert_same_bits, log_rows, wait_for
+from support.stopping import ENDLESS, logged, saved_steps
+from support.vqvae import TINY, losses, train
 
 
 def assert_stopped_cleanly(jobs, job, reason):

@@ -4,9 +4,9 @@ from dataclasses import asdict, replace
 
 import pytest
 import torch
+from support.stylegan2 import Operations
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from model.stylegan2 import Discriminator, Generator
 from model.stylegan2_config import GANConfig
@@ -37,16 +37,6 @@ def every_loss(g, d, z, labels):
     (path,) = torch.autograd.grad((image * torch.randn_like(image)).mean(), w, create_graph=True)
     (r1,) = torch.autograd.grad(logits.sum(), image, create_graph=True)
     return logits.mean() + path.square().sum() + r1.square().sum()
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.calls.append((function.overloadpacket.__name__, args))
-        return function(*args, **(kwargs or {}))
 
 
 def test_config_survives_a_weights_only_file_and_lists():

@@ -4,6 +4,7 @@ import argparse
 
 import pytest
 import torch
+from support.stylegan2 import upstream_logits
 
 from model.importers.nvlabs import from_nvlabs
 from model.importers.rosinality import from_rosinality, to_rosinality
@@ -12,12 +13,6 @@ from model.stylegan2 import Discriminator, Generator
 
 def close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5 * max(1e-3, expected.abs().max().item()))
-
-
-def upstream_logits(d, images, labels=None):
-    """Upstream's minibatch-stddev groups take every nth sample, and ours are consecutive."""
-    order = torch.arange(len(images)).view(min(d.mbstd, len(images)), -1).T.flatten()
-    return d(images[order], None if labels is None else labels[order])[order.argsort()]
 
 
 def build(gan, part):

@@ -5,16 +5,16 @@ import json
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT, assert_same_bits
 from PIL import Image
-from test_train_transformer import MAGVIT, TINY, train
+from sources.captions import Captioned
+from support.jobs import ROOT, assert_same_bits
+from support.transformer import MAGVIT, TINY, train
 
 from clips import Clips
 from dataset import Pictures
 from model.text import TextEncoder
 from model.transformer import Transformer
 from model.transformer_config import TransformerConfig
-from sources.captions import Captioned
 from sources.demo import Demo, DemoCodes
 
 transformers = pytest.importorskip("transformers")

@@ -2,17 +2,15 @@
 
 import re
 
+import checkpoints
 import pytest
 import torch
-from jobs import ROOT
+from support.jobs import ROOT
+from support.stored import FILES
 
-import checkpoints
 from errors import UserError
 from model import load
 from model.tokenizer import tokenizer_id
-
-FILES = {kind: ROOT / f"tests/formats/{kind}/checkpoint/000002.pt" for kind in ("vqvae", "pixelsnail", "gan")}
-FILES["magvit"] = ROOT / "tests/formats/magvit.pt"
 
 
 @pytest.mark.parametrize(

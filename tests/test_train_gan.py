@@ -5,41 +5,24 @@ import pickle
 import shutil
 from argparse import Namespace
 
+import gan_presets
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import assert_close, assert_same_bits, log_rows, tensors
 from PIL import Image
-from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
-from test_stylegan2_golden import upstream_logits
+from support.gan import TINY, assert_within_a_level, sample, train
+from support.jobs import assert_close, assert_same_bits, log_rows, tensors
+from support.stylegan2 import upstream_logits
+from support.vqvae import assert_one_step_agrees, losses
 
-import gan_presets
 import media
 import train_gan
-from checkpoints import open_checkpoint
+from cli.models import open_checkpoint
 from model import load
 from model.stylegan2 import Discriminator, Generator
 from model.stylegan2_config import GANConfig
 from training.batches import make_plan
-
-TINY = "--size 8 --channel_max 8 --latent 8 --n_mlp 2 --batch 6 --n_sample 4 --log_every 1"
-
-
-def train(jobs, out, *flags, ranks=1, data="demo", script="train_gan.py", **options):
-    assert_no_alarm(jobs.run(script, data, TINY, "--out", out, *flags, ranks=ranks, **options).ok().text)
-    return max((jobs.cwd / out / "checkpoint").glob("0*.pt"))
-
-
-def sample(jobs, checkpoint, *flags, ranks=1):
-    """The images of a folder, as [N, C, H, W] of grey levels."""
-    out = jobs.cwd / f"out{len(os.listdir(jobs.cwd))}"
-    jobs.run("sample.py", "--ckpt", checkpoint, *flags, out, ranks=ranks).ok()
-    return torch.stack([media.to_tensor(Image.open(path)) for path in sorted(out.iterdir())]).int()
-
-
-def assert_within_a_level(images, wanted):
-    assert images.shape == wanted.shape and (images - media.to_uint8(wanted)).abs().max() <= 1
 
 
 def test_same_bits_on_any_ranks_and_across_a_resume_with_p_moving(jobs):

@@ -8,39 +8,22 @@ import lmdb
 import numpy as np
 import pytest
 import torch
-from jobs import assert_same_bits, log_rows
 from PIL import Image
-from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
-from test_ranks import train as train_vqvae
+from support.jobs import assert_same_bits, log_rows
+from support.pixelsnail import TINY, train, write_codes
+from support.vqvae import assert_one_step_agrees, losses
+from support.vqvae import train as train_vqvae
 
 import media
 from dataset import Pictures
 from errors import UserError
 from model import load
 from model.pixelsnail_sampler import sample_codes
-from sources.codes import Codes, code_row
-from sources.database import writing
-
-TINY = "--channel 16 --n_block 1 --n_res_block 1 --n_res_channel 8 --n_cond_res_block 1 --batch 6 --n_sample 2"
-
-
-def train(jobs, data, out, *flags, ranks=1):
-    assert_no_alarm(jobs.run("train_pixelsnail.py", data, TINY, "--out", out, *flags, ranks=ranks).ok().text)
-    return max((jobs.cwd / out / "checkpoint").glob("0*.pt"))
+from sources.codes import Codes
 
 
 def columns(data):
     return [torch.stack(column) for column in zip(*data)]
-
-
-def write_codes(path, rows, n_embed=8, classes=()):
-    meta = {"grids": {"top": (2, 2), "bottom": (4, 4)}, "n_embed": n_embed, "classes": classes}
-    with writing(str(path), "", meta) as writer:
-        for index, (code, label) in enumerate(rows):
-            writer.add_row(
-                code_row(index, "", label, top=np.full((2, 2), code), bottom=np.arange(16).reshape(4, 4) % 8)
-            )
-    return path
 
 
 def test_upstreams_code_lmdb_and_our_extraction_match(jobs, shared):

@@ -9,36 +9,29 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT, assert_same_bits, log_rows
 from PIL import Image
-from test_clips import counting, write_frames
-from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
-from test_ranks import train as train_vqvae
-from test_train_gan import sample
-from test_train_pixelsnail import write_codes
-from test_video import read_back
+from support.gan import sample
+from support.jobs import ROOT, assert_same_bits, log_rows
+from support.pixelsnail import write_codes
+from support.transformer import MAGVIT, train
+from support.videos import counting, read_back, write_frames
+from support.vqvae import assert_one_step_agrees, losses
+from support.vqvae import train as train_vqvae
 
 import media
 import train_transformer
 from clips import read_video
 from dataset import Pictures, open_codes
 from model import load
+from model.precision import default_amp
 from model.transformer import Transformer
 from model.transformer_config import TransformerConfig
-from runtime.loader import Reader
-from runtime.precision import default_amp
 from sources.codes import Codes, code_row
 from sources.database import writing
+from sources.loader import Reader
 
-TINY = "--width 16 --depth 1 --heads 2 --batch 6 --n_sample 2 --log_every 1"
-MAGVIT = ROOT / "tests/formats/magvit.pt"  # 8 px, and two frames under a token
 VQVAE = ROOT / "tests/formats/vqvae/checkpoint/000002.pt"
 OBJECTIVES = pytest.mark.parametrize("objective", ["ar", "masked"])
-
-
-def train(jobs, out, *flags, data="demo", ranks=1, script="train_transformer.py"):
-    assert_no_alarm(jobs.run(script, data, TINY, "--out", out, *flags, ranks=ranks).ok().text)
-    return max((jobs.cwd / out / "checkpoint").glob("0*.pt"))
 
 
 def frames(folder):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from jobs import assert_same_bits, log_rows
-from test_published import FILES, close, expected
-from test_ranks import assert_no_alarm, assert_one_step_agrees, losses
+from support.jobs import assert_same_bits, log_rows
+from support.published import FILES, close, expected
+from support.vqvae import assert_no_alarm, assert_one_step_agrees, losses
 
 import model
 from model.vqgan import QUANTIZERS, VQGAN, VQGANConfig

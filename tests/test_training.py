@@ -6,16 +6,12 @@ import shlex
 import shutil
 
 import pytest
-import test_train_gan
+import support.gan
 import torch
-from jobs import ROOT, assert_close, assert_same_bits, free_port, log_rows
 from PIL import Image
-from test_edits import BACKWARD, BEFORE_EVAL, before, scaled_loss, val_loss, vqvae
-from test_ranks import TINY, losses, train
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+from support.edits import BACKWARD, BEFORE_EVAL, before, scaled_loss, val_loss, vqvae
+from support.jobs import ROOT, assert_close, assert_same_bits, free_port, log_rows
+from support.vqvae import TINY, contents, losses, train
 
 
 def test_the_demo_learns_writes_only_runs_and_prints_what_to_try(jobs):
@@ -216,7 +212,7 @@ def test_an_edit_cannot_spoil_a_run_in_silence(jobs, old, new, message):
 
 
 @pytest.mark.parametrize(
-    ("script", "flags"), [("train_vqvae.py", TINY), ("train_gan.py", f"{test_train_gan.TINY} --size 4 --augment")]
+    ("script", "flags"), [("train_vqvae.py", TINY), ("train_gan.py", f"{support.gan.TINY} --size 4 --augment")]
 )
 def test_memory_is_flat_after_step_50(jobs, script, flags):
     loop = "    for step in run.steps():\n"

@@ -10,9 +10,9 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT, log_rows
 from PIL import Image
-from test_projector import save_gan
+from support.jobs import ROOT, log_rows
+from support.projector import save_gan
 
 import media
 import model

@@ -3,27 +3,17 @@
 import itertools
 import sys
 
-import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageSequence
+from PIL import Image
+from support.videos import read_back
 
 import video
 from errors import UserError
 from video import save_video
 
 COLOURS = torch.tensor([[1.0, -1, -1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1], [0, 0, 0], [1.2, 1.2, -1.2]])
-
-
-def read_back(path):
-    if path.suffix == ".mp4":
-        with av.open(path) as container:
-            frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-            return np.stack(frames), float(container.streams.video[0].average_rate)
-    with Image.open(path) as image:
-        frames, times = zip(*((np.array(x.convert("RGB")), x.info["duration"]) for x in ImageSequence.Iterator(image)))
-    return np.stack(frames), 1000 * len(times) / sum(times)
 
 
 @pytest.mark.parametrize("size", [(16, 24), (15, 9)])

@@ -11,9 +11,8 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
-from test_clips import counting, numbers, write, write_frames
-from test_train_magvit import train
-from test_video import read_back
+from support.magvit import train
+from support.videos import counting, numbers, read_back, write, write_frames
 
 import media
 from clips import Clips, default_size, read_video

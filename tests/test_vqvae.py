@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.vqvae import OneRank
 
 import media
-from checkpoints import open_checkpoint
+from cli.models import open_checkpoint
 from errors import UserError
 from model import load
 from model.importers.vqvae import import_vqvae
@@ -15,17 +16,6 @@ from model.vqvae import VQVAE, VQVAEConfig
 @pytest.fixture
 def golden(shared):
     return shared / "upstream/vqvae"
-
-
-class OneRank:
-    """What `Run` does for a quantiser, with no other ranks."""
-
-    def sum(self, parts, shape):
-        return torch.stack(parts).sum(0)
-
-    def draw(self, parts, shape):
-        rows = torch.cat(parts)
-        return rows[torch.randint(len(rows), shape[:1])]
 
 
 def close(got, wanted):

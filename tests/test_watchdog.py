@@ -9,7 +9,8 @@ import shutil
 import signal
 
 import pytest
-from jobs import ROOT, free_port, wait_for
+from support.jobs import ROOT, free_port, wait_for
+from support.lines import line_of
 
 LOOP = """
     import os, signal, sys, time
@@ -35,11 +36,6 @@ LOOP = """
                 time.sleep(1e6)
         dist.all_reduce(torch.ones(4))  # waiting
 """
-
-
-def line_of(path, mark):
-    (number,) = [n for n, line in enumerate(path.read_text().splitlines(), 1) if mark in line]
-    return f"{path.name}:{number}"
 
 
 def check_report(result, script, fault, culprit):

@@ -3,17 +3,19 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 import distributed as dist
+from cli.stop import stop
 from errors import UserError
-from runtime.evaluation import unreadable_error
-from runtime.loader import BatchIndices
-from runtime.seeds import derive
-from runtime.stop import stop
+from model.seeds import derive
+from sources.loader import BatchIndices, Reader, Samples, in_workers
+from sources.passes import unreadable_error
 
 _NOMINAL_RANKS = 8  # a default that must not depend on the number of ranks is chosen for this many
 
@@ -57,7 +59,9 @@ def make_plan(
     equally many micro-batches.
     """
     sizes = [size for size in range(group, batch + 1, group) if batch % size == 0]
-    rule = f"divide --batch {batch}" + f" and hold whole stddev groups of {group}" * (group > 1)
+    rule = f"divide --batch {batch}"
+    if group > 1:
+        rule += f" and hold whole stddev groups of {group}"
     if even:
         sizes = [size for size in sizes if batch // size % world_size == 0]
         rule += f" so that {world_size} ranks get equally many, which SyncBatchNorm needs"
@@ -84,7 +88,8 @@ def batch_indices(
     """This rank's micro-batches, cut from an endless stream of shuffled epochs at `position`."""
     epoch, order = -1, np.arange(0)
     for step, index in ((step, index) for step in range(steps) for index in plan.indices(rank)):
-        first, samples = position + step * plan.batch + index * plan.micro_batch, []
+        first = position + step * plan.batch + index * plan.micro_batch
+        samples = []
         for place in range(first, first + plan.micro_batch):
             if place // length != epoch:
                 epoch = place // length
@@ -102,7 +107,9 @@ class Prefetcher:
     """
 
     def __init__(self, loader: Iterator, count: int, micro_batch: int) -> None:
-        self._loader, self._count, self._micro_batch = loader, count, micro_batch
+        self._loader = loader
+        self._count = count
+        self._micro_batch = micro_batch
         self._error: Exception | None = None
         self._ahead = self._read()
         self.starved = len(self._ahead) < count  # not even the first step's data has arrived
@@ -114,7 +121,8 @@ class Prefetcher:
 
     def take(self, more: bool) -> list[tuple[Any, list[int], list[str]]]:
         """This step's micro-batches, as `Reader` returns them."""
-        batches, self._ahead = self._ahead, self._read() if more and not self.stopping else []
+        batches = self._ahead
+        self._ahead = self._read() if more and not self.stopping else []
         return batches
 
     def _read(self) -> list[tuple[Any, list[int], list[str]]]:
@@ -135,3 +143,23 @@ class Prefetcher:
         if self._error is None:
             dist.synchronize()  # until the rank with the error ends the job
         raise self._error or UserError("another rank could not read its data.")
+
+
+@contextmanager
+def prefetching(
+    data: Samples,
+    plan: Plan,
+    seed: int,
+    position: int,
+    steps: int,
+    workers: int,
+    device: torch.device,
+) -> Iterator[Prefetcher]:
+    """This rank's micro-batches for `steps` steps, from the sample at `position` on."""
+    own = len(plan.indices(dist.get_rank()))
+    indices = batch_indices(len(data), seed, position, steps, plan, dist.get_rank())
+    workers = workers if own else 0
+    ahead = 2 * math.ceil(own / (workers or 1))
+    reader, pin = Reader(data, replace=True), device.type == "cuda"
+    with in_workers(reader, indices, workers, ahead, pin, may_give_up=True) as loader:
+        yield Prefetcher(loader, own, plan.micro_batch)

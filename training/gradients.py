@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import distributed as dist
+from cli.script import misuse
 from distributed.collective import sum_in_place
 from distributed.gradients import BucketedGradients, FlatGradients
 
 from .batches import Plan
 from .health import DivergedError
-from .script import misuse
 
 _FIRST_SCALE, _GROWTH_STEPS = 2.0**16, 2000  # for fp16, as in torch's GradScaler
 _MAX_SKIPS = 20
@@ -25,7 +25,9 @@ class Updater:
     def __init__(
         self, plan: Plan, deterministic: bool, amp: str, sync_norm: bool, saved: dict[str, Any]
     ) -> None:
-        self._plan, self._deterministic, self._fp16 = plan, deterministic, amp == "fp16"
+        self._plan = plan
+        self._deterministic = deterministic
+        self._fp16 = amp == "fp16"
         # SyncBatchNorm has collectives of its own in the backward pass.
         self._may_overlap = plan.world_size > 1 and not (deterministic or sync_norm)
         # For each phase: fp16's loss scale, the updates since it changed, and the skips in a row.
@@ -52,14 +54,18 @@ class Updater:
         if self._phase is None or self._applied:
             for parameter in self._touched:  # such as a critic's, from the generator's loss
                 parameter.grad = None
-            self._phase, self._stored, self._finite, self._applied = phase, [], {}, False
+            self._phase = phase
+            self._stored = []
+            self._finite = {}
+            self._applied = False
             self.phases.setdefault(phase, {"scale": _FIRST_SCALE, "good": 0, "skips": 0})
         self._touched.update(dict.fromkeys(parameters))
         self._stored += [None] * self._plan.count
         if self._overlapping:  # the script did not ask for those gradients after all
             self._overlapping.wait()
             self._expected[self._last_phase] = None
-        self._overlapping, self._last_phase = self._expected.get(phase), phase
+        self._overlapping = self._expected.get(phase)
+        self._last_phase = phase
 
     def before_last_micro_batch(self) -> None:
         if self._overlapping:
@@ -73,7 +79,8 @@ class Updater:
         return self.phases[self._phase]["scale"] if self._fp16 and self._phase is not None else 1.0
 
     def backward(self, loss: Tensor, **options: Any) -> None:
-        loss, self.pending = loss.float(), True
+        self.pending = True
+        loss = loss.float()
         loss.backward(torch.full_like(loss, self._scale() / self._plan.count), **options)
 
     def end_micro_batch(self, index: int) -> None:
@@ -145,22 +152,30 @@ class Updater:
                 "Call run.average_gradients on every module that this optimiser trains."
             )
         finite = all(self._finite[parameter] for parameter in parameters)
-        searching = self._scale() > 1
+        lowering_scale = self._scale() > 1
         if finite:
             update()
-        optimizer.zero_grad()
         if not self._applied:
-            self._update_scale(self.phases[self._phase], all(self._finite.values()), searching)
-        self._applied, self.pending = True, False
-        return finite, searching
+            self._update_scale(self.phases[self._phase], all(self._finite.values()), lowering_scale)
+        self.discard(optimizer)
+        return finite, lowering_scale
 
-    def _update_scale(self, record: dict[str, float], finite: bool, searching: bool) -> None:
+    def discard(self, optimizer: Optimizer) -> None:
+        """End an update, and clear its gradients."""
+        optimizer.zero_grad()
+        self._applied = True
+        self.pending = False
+
+    def _update_scale(self, record: dict[str, float], finite: bool, lowering_scale: bool) -> None:
         if finite:
-            record["skips"], record["good"] = 0, record["good"] + 1
+            record["skips"] = 0
+            record["good"] += 1
             if self._fp16 and record["good"] >= _GROWTH_STEPS:
-                record["scale"], record["good"] = min(2 * record["scale"], 2.0**24), 0
-        elif searching:
-            record["scale"], record["good"] = record["scale"] / 2, 0
+                record["scale"] = min(2 * record["scale"], 2.0**24)
+                record["good"] = 0
+        elif lowering_scale:
+            record["scale"] /= 2
+            record["good"] = 0
         else:
             record["skips"] += 1
             if record["skips"] >= _MAX_SKIPS:

@@ -5,69 +5,91 @@ import math
 import os
 import uuid
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import distributed as dist
 import media
+from cli.console import notice
 from distributed.checkpoint import replacing
 from errors import UserError, as_write_error, import_extra
-from runtime.console import notice
-from runtime.evaluation import too_many_unreadable, unreadable_error
-from runtime.stop import stop
+from sources.passes import too_many_unreadable, unreadable_error
 
 Row = dict[str, float | None]
+
+
+class _Entry(NamedTuple):
+    name: str | int  # a number stands for the loss of that step
+    total: Tensor | float
+    count: float  # type: ignore[assignment]
+    drop_non_finite: bool
+    weight: float = 1  # of both
 
 
 class Means:
     """Values stay on their device until a row is due, so that logging never stalls the GPU."""
 
-    def __init__(self, totals: dict[Any, list[float]], skipped: int, samples: int) -> None:
+    def __init__(self, saved: Mapping[str, Any], samples: int) -> None:
         self._samples = samples  # in the training and validation data
-        self._totals = totals  # for each name, the sum and count over all ranks since the last row
-        self.skipped = skipped  # updates, since the last row
+        # For each name, the sum and the count over all ranks since the last row.
+        self._totals: dict[str | int, list[float]] = saved.get("means", {})
+        self.skipped: int = saved.get("skipped", 0)  # updates, since the last row
         self.failures: list[str] = []  # unreadable samples that this rank has met
         self._reported: set[str] = set()
-        self._entries: list[tuple[Any, Tensor | float, float, bool]] = []
+        self._entries: list[_Entry] = []
+        self._mark: tuple[int, int] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"means": self._totals, "skipped": self.skipped}
 
-    def add(self, values: dict[str, Tensor | float], drop_non_finite: bool) -> None:
-        """Tensors are copied, as the script may change them. One kernel copies all the scalars."""
+    def add(
+        self, values: dict[str, Tensor | float], drop_non_finite: bool, weight: int = 1
+    ) -> None:
+        """A scalar counts `weight` times. Tensors are copied, as the script may change them."""
         scalars: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
         for name, x in values.items():
             self._totals.setdefault(name, [0, 0])  # keeps the script's order
             if not isinstance(x, Tensor):
-                self._entries.append((name, float(x), 1, drop_non_finite))
+                self._entries.append(_Entry(name, float(x), 1, drop_non_finite, weight))
             elif x.dim():
                 total = x.detach().sum(dtype=torch.float32)
-                self._entries.append((name, total, x.numel(), drop_non_finite))
+                self._entries.append(_Entry(name, total, x.numel(), drop_non_finite))
             else:
                 scalars[x.device][name] = x.detach().float()
         for group in scalars.values():
-            copies = torch.stack(list(group.values()))
-            self._entries += [(name, x, 1, drop_non_finite) for name, x in zip(group, copies)]
+            copies = zip(group, torch.stack(list(group.values())))  # in one kernel
+            self._entries += [_Entry(name, x, 1, drop_non_finite, weight) for name, x in copies]
 
     def add_loss(self, step: int, loss: Tensor | float) -> None:
         self._entries.append(
-            (step, loss.reshape(()) if isinstance(loss, Tensor) else loss, 1, False)
+            _Entry(step, loss.reshape(()) if isinstance(loss, Tensor) else loss, 1, False)
         )
+
+    def mark(self) -> None:
+        self._mark = len(self._entries), len(self._totals)
+
+    def drop_since_mark(self) -> None:
+        if self._mark:
+            entries, names = self._mark
+            del self._entries[entries:]
+            self._totals = dict(list(self._totals.items())[:names])
 
     def gather(self) -> dict[int, float]:
         """Add up what all ranks have logged. Returns the sum of each step's losses."""
-        on_gpu = [x for _, x, _, _ in self._entries if isinstance(x, Tensor) and not x.is_cpu]
+        on_gpu = [x for _, x, *_ in self._entries if isinstance(x, Tensor) and not x.is_cpu]
         copied = iter(torch.stack(on_gpu).tolist() if on_gpu else ())  # one wait for all of them
         own = defaultdict(list)
-        for name, x, count, drop_non_finite in self._entries:
+        for name, x, count, drop_non_finite, weight in self._entries:
             total = next(copied) if isinstance(x, Tensor) and not x.is_cpu else float(x)
             if math.isfinite(total) or not drop_non_finite:
-                own[name].append((total, count))
-        values, failures, gave_up = zip(*dist.all_gather((own, set(self.failures), stop.gave_up)))
+                own[name].append((total * weight, count * weight))
+        values, failures = zip(*dist.all_gather((own, set(self.failures))))
+        self._mark = None
         self._entries.clear()
         self.failures.clear()
 
@@ -81,26 +103,25 @@ class Means:
             notice(f"{failure}; it is not used")
         if too_many_unreadable(len(self._reported), self._samples):
             raise unreadable_error(sorted(self._reported))
-        if any(gave_up):  # a stop cut the validation short, so its scores are incomplete
-            self._totals = {k: x for k, x in self._totals.items() if not str(k).startswith("val_")}
         steps = sorted(name for name in self._totals if isinstance(name, int))
         return {step: self._totals.pop(step)[0] for step in steps}
 
     def take(self) -> Row:
         """The means since the last call. JSON has no NaN, so a mean that is not finite is None."""
         row: Row = {
-            name: total / count if count and math.isfinite(total) else None
+            str(name): total / count if count and math.isfinite(total) else None
             for name, (total, count) in self._totals.items()
         }
         row |= {"skipped": self.skipped} if self.skipped else {}
         row |= {"unreadable": len(self._reported)} if self._reported else {}
-        self._totals, self.skipped = {}, 0
+        self._totals = {}
+        self.skipped = 0
         return row
 
 
 @dist.primary_only
-def check_extras(tensorboard: bool, wandb: bool) -> None:
-    for name in ["tensorboard"] * tensorboard + ["wandb"] * wandb:
+def check_extras(**wanted: bool) -> None:
+    for name in filter(wanted.get, wanted):
         import_extra(name, name, f"--{name}")
 
 
@@ -116,7 +137,8 @@ class Logger:
         with replacing(self._path) as file:
             file.writelines(line.rstrip(b"\n") + b"\n" for line in lines if _step_of(line) <= step)
 
-        self._board, self._wandb = None, _open_wandb(folder, flags) if wandb else None
+        self._wandb = _open_wandb(folder, flags) if wandb else None
+        self._board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 

@@ -1,10 +1,8 @@
-"""Copies the training state (models, optimisers) for a save, and checks that the ranks agree."""
+"""`TrainingState`: the objects that are named in `Run(...)`, kept the same on all ranks."""
 
 import copy
-import math
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +10,12 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map, tree_map_only
 
 import distributed as dist
+from cli.script import misuse
 from distributed.checkpoint import on_cpu
 from errors import UserError
 
-from .health import DivergedError
-from .script import misuse
+if TYPE_CHECKING:
+    from .shard import ShardedOptimizer
 
 PLAIN = (bool, int, float, str, type(None))
 _LARGE = 2**20  # bytes
@@ -24,8 +23,10 @@ _LARGE = 2**20  # bytes
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Every tensor and plain value by its dotted name, also inside anything with a state dict."""
-    if hasattr(value, "state_dict"):
-        value = value.state_dict(**{"keep_vars": True} if isinstance(value, nn.Module) else {})
+    if isinstance(value, nn.Module):
+        value = value.state_dict(keep_vars=True)
+    elif hasattr(value, "state_dict"):
+        value = value.state_dict()
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, f"{name}.{key}" if name else str(key))
@@ -33,7 +34,7 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _tensors(value: Any) -> dict[str, Tensor]:
+def tensors(value: Any) -> dict[str, Tensor]:
     return {name: x for name, x in leaves(value) if isinstance(x, Tensor)}
 
 
@@ -46,19 +47,22 @@ def _checksum(tensor: Tensor) -> int:
 
 def _broadcast(value: Any) -> Any:
     """Large tensors go one at a time, because pickling the whole would copy it twice."""
-    large = list[Tensor]()
+    large: list[Tensor] = []
 
     def set_aside(x: Tensor) -> Any:
-        return x if x.nbytes < _LARGE else large.append(x) or ...  # type: ignore[func-returns-value]
+        if x.nbytes < _LARGE:
+            return x
+        large.append(x)
+        return ...
 
-    skeleton, queue = dist.broadcast(tree_map_only(Tensor, set_aside, value)), iter(large)
+    skeleton = dist.broadcast(tree_map_only(Tensor, set_aside, value))
+    queue = iter(large)
     return tree_map(lambda x: dist.broadcast(next(queue, None)) if x is ... else x, skeleton)
 
 
-def _finite(x: Tensor) -> bool:
-    return not (x.is_floating_point() and x.numel()) or all(
-        map(math.isfinite, x.detach().aminmax())
-    )
+def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    groups = optimizer.param_groups
+    return copy.deepcopy([{k: x for k, x in group.items() if k != "params"} for group in groups])
 
 
 def _plain_entries(value: Any) -> dict[str, Any]:
@@ -69,55 +73,61 @@ def _plain_entries(value: Any) -> dict[str, Any]:
 def load_into(target: Any, state: Any) -> None:
     if isinstance(target, Tensor):
         target.detach().copy_(state)
-    else:
-        target.load_state_dict(state)
-    # A fused optimiser needs its moments in the memory layout of their parameter.
-    for parameter, entries in target.state.items() if isinstance(target, Optimizer) else ():
-        for key, value in entries.items():
-            if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
-                if value.stride() == parameter.stride():
-                    continue
-                entries[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        return
+    target.load_state_dict(state)
+    if isinstance(target, Optimizer):  # a fused one needs its moments in their parameter's layout
+        for parameter, entries in target.state.items():
+            for key, x in entries.items():
+                is_moment = isinstance(x, Tensor) and x.dim() and x.shape == parameter.shape
+                if is_moment and x.stride() != parameter.stride():
+                    entries[key] = torch.empty_like(parameter, dtype=x.dtype).copy_(x)
 
 
-class State:
+class TrainingState:
     def __init__(self, objects: dict[str, Any], shard: bool) -> None:
+        self.objects: dict[str, Any] = {}
         for name, value in objects.items():
-            if not (value is None or isinstance(value, Tensor) or hasattr(value, "state_dict")):
+            if isinstance(value, Tensor) or hasattr(value, "state_dict"):
+                self.objects[name] = dist.unwrap(value) if isinstance(value, nn.Module) else value
+            elif value is not None:
                 raise misuse(f"Run cannot save `{name}`. It must be a tensor or have a state_dict.")
-        self.objects: dict[str, Any] = {
-            name: dist.unwrap(x) if isinstance(x, nn.Module) else x
-            for name, x in objects.items()
-            if x is not None
-        }
         self.modules = {name: x for name, x in self.objects.items() if isinstance(x, nn.Module)}
         self.optimizers = {name: x for name, x in self.objects.items() if isinstance(x, Optimizer)}
+        self._others = {name: x for name, x in self.objects.items() if name not in self.optimizers}
         layers = (layer for module in self.modules.values() for layer in module.modules())
         self.sync_norms = [layer for layer in layers if isinstance(layer, dist.SyncBatchNorm)]
 
         # The settings as the script gave them. On a resume they tell an edit from a schedule.
-        self.initial: dict[str, Any] = {"optimizers": {}, "families": {}, "built": {}}
-        for name, x in self.objects.items():
-            if isinstance(x, Optimizer):
-                groups = [{k: v for k, v in g.items() if k != "params"} for g in x.param_groups]
-                self.initial["optimizers"][name] = copy.deepcopy(groups)
-                self.initial["families"][name] = type(x).mro()[-3].__name__  # AdamW's is Adam
-            elif not isinstance(x, Tensor | nn.Module):
-                self.initial["built"][name] = copy.deepcopy(_plain_entries(x))
-        # Tensors that are not finite by design, such as a causal mask.
-        self._unbounded = {k for k, x in _tensors(self.objects).items() if not _finite(x)}
+        self.initial: dict[str, dict[str, Any]] = {
+            "optimizers": {name: _settings(x) for name, x in self.optimizers.items()},
+            # The class below torch's Optimizer, so that AdamW counts as Adam.
+            "optimizer_classes": {
+                k: type(x).mro()[-3].__name__ for k, x in self.optimizers.items()
+            },
+            "built": {
+                name: copy.deepcopy(_plain_entries(x))
+                for name, x in self._others.items()
+                if not isinstance(x, Tensor | nn.Module)
+            },
+        }
+        self._watched = {
+            name: list(tensors({name: x}).values()) for name, x in self._others.items()
+        }
+        for name, module in self.modules.items():
+            self._watched[name] = list(module.parameters())
+            self._watched[f"{name}'s buffers"] = list(module.buffers())
 
-        self.frozen: dict[str, Any] = {}  # see `freeze`
-        self.sharded: dict[str, Any] = {}
+        self.sharded: dict[str, ShardedOptimizer] = {}
         self._unsent: dict[str, Any] = {}  # their loaded state, until `broadcast`
         if shard and dist.get_world_size() > 1:
-            from .shard import ShardedOptimizer
+            from . import shard as sharding
 
-            self.sharded = {name: ShardedOptimizer(x) for name, x in self.optimizers.items()}
+            self.sharded = {k: sharding.ShardedOptimizer(x) for k, x in self.optimizers.items()}
 
     def load(self, name: str, saved: Any) -> None:
         if name in self.sharded:
-            self._unsent[name], saved = saved["state"], saved | {"state": {}}
+            self._unsent[name] = saved["state"]
+            saved = saved | {"state": {}}
         load_into(self.objects[name], saved)
 
     def parameters(self) -> list[Tensor]:
@@ -125,26 +135,56 @@ class State:
         everything = [*(p for module in self.modules.values() for p in module.parameters()), *loose]
         return [parameter for parameter in everything if parameter.requires_grad]
 
+    def write_counts(self) -> dict[str, int]:
+        """For each object but the optimisers, a number that rises when it is updated. It is cheap."""
+        return {
+            name: sum(x._version for x in own if not x.is_inference())
+            + getattr(self.objects.get(name), "last_epoch", 0)  # a scheduler's
+            for name, own in self._watched.items()
+        }
+
     def versions(self) -> dict[str, object]:
         """For each tensor, a value that changes when it does. Optimisers and SyncBatchNorm aside.
 
         Torch counts writes in place. Writes through `.data` show only in the checksum.
         """
         shared = {id(x) for layer in self.sync_norms for x in layer.buffers()}
-        objects = {name: x for name, x in self.objects.items() if name not in self.optimizers}
         return {
             name: (
                 x._version,
                 name.partition(".")[0] in self.modules and x.data_ptr(),
                 _checksum(x),
             )
-            for name, x in _tensors(objects).items()
+            for name, x in tensors(self._others).items()
             if id(x) not in shared and not x.is_inference()
         }
 
+    def copy(self, optimizers: bool) -> dict[str, Any]:
+        """A copy on the CPU. Without `optimizers`, it has only their settings, such as the rate."""
+        saved = self.detached(on_cpu(self.objects if optimizers else self._others))
+        if optimizers:
+            return saved
+        return copy.copy(saved) | {name: _settings(x) for name, x in self.optimizers.items()}
+
+    def rewind(self, saved: dict[str, Any]) -> None:
+        """Go back to a `copy` without optimisers."""
+        for name, value in self._others.items():
+            load_into(value, saved[name])
+        for name, optimizer in self.optimizers.items():
+            for group, settings in zip(optimizer.param_groups, saved[name]):
+                group.update(settings)
+
+    def detached(self, saved: Any) -> Any:
+        """`saved` with copies of the tensors that training would keep changing."""
+        holders = [self.objects, *(x.local for x in self.sharded.values())]
+        live = {x.data_ptr() for x in tensors(holders).values() if x.is_cpu}
+        return tree_map_only(Tensor, lambda x: x.clone() if x.data_ptr() in live else x, saved)
+
     def broadcast(self) -> None:
         """Give every rank the state of rank 0. It travels on the CPU, to spare GPU 0's memory."""
-        for value in self.objects.values() if dist.get_world_size() > 1 else ():
+        if dist.get_world_size() == 1:
+            return
+        for value in self.objects.values():
             state = _broadcast(on_cpu(value) if dist.is_primary() else None)
             if not dist.is_primary():
                 load_into(value, state)
@@ -154,7 +194,7 @@ class State:
     def compare_ranks(self) -> None:
         if dist.get_world_size() == 1:
             return
-        own = {name: _checksum(x) for name, x in _tensors(self.objects).items()}
+        own = {name: _checksum(x) for name, x in tensors(self.objects).items()}
         primary = dist.broadcast(own)
         first = next((name for name in primary | own if primary.get(name) != own.get(name)), None)
         for rank, name in enumerate(dist.all_gather(first)):
@@ -164,35 +204,3 @@ class State:
                     "saved. Something updates it from one rank's data. Use run.sum for statistics, "
                     "and SyncBatchNorm in place of BatchNorm."
                 )
-
-    @dist.primary_only
-    def freeze(self) -> None:
-        """Keep a copy for the next save, as the script may change the state after its loop."""
-        with suppress(RuntimeError, MemoryError):  # such an error may be why the loop has ended
-            self.frozen = self.detached(on_cpu(self.objects))
-
-    def for_saving(self) -> dict[str, Any]:
-        """On rank 0, the state on the CPU, checked to be finite and the same on all ranks."""
-        self.compare_ranks()
-        state = (self.frozen or on_cpu(self.objects)) if dist.is_primary() else {}
-        for name, sharded in self.sharded.items():
-            state.setdefault(name, {})["state"] = sharded.gather()
-        weights = {f"{k}.{key}" for k, x in self.modules.items() for key, _ in x.named_parameters()}
-        # Tensors that are not trained, such as a running minimum, may be infinite, but not NaN.
-        diverged = (
-            name
-            for name, x in _tensors(state).items()
-            if name not in self._unbounded and not _finite(x)
-            if name in weights or name.partition(".")[0] in self.optimizers or x.isnan().any()
-        )
-        if name := dist.broadcast(next(diverged, "")):
-            raise DivergedError(f"{name} is not finite, so nothing was saved.")
-        return state
-
-    def detached(self, saved: Any) -> Any:
-        """`saved` with copies of the tensors that training would keep changing."""
-        live = {x.data_ptr() for x in _tensors(self.objects).values() if x.is_cpu}
-        live |= {
-            x.data_ptr() for own in self.sharded.values() for x in _tensors(own.local).values()
-        }
-        return tree_map_only(Tensor, lambda x: x.clone() if x.data_ptr() in live else x, saved)

@@ -3,19 +3,17 @@
 No code in a file is run. The importers are loaded only when a file is not ours.
 """
 
-import argparse
 import glob
+import importlib
 import os
-import pickle
 import re
-import zipfile
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 
-from ..migrate import FORMAT, migrate
+from ..checkpoint import Checkpoint
 
 # The weights that a folder or a repository stands for, in order of preference.
 _IN_FOLDER = (
@@ -31,28 +29,34 @@ _LIGHTNING_GLOBALS = (
 )
 
 
+# The one reader of torch's files. The installed package has it as lockstep.distributed.
+_files = importlib.import_module(__name__.replace("model.importers", "distributed.checkpoint"))
+
+
 class _Inert:
     def __init__(self, *_: object) -> None:
         pass
 
 
-def _torch_load(path: Path) -> Any:
-    try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if record := archive.testzip():  # torch writes checksums, but does not read them
-                    raise zipfile.BadZipFile(f"wrong checksum in {record}")
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except (EOFError, LookupError, RuntimeError, pickle.PickleError, zipfile.BadZipFile) as error:
-        raise ValueError("it is damaged, holds Python objects, or is not a checkpoint") from error
+def _in_folder(folder: Path) -> Path:
+    """A run's newest checkpoint, or the weights of a published model."""
+    saved = [
+        x for x in (*folder.glob("checkpoint/*.pt"), *folder.glob("*.pt")) if x.stem.isdecimal()
+    ]
+    if saved:
+        return max(saved, key=lambda file: int(file.stem))
+    for name in _IN_FOLDER:
+        if (folder / name).is_file():
+            return folder / name
+    raise ValueError(
+        "it is a folder with no checkpoint in it. Give a model's file, or a run folder."
+    )
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """The local file that `path` stands for. `hf://OWNER/NAME[/FILE]` is downloaded once."""
     if not os.fspath(path).startswith("hf://"):
-        inside = (file for name in _IN_FOLDER if (file := Path(path, name)).is_file())
-        return next(inside, Path(path))
+        return _in_folder(Path(path)) if os.path.isdir(path) else Path(path)
     if not (match := re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/?(.*)", os.fspath(path))):
         raise ValueError("write it as hf://OWNER/NAME or hf://OWNER/NAME/FILE.")
     from huggingface_hub import snapshot_download
@@ -71,28 +75,36 @@ def locate(path: str | os.PathLike[str]) -> Path:
     raise ValueError(f"no model is there. Name its file, as in hf://{repo}/FILE.pt")
 
 
-def read(
-    path: str | os.PathLike[str], unpack: Callable[[Path], Any] = _torch_load
-) -> dict[str, Any]:
-    """A file that cannot be used is a ValueError that names it. `unpack` opens torch's files."""
-    if os.path.isdir(path) and locate(path).is_dir():
-        raise ValueError(f"{path} is a folder. Give a .pt file from a run's checkpoint folder.")
+def read(path: str | os.PathLike[str], settings: Mapping[str, Any] = {}) -> Checkpoint:
+    """A file that cannot be used is a ValueError that names it.
+
+    `settings` may tell an importer what the file does not.
+    """
     try:
-        file = _read(locate(path), unpack)
+        located = locate(path)
+        file = _read(located, settings)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except _files.CheckpointError as error:
+        raise ValueError(error) from error
     except ModuleNotFoundError as error:
         package = {"yaml": "pyyaml"}.get(error.name or "", error.name)
         raise ValueError(
             f"{path} needs a package. Install it with: pip install {package}"
         ) from error
-    file["path"] = os.fspath(path)
-    if "tokenizer" in file:  # a weights-only file holds its own
-        file["tokenizer"]["path"] = file["data"]["tokenizer"]["path"] = file["path"]
-    return file | {"notes": [f"{path}: {note}" for note in file.get("notes", [])]}
+    file.path = os.fspath(path)
+    if located.stem.isdecimal() and os.path.isdir(path):
+        file.path = str(located)
+        file.notes.append(f"its newest checkpoint is {located}")
+    if file.tokenizer:
+        file.tokenizer.path = file.path
+    file.notes = [f"{path}: {note}" for note in file.notes]
+    return file
 
 
-def _read(path: Path, unpack: Callable[[Path], Any]) -> dict[str, Any]:
+def _read(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
     suffix = path.suffix.lower()
     if suffix == ".pkl":
         from .nvlabs import from_nvlabs
@@ -105,11 +117,9 @@ def _read(path: Path, unpack: Callable[[Path], Any]) -> dict[str, Any]:
     else:
         names = _LIGHTNING_GLOBALS if suffix == ".ckpt" else ()
         with torch.serialization.safe_globals([(_Inert, name) for name in names]):
-            content = unpack(path)
+            content = _files.load_checkpoint(path)
     if isinstance(content, dict) and isinstance(content.get("format"), int) and "kind" in content:
-        if content["format"] > FORMAT:
-            raise ValueError("it was written by a newer Lockstep. Update this one.")
-        return migrate(content)
+        return Checkpoint.from_dict(content)
 
     from . import llamagen, pixelsnail, rosinality, vqgan, vqvae
 

@@ -1,16 +1,17 @@
 """Imports the class-conditional GPT of FoundationVision/LlamaGen as our transformer."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..checkpoint import Checkpoint
 from ..transformer import Transformer
 from ..transformer_config import TransformerConfig
 from .weights import Weights, count, imported, unwrapped
 
 _CLASS_TABLE = "cls_embedding.embedding_table.weight"
+_HEADS = {768: 12, 1024: 16, 1280: 20, 1536: 24, 2048: 32, 3200: 32, 4096: 32}  # by width
 _BLOCK = {  # our layers and theirs; `mlp.1` is their `w1` and `w3`, joined
     "norm": "attention_norm",
     "qkv": "attention.wqkv",
@@ -31,25 +32,15 @@ def matches(content: dict[str, Any]) -> bool:
     return {"tok_embeddings.weight", _CLASS_TABLE} <= _state_dict(content).keys()
 
 
-def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
-    """No file stores its heads or its grid, so they default to those of the published files."""
+def convert(content: dict[str, Any], path: Path) -> Checkpoint:
+    """No file stores its heads, so they are those of the published model of that width."""
     states = {"model": _state_dict(content), "ema": unwrapped(content.get("ema"))}
     weights = Weights(states["model"])
     n_embed, width = weights.shape("tok_embeddings.weight", 2)
-    heads = 32 if width == 3200 else None if width % 64 else width // 64
-
-    # Training's files have their flags. The published ones have the image size in their name.
-    args, named = (
-        getattr(content.get("args"), "__dict__", {}),
-        re.search(r"_(256|384)\b", path.name),
-    )
-    side = args.get("image_size", int(named[1]) if named else 256) // args.get(
-        "downsample_size", 16
-    )
+    heads = _HEADS.get(width)
     config = TransformerConfig(
         style="llamagen",
         levels=("code",),
-        grids=((side, side),),
         n_embed=n_embed,
         max_digit=n_embed,
         n_class=weights.shape(_CLASS_TABLE, 2)[0] - 1,
@@ -60,13 +51,14 @@ def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
     with torch.device("meta"):
         network = Transformer(config)
     converted = {name: _convert(state, network) for name, state in states.items() if state}
-    file = imported("transformer", config, converted, flags={"crop": "adm"})
-    file["data"] = {"tokenizer": None}  # it needs a tokenizer, but the file names none
-    file["architecture"]["heads"] = heads
-    if not (named or "image_size" in args):
-        file["notes"] = [
-            "it stores no grid. The default is 16x16, and --config grids=24 sets another."
-        ]
+    file = imported(
+        "transformer", config, converted, content="codes", n_embed=n_embed, score_size=(256, 256)
+    )
+    file.architecture |= {"heads": heads, "grids": None}
+    args = getattr(content.get("args"), "__dict__", {})  # only training's files have their flags
+    if "image_size" in args:
+        side = args["image_size"] // args.get("downsample_size", 16)
+        file.architecture["grids"] = ((side, side),)
     return file
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..checkpoint import Checkpoint
 from ..pixelsnail import CausalConv, Conv, Normed, PixelSNAIL, PriorConfig
 from .weights import Weights, count, imported, unwrapped
 
@@ -35,7 +36,7 @@ def matches(content: dict[str, Any]) -> bool:
     return f"{_LEFT}.weight_v" in unwrapped(content.get("model", content))
 
 
-def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
+def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     """The sizes come from the file's tensors, not from its `args`."""
     weights = Weights(unwrapped(content.get("model", content)))
     config = _config(weights)
@@ -51,7 +52,7 @@ def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
                 theirs = re.sub(pattern, replacement, theirs)
             state |= {f"{ours}.{key}": x for key, x in _layer(weights, theirs, layer).items()}
     weights.check_all_used()
-    return imported("pixelsnail", config, {"model": state})
+    return imported("pixelsnail", config, {"model": state}, content="codes", n_embed=config.n_embed)
 
 
 def _config(weights: Weights) -> PriorConfig:

@@ -7,11 +7,15 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from ..checkpoint import Checkpoint
+from ..spec import as_tuples
+
 _KEY = "lockstep"  # in the metadata: the checkpoint as JSON, without its tensors
 
 
-def write_safetensors(file: dict[str, Any], path: Path) -> None:
-    """Write what `weights_only` returns. Its entry `tokenizer` may hold another such dict."""
+def write_safetensors(checkpoint: Checkpoint, path: Path) -> None:
+    """Write what `weights_only` returns, and the tokenizer that it may hold."""
+    file = checkpoint.as_dict()
     tensors: dict[str, Any] = {}
 
     def without_tensors(part: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -42,15 +46,10 @@ def read_safetensors(path: Path) -> dict[str, Any]:
 
     def with_tensors(part: dict[str, Any], prefix: str) -> dict[str, Any]:
         own = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
-        architecture = {name: _tuples(x) for name, x in part["architecture"].items()}
+        architecture = as_tuples(part["architecture"])
         return part | {"architecture": architecture, "state": {part["state"]: own}}
 
     checkpoint = with_tensors(json.loads(header), "model.")
     if "tokenizer" in checkpoint:
         checkpoint["tokenizer"] = with_tensors(checkpoint["tokenizer"], "tokenizer.")
     return checkpoint
-
-
-def _tuples(value: Any) -> Any:
-    """JSON has turned the config's tuples into lists."""
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value

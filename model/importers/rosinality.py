@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..augment import AdaptiveP
+from ..checkpoint import Checkpoint
 from ..ops.styled import blur_kernel
 from ..stylegan2 import Discriminator, Generator
 from ..stylegan2_config import GANConfig, level_widths
@@ -31,17 +32,17 @@ def matches(content: dict[str, Any]) -> bool:
     return not unwrapped(content).keys().isdisjoint(["g_ema", "g", "d", *_BARE.values()])
 
 
-def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
+def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     """A file with all three networks and both optimisers can be resumed."""
     gan = from_rosinality(content)
     file = gan.as_checkpoint()
-    if len(file["state"]) == 5:
+    if len(file.state) == 5:
         flags = {x: gan.args[x] for x in _FLAGS if isinstance(gan.args.get(x), int | float)}
         step = int(path.stem) if path.stem.isdecimal() else 0  # only the file's name has it
-        file |= {"step": step, "images": step * flags.get("batch", 16), "flags": flags}
-        file["state"]["ada"] = AdaptiveP(min(gan.ada_p or 0, 1)).state_dict()
+        file = replace(file, step=step, images=step * flags.get("batch", 16), flags=flags)
+        file.state["ada"] = AdaptiveP(min(gan.ada_p or 0, 1)).state_dict()
         if "batch" in flags:
-            file["on_resume"] = (
+            file.data["on_resume"] = (
                 f"{path}: its --batch {flags['batch']} was for each GPU. Here it is global."
             )
     return file

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoint import Checkpoint
 from ..ops.styled import blur_kernel
 from ..stylegan2 import Discriminator, Generator
 from ..stylegan2_config import GANConfig, level_widths
@@ -38,11 +39,12 @@ class ImportedGAN:
     data_path: str | None = None
     notes: list[str] = field(default_factory=list)  # what was filled in or left out
 
-    def as_checkpoint(self) -> dict[str, Any]:
+    def as_checkpoint(self) -> Checkpoint:
         parts = ("g", "d", "g_ema", "g_optim", "d_optim")
         state = {name: getattr(self, name) for name in parts if getattr(self, name) is not None}
-        data = {"data": {"path": self.data_path}} if self.data_path else {}
-        return imported("gan", self.config, state, notes=self.notes, **data)
+        file = imported("gan", self.config, state, self.notes)
+        file.data = {"path": self.data_path} if self.data_path else {}
+        return file
 
 
 def assemble(networks: Mapping[str, Network], multiplier: float | None = None) -> ImportedGAN:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoint import Checkpoint
 from ..vqgan import VQGAN, VQGANConfig
 from .weights import Weights, count, imported, unwrapped
 
@@ -43,7 +44,7 @@ def matches(content: dict[str, Any]) -> bool:
     return "encoder.conv_in.weight" in _state_dict(content)
 
 
-def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
+def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     tensors = _state_dict(content)
     states = {"model": tensors}
     if "ema" in content:  # LlamaGen's
@@ -55,12 +56,12 @@ def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
     config = _config(weights["model"], tensors, path)
     with torch.device("meta"):
         network = VQGAN(config)
-    file = imported("vqgan", config, {name: x.state_for(network) for name, x in weights.items()})
-
     # Papers score LlamaGen's tokenizers and the KL autoencoders on ADM's centre crop.
-    file["flags"] = {"crop": "adm"} if config.quantizer in ("cosine", "kl") else {}
+    crop = "adm" if config.quantizer in ("cosine", "kl") else None
+    states = {name: x.state_for(network) for name, x in weights.items()}
+    file = imported("vqgan", config, states, crop=crop)
     if config.quantizer == "nearest" and "encoder.down.0.block.0.conv1.weight" in tensors:
-        file["architecture"]["quantizer"] = _taming_or_ibq(content, config, path)
+        file.architecture["quantizer"] = _taming_or_ibq(content, config, path)
     return file
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoint import Checkpoint
 from ..vqvae import VQVAE, VQVAEConfig
 from .weights import Weights, count, imported, unwrapped
 
@@ -15,7 +16,7 @@ def matches(content: dict[str, Any]) -> bool:
     return "quantize_t.embed" in unwrapped(content)
 
 
-def convert(content: dict[str, Any], path: Path) -> dict[str, Any]:
+def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     config, state = import_vqvae(content)
     note = (
         "it is in torch's format from before July 2020, and upstream changed its residual block "

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..migrate import FORMAT
+from ..checkpoint import Checkpoint
+from ..spec import DataSpec, class_numbers
 
 
 class Weights:
@@ -77,7 +78,11 @@ def count(keys: Collection[str], pattern: str) -> int:
     return len({match[1] for key in keys if (match := re.match(pattern, key))})
 
 
-def imported(kind: str, config: Any, state: dict[str, Any], **entries: Any) -> dict[str, Any]:
-    """A checkpoint in our format. With no `step`, it can be fine-tuned but not resumed."""
-    header = {"format": FORMAT, "kind": kind, "upstream": True, "step": None, "flags": {}}
-    return header | {"architecture": asdict(config), "state": state} | entries
+def imported(
+    kind: str, config: Any, state: dict[str, Any], notes: Sequence[str] = (), **spec: Any
+) -> Checkpoint:
+    """`spec` is what the file's project says about its data. The result cannot be resumed."""
+    architecture = asdict(config)
+    spec |= {name: architecture.get(name) for name in ("size", "channels") if name not in spec}
+    spec["classes"] = class_numbers(architecture.get("n_class", 0))
+    return Checkpoint(kind, architecture, state, DataSpec(**spec), upstream=True, notes=[*notes])

@@ -1,0 +1,1 @@
+"""What every script shares: flags, launching, printing, opening models and writing outputs."""

@@ -1,1 +1,0 @@
-"""What all scripts need: printing, seeds, loader workers, signals, and sharing out work."""

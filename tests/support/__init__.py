@@ -1,0 +1,1 @@
+"""Everything that several test files share. No test file imports another."""
