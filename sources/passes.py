@@ -91,5 +91,8 @@ class EvalContext:
 
     def images(self, data: Samples, what: str) -> Iterator[tuple[list[int], Tensor]]:
         """The same without the conditions."""
-        for indices, (images, _) in self.read(data, what):
-            yield indices, images
+        for indices, batch in self.read(data, what):
+            yield (
+                indices,
+                batch if isinstance(batch, Tensor) else batch[0],
+            )  # a user's may have none

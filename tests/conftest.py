@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from scripts import run  # noqa: F401  (a fixture)
+from support.export import convert  # noqa: F401  (a fixture)
 from support.jobs import Jobs, Zygote
+from support.scripts import run  # noqa: F401  (a fixture)
 
 torch.set_num_threads(1)
 

@@ -17,9 +17,8 @@ import torch
 from PIL import Image
 from support.images import label, names
 from support.jobs import assert_same_bits, log_rows
-from support.videos import counting, write
+from support.videos import ClipTensors, counting, write
 
-from clips import Clips
 from dataset import Pictures, default_size
 from errors import UnreadableError, UserError
 from sources import shards as shard_reader
@@ -132,7 +131,7 @@ def test_every_container_gives_the_same_samples(kind):
         assert captions_of(data) == ([""] * 8 if "savez" in kind else CAPTIONS)
         assert data.classes == (["red", "blue"] if kind == "parquet" else ["0", "1"])
         assert data.difference(load(path).listing()) is None and data.signature().startswith("8 samples")
-    frames = Clips(path, (16, 16), frames=1, labels=True)
+    frames = ClipTensors(path, (16, 16), frames=1, labels=True)
     assert torch.equal(frames[5][:, 0], data[5][0]) and labels_of(frames) == LABELS
 
 
@@ -166,8 +165,8 @@ def test_a_tar_of_tars_is_the_same_data_as_its_folders(format):
 def test_a_movie_in_a_shard_is_read_by_seeking(tmp_path):
     movie = write(tmp_path / "a.mp4", counting(12))
     files = {"0.txt": "x", "0.mp4": movie.read_bytes(), "0.cls": "3"}
-    inside = Clips(save({"0.tar": tar_bytes(files), "1.tar": tar_bytes(files)}), (8, 8), frames=4, labels=True)
-    assert len(inside) == 6 and inside.label(5) == 3 and torch.equal(inside[5], Clips(movie, (8, 8), frames=4)[2])
+    inside = ClipTensors(save({"0.tar": tar_bytes(files), "1.tar": tar_bytes(files)}), (8, 8), frames=4, labels=True)
+    assert len(inside) == 6 and inside.label(5) == 3 and torch.equal(inside[5], ClipTensors(movie, (8, 8), frames=4)[2])
 
 
 def test_a_shard_is_indexed_once_and_again_when_it_changes(monkeypatch):
@@ -410,10 +409,10 @@ def test_frames_give_their_labels_to_their_video(tmp_path):
     files = {f"v{video}/{n}.png": PNGS[n] for video in range(4) for n in range(2)}
     rows = {name: int(name[1]) % 2 for name in files}
     label(tmp_path / save(files), rows)
-    assert labels_of(Clips("data", (8, 8), frames=2, labels=True)) == [0, 1, 0, 1]
+    assert labels_of(ClipTensors("data", (8, 8), frames=2, labels=True)) == [0, 1, 0, 1]
     label(tmp_path / "data", rows | {"v1/0.png": 0})
     with pytest.raises(UserError, match="frames of v1 have different labels"):
-        Clips("data", (8, 8), frames=2, labels=True)
+        ClipTensors("data", (8, 8), frames=2, labels=True)
 
 
 def test_a_class_with_no_readable_file_is_refused():
@@ -465,7 +464,7 @@ def test_a_few_unreadable_files_are_counted_and_more_are_refused(jobs):
     assert log_rows(jobs.cwd / "run")[-1]["unreadable"] == 5
     with pytest.raises(UserError, match=r"over 5% of the data is unreadable[\s\S]*is empty"):
         check_readable(load(save({f"{n:03d}.png": b"" for n in range(20)}), False))
-    means = Means({}, 0, samples=100)
+    means = Means({}, samples=100)
     means.failures += [f"cannot read {n}" for n in range(6)]
     with pytest.raises(UserError, match="over 5%"):
         means.gather()

@@ -109,7 +109,7 @@ def test_upstreams_own_files_come_back_as_they_were(convert, shared):
 
 def test_the_script_chooses_the_format_by_kind_and_name(convert):
     convert(FILES["gan"], "gan.pkl")
-    before, after = (open_checkpoint(path)["state"] for path in (FILES["gan"], "gan.pkl"))
+    before, after = (open_checkpoint(path).state for path in (FILES["gan"], "gan.pkl"))
     torch.testing.assert_close(after["d"], dict(before["d"]))
     torch.testing.assert_close(*(model.load(x).generate([3], None, 0.5) for x in (FILES["gan"], "gan.pkl")))
 

@@ -28,13 +28,13 @@ def test_lmdbs():
         assert data.classes == ["blue", "red"]
     assert images[1][0][:, 0, 0].tolist() == [255, 0, 0]
     top, bottom = load(STORED / "vqvae/checkpoint/000002.pt").encode(images[1][0][None] / 127.5 - 1)
-    assert torch.equal(codes[1][0], top[0]) and torch.equal(codes[1][1], bottom[0])
+    assert torch.equal(codes[1].input["top"], top[0]) and torch.equal(codes[1].input["bottom"], bottom[0])
 
 
 def test_windows_of_codes_and_their_arrays():
     windows, arrays = (Codes(STORED / "010fa17" / name) for name in ("windows", "arrays"))
     assert len(windows) == len(arrays) == 2 and windows.grids == arrays.grids == {"tokens": (2, 2, 2)}
-    assert all(torch.equal(windows[n][0], arrays[n][0]) for n in range(2))
+    assert all(torch.equal(windows[n].input["tokens"], arrays[n].input["tokens"]) for n in range(2))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_run_with_the_first_kind_of_fingerprint_resumes_on_its_length(jobs, wr
 
 def test_every_stored_checkpoint_opens_in_the_present_format_and_one_is_in_it():
     paths = list(STORED.rglob("*.pt"))
-    assert {open_checkpoint(path)["format"] for path in paths} == {FORMAT}
+    assert {open_checkpoint(path).as_dict()["format"] for path in paths} == {FORMAT}
     assert {torch.load(path)["format"] for path in paths} == set(range(1, FORMAT + 1))
 
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 from support.scoring import CPU, Payload, isolated, on_one_and_three_ranks, score, score_as_job  # noqa: F401
+from support.videos import ClipTensors
 
 import media
-from clips import Clips
 from dataset import Pictures
 from errors import UserError
 from metrics import Scorer, networks
@@ -21,7 +21,7 @@ CAMERA = """
 
     class Camera(torch.nn.Linear):
         def generate(self, seeds, labels):
-            clips = Clips("demo", (8, 12), frames=4)
+            clips = ClipTensors("demo", (8, 12), frames=4)
             return torch.stack([clips[9 * seed] for seed in seeds]) / 127.5 - 1
 
     KINDS["camera"] = Kind(dict, lambda config: Camera(1, 1))
@@ -30,7 +30,7 @@ CAMERA = """
 
 def demo(videos, frames, size=(16, 16)):
     """The first window of each of these videos."""
-    clips = Clips("demo", size, frames=frames)
+    clips = ClipTensors("demo", size, frames=frames)
     return torch.stack([clips[n * (len(clips) // 256)] for n in videos])
 
 

@@ -73,7 +73,7 @@ def test_a_class_and_a_row_make_a_tokenizer_and_a_generator_of_its_codes(jobs):
     jobs.run("extract_code.py", kinds, "--ckpt greys.pt --name codes --npy arrays data", ranks=2).ok()
     codes = Codes(jobs.cwd / "codes", labels=True)
     assert (codes.grids, codes.classes) == ({"grey": (4, 4)}, ["dark", "light"])
-    assert [(grid.unique().tolist(), int(label)) for grid, label in codes] == [([40], 0), ([200], 1)]
+    assert [(grid["grey"].unique().tolist(), int(label)) for grid, label in codes] == [([40], 0), ([200], 1)]
     for source in ("--input data", "--codes codes", "--codes arrays"):
         assert sample(jobs, "greys.pt", kinds, source).flatten(1).unique(dim=1).tolist() == [[40], [200]]
     found = scores(jobs.run("evaluate.py", kinds, "--ckpt greys.pt --features none data"))
@@ -82,7 +82,13 @@ def test_a_class_and_a_row_make_a_tokenizer_and_a_generator_of_its_codes(jobs):
     text = jobs.run("train_transformer.py", "codes", "--dry_run").ok().text
     assert "No images will be written" in text and "--kinds" in text
 
-    save(jobs.cwd / "flat.pt", "flat", {}, torch.nn.Linear(1, 1).state_dict(), data={"tokenizer": codes.tokenizer})
+    save(
+        jobs.cwd / "flat.pt",
+        "flat",
+        {},
+        torch.nn.Linear(1, 1).state_dict(),
+        data={"tokenizer": {"id": codes.spec.tokenizer, "path": "greys.pt"}},
+    )
     assert sample(jobs, "flat.pt", kinds, "--seeds 7,9").flatten(1).unique(dim=1).tolist() == [[7], [9]]
     assert scores(jobs.run("evaluate.py", kinds, "--ckpt flat.pt --features none --n_sample 9 data"))["fd_pixels"] > 0
     jobs.run("sample.py", kinds, "--ckpt flat.pt --temp 2 no.png").refused("--temp does not apply")

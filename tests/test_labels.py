@@ -127,4 +127,4 @@ def test_numbered_classes_are_matched_by_value(jobs, write_images):
     first = support.gan.train(jobs, "first", STILL, "--iter 1", data=label_images(write_images, range(12)))
     second = train_on(jobs, write_images, "gan", sorted(map(str, range(12))), "--iter 1 --finetune", first)
     old, new = (tensors(file)["state.g_ema.mapping.embed.weight"].T for file in (first, second))
-    torch.testing.assert_close(new, old[list(map(int, torch.load(second)["data"]["classes"]))])
+    torch.testing.assert_close(new, old[list(map(int, torch.load(second)["spec"]["classes"]))])

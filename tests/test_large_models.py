@@ -13,7 +13,7 @@ from support.stopping import saved_steps
 from support.vqvae import TINY, losses, train
 
 SMALL_BUCKETS = before(BEFORE_RUN, "    dist.gradients.BUCKET_BYTES = 3000\n")
-IN_BACKGROUND = before(BEFORE_RUN, "    training.checkpoint.BACKGROUND_BYTES = 0\n")
+IN_BACKGROUND = before(BEFORE_RUN, "    training.save.BACKGROUND_BYTES = 0\n")
 
 
 def test_a_sharded_run_has_the_same_bits_and_resumes_with_or_without_the_flag(jobs):

@@ -16,8 +16,8 @@ import pytest
 import torch
 from PIL import Image
 from support.jobs import ROOT
+from support.videos import ClipTensors
 
-from clips import Clips
 from dataset import Pictures
 from errors import UnreadableError, UserError
 from model import load
@@ -63,7 +63,7 @@ def test_an_image_with_too_long_a_side(tmp_path, sides):
     png[16:24] = struct.pack(">2I", *sides)
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     path.write_bytes(png)
-    for data in (Pictures(path, (8, 8)), Clips(path, (8, 8), frames=1)):
+    for data in (Pictures(path, (8, 8)), ClipTensors(path, (8, 8), frames=1)):
         with pytest.raises(UnreadableError, match=r"strip\.png.* 1,000,000 a side"):
             data[0]
 
@@ -72,7 +72,7 @@ def test_an_image_with_too_long_a_side(tmp_path, sides):
 def test_a_frame_with_too_many_bytes(write_images, name):
     sparse((folder := write_images(names=["0.png", "2.png"])) / name)
     try:
-        data = Clips(folder, (8, 8), frames=2)
+        data = ClipTensors(folder, (8, 8), frames=2)
         said = data.notes[0] if data.notes else data[0]
     except UnreadableError as error:
         said = str(error)

@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import sys
 from importlib.resources import files
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -24,7 +25,7 @@ from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_ppl, metri
 import media
 from dataset import Pictures
 from errors import UserError
-from metrics import Scorer, features, generator, networks
+from metrics import Scorer, features, inputs, models, networks
 from metrics import scores as formulas
 from metrics import statistics as stats
 from model.stylegan2 import GANConfig, Generator
@@ -251,10 +252,10 @@ def test_a_failed_download_or_a_missing_extra_names_the_way_out(monkeypatch, cap
 
 def test_samples_take_the_datas_classes_by_name_and_in_its_proportions():
     data = Pictures("demo", (8, 8), labels=True)
-    labels = generator.labels_like(data, ["triangle", "star", "circle", "square"], 12)
+    labels = inputs.labels_like(data, ["triangle", "star", "circle", "square"], 12)
     assert labels.tolist() == [2] * 4 + [3] * 4 + [0] * 4
     with pytest.raises(UserError, match="circle, square, triangle, which are not among the model's 2"):
-        generator.labels_like(data, ["cat", "dog"], 12)
+        inputs.labels_like(data, ["cat", "dog"], 12)
 
 
 def test_path_length_is_torch_fidelitys(monkeypatch):
@@ -274,7 +275,9 @@ def test_path_length_is_torch_fidelitys(monkeypatch):
     monkeypatch.setattr(np, "percentile", lambda x, q, **how: percentile(x, q, method=next(iter(how.values()))))
     theirs = torch_fidelity.GenerativeModelModuleWrapper(Synthesis(), 8, "normal", 0)
     expected = metric_ppl.calculate_ppl(1, input1=theirs, input1_model_num_samples=210, cuda=False, verbose=False)
-    ours = generator.path_length(g, range(210), torch.zeros(210, dtype=torch.long), 1, distance, WORK)
+    task = SimpleNamespace(seeds=range(210), labels=torch.zeros(210), sampling={"truncation": 1}, settings={})
+    task.scorer = SimpleNamespace(distance=distance, work=WORK)
+    ours = models.path_length(SimpleNamespace(network=g), task)["ppl_pixels"]
     assert ours == pytest.approx(expected["perceptual_path_length_mean"], rel=1e-6)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.videos import NOISE, counting, numbers, write, write_movie
+from support.videos import NOISE, ClipTensors, counting, numbers, write, write_movie
 
-from clips import Clips, read_video
+from clips import read_video
 from errors import UnreadableError, UserError
 
 TIMES = {
@@ -40,7 +40,7 @@ def starts(data):
 )
 def test_every_window_of_a_movie_whose_rate_varies_is_as_likely(tmp_path, suffix, times):
     path = write(tmp_path / f"phone{suffix}", counting(30), TIMES[times])
-    data = Clips(path, (8, 8), frames=3, shift=True)
+    data = ClipTensors(path, (8, 8), frames=3, shift=True)
     assert len(data) == 10 and starts(data) == list(range(28)) and data.fps(0) == pytest.approx(25)
     assert len(list(read_video(path, (8, 8)))) == 30
 
@@ -49,13 +49,13 @@ def test_every_window_of_a_movie_whose_rate_varies_is_as_likely(tmp_path, suffix
 def test_reordered_frames_are_found_where_the_container_times_them_badly(tmp_path, name):
     reorder = lambda stream: setattr(stream, "options", {"x264-params": "bframes=2:b-adapt=0:scenecut=0"})  # noqa: E731
     path = write_movie(tmp_path / name, counting(30), prepare=reorder)
-    assert starts(Clips(path, (8, 8), frames=3, shift=True)) == list(range(28))
+    assert starts(ClipTensors(path, (8, 8), frames=3, shift=True)) == list(range(28))
 
 
 @pytest.mark.parametrize("suffix", [".m2ts", ".M2TS", ".mts", ".vob", ".mxf", ".3g2", ".f4v", ".wmv"])
 def test_other_suffixes(tmp_path, suffix):
     write(tmp_path / f"a{suffix}", counting(12))
-    data = Clips(tmp_path, (8, 8), frames=12)
+    data = ClipTensors(tmp_path, (8, 8), frames=12)
     assert numbers(data[0]) == list(range(12)) and not data.notes
 
 
@@ -66,16 +66,16 @@ def test_all_eight_orientations_come_out_as_a_player_shows_them(tmp_path, turns,
     tag = lambda stream: stream.set_display_rotation(90 * turns, hflip=mirror)  # noqa: E731
     path = write_movie(tmp_path / "phone.mov", [np.dstack([stored] * 3)] * 2, prepare=tag)
     shown = np.rot90(stored, turns)[:, :: -1 if mirror else 1]
-    data = Clips(path, shown.shape, frames=2)
+    data = ClipTensors(path, shown.shape, frames=2)
     assert np.abs(data[0][0, 0].numpy() - shown.astype(int)).max() < 12
-    assert data.enlarged() is None and "enlarged" in Clips(path, shown.shape[::-1], frames=2).enlarged()
+    assert data.enlarged() is None and "enlarged" in ClipTensors(path, shown.shape[::-1], frames=2).enlarged()
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.gif", "a"])
 def test_a_warning_when_videos_are_enlarged(tmp_path, name):
     path = write(tmp_path / name, counting(4))
-    assert Clips(path, (16, 16), frames=2).enlarged() is None and Clips("demo", (32, 32)).enlarged() is None
-    data = Clips(path, (32, 32), frames=2)
+    assert ClipTensors(path, (16, 16), frames=2).enlarged() is None and ClipTensors("demo", (32, 32)).enlarged() is None
+    data = ClipTensors(path, (32, 32), frames=2)
     assert data.size == (32, 32) and data.enlarged().endswith("size 16")
 
 
@@ -85,7 +85,7 @@ def test_a_truncated_movie_is_named(tmp_path, suffix):
     (tmp_path / f"b{suffix}").write_bytes(whole)
     (tmp_path / f"half{suffix}").write_bytes(whole[: len(whole) // 2])
     (tmp_path / f"most{suffix}").write_bytes(whole[: len(whole) * 9 // 10])
-    data = Clips(tmp_path, (8, 8), frames=5)
+    data = ClipTensors(tmp_path, (8, 8), frames=5)
     assert Counter(map(data.name, range(len(data)))) == {f"a{suffix}": 6, f"b{suffix}": 6}
     assert all(name in note and "truncated" in note for name, note in zip(("half", "most"), data.notes, strict=True))
 
@@ -96,10 +96,10 @@ def test_a_truncated_movie_is_named(tmp_path, suffix):
 )
 def test_a_cut_is_found_where_no_header_states_a_length(tmp_path, name, muxer):
     path = write_movie(tmp_path / name, NOISE, muxer=muxer)
-    assert len(Clips(path, (8, 8), frames=1)) == 30
+    assert len(ClipTensors(path, (8, 8), frames=1)) == 30
     path.write_bytes(path.read_bytes()[: 188 * 150])
     with pytest.raises(UserError, match=f"{name}.* truncated"):
-        Clips(path, (8, 8), frames=1)
+        ClipTensors(path, (8, 8), frames=1)
 
 
 @pytest.mark.parametrize("muxer", [None, {"live": "1"}, {"output_ts_offset": "7"}])
@@ -111,7 +111,7 @@ def test_a_whole_mkv_whose_sound_outlasts_its_frames_is_not_truncated(tmp_path, 
         for stream, frames in ((video, map(av.VideoFrame.from_ndarray, counting(5))), (sound, [silence])):
             for frame in (*frames, None):
                 container.mux(stream.encode(frame))
-    assert numbers(Clips(tmp_path, (8, 8), frames=5)[0]) == list(range(5))
+    assert numbers(ClipTensors(tmp_path, (8, 8), frames=5)[0]) == list(range(5))
 
 
 def test_a_movie_in_a_damaged_zip_gets_one_message(tmp_path, capfd):
@@ -121,7 +121,7 @@ def test_a_movie_in_a_damaged_zip_gets_one_message(tmp_path, capfd):
     whole[1000:1100] = bytes(100)
     path.write_bytes(whole)
     with pytest.raises((UserError, UnreadableError), match=r"a\.mp4"):
-        Clips(path, (8, 8), frames=5)
+        ClipTensors(path, (8, 8), frames=5)
     assert "Traceback" not in capfd.readouterr().err
 
 
@@ -144,5 +144,5 @@ def test_frames_are_in_the_order_of_their_numbers(tmp_path, stems):
     stems = stems.split()
     for stem, pixels in zip(stems, counting(len(stems))):
         Image.fromarray(pixels).save(tmp_path / f"{stem}.png")
-    clip = Clips(tmp_path, (8, 8), frames=len(stems))[0]
+    clip = ClipTensors(tmp_path, (8, 8), frames=len(stems))[0]
     assert numbers(clip) == list(range(len(stems))) and clip.dtype == torch.uint8

@@ -17,10 +17,11 @@ from support.stored import FILES
 
 from cli import outputs
 from cli.models import LoadedModel
-from cli.tokenizers import find_tokenizer, keep_tokenizer
+from cli.tokenizers import keep_copy
 from errors import UserError
 from model.vqvae import VQVAE
 from sources.codes import Codes
+from training.data import data_record
 
 GAN, TOKENIZER = ["--ckpt", FILES["gan"]], ["--ckpt", FILES["vqvae"]]
 
@@ -394,9 +395,10 @@ def test_older_codes_give_a_run_their_tokenizer_but_not_its_absolute_path(run, t
     copy = next(Path("arrays").glob("tokenizer-*.pt"))
     copy.unlink()
     meta = json.loads(Path("arrays/meta.json").read_text())
-    meta["tokenizer"] |= {"path": "typed/elsewhere.pt", "absolute": str(FILES["vqvae"])}
+    meta["format"] = 1
+    meta["tokenizer"] = {"id": meta["tokenizer"], "path": "typed/elsewhere.pt", "absolute": str(FILES["vqvae"])}
     Path("arrays/meta.json").write_text(json.dumps(meta))
     codes = Codes("arrays")
-    assert find_tokenizer(codes, None, torch.device("cpu")) and str(ROOT) not in str(codes.tokenizer)
-    keep_tokenizer(codes, tmp_path / "run")
+    assert str(ROOT) not in str((codes.spec, data_record(codes)))
+    keep_copy(codes.spec, codes.tokenizer_places, tmp_path / "run")
     assert_same_bits(Path("run", copy.name), Path("codes", copy.name))

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from PIL import Image
 from support.images import label, names
-from support.videos import NOISE, counting, write, write_frames
+from support.videos import NOISE, ClipTensors, counting, write, write_frames
 
 from clips import Clips
 from dataset import Pictures
@@ -80,11 +80,11 @@ def test_data_may_move_or_become_a_zip(kind, tmp_path):
 
 
 def test_a_renamed_frame_is_other_data_but_a_renamed_dataset_is_not(tmp_path):
-    data = Clips(write_frames(tmp_path / "a", counting(3)), (8, 8), frames=2)
+    data = ClipTensors(write_frames(tmp_path / "a", counting(3)), (8, 8), frames=2)
     listing, folder = data.listing(), (tmp_path / "a").rename(tmp_path / "b")
-    assert Clips(folder, (8, 8), frames=2).fingerprint() == data.fingerprint()
+    assert ClipTensors(folder, (8, 8), frames=2).fingerprint() == data.fingerprint()
     (folder / "2.png").rename(folder / "3.png")
-    renamed = Clips(folder, (8, 8), frames=2)
+    renamed = ClipTensors(folder, (8, 8), frames=2)
     assert renamed.fingerprint() != data.fingerprint() and "2.png is gone" in renamed.difference(listing)
 
 

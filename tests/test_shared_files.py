@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
-from support.export import convert  # noqa: F401
 from support.jobs import ROOT
 from support.published import close, expected
 
 import media
 import model
-from cli.tokenizers import open_with_tokenizer
+from cli.model_flags import open_models
 from errors import UserError
 from model.importers import read
 from model.stylegan2 import Generator
@@ -29,7 +28,7 @@ def header(path):
 
 
 @pytest.mark.parametrize("name", ["gan/checkpoint/000002.pt", "vqvae/checkpoint/000002.pt", "magvit.pt"])
-def test_any_kind_comes_back_with_nothing_private(convert, name):  # noqa: F811
+def test_any_kind_comes_back_with_nothing_private(convert, name):
     file = torch.load(STORED / name)
     file["flags"] |= {"hf_token": "private", "perceptual": "/private/vgg.pt"}
     file["data"]["path"] = "/private/data"
@@ -39,12 +38,12 @@ def test_any_kind_comes_back_with_nothing_private(convert, name):  # noqa: F811
     assert before.config == after.config and "private" not in header("a.safetensors")
     torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert os.stat("a.safetensors").st_mode == os.stat("private.pt").st_mode
-    assert read("a.safetensors")["data"]["classes"] == file["data"]["classes"]
+    assert read("a.safetensors")["spec"]["classes"] == file["spec"]["classes"]
     with pytest.raises(UserError, match="input"):
         convert("a.safetensors", "a.safetensors", "--overwrite")
 
 
-def test_label_vectors_stay_behind_and_one_must_then_be_given(convert):  # noqa: F811
+def test_label_vectors_stay_behind_and_one_must_then_be_given(convert):
     file = torch.load(STORED / "gan/checkpoint/000002.pt")
     file["architecture"]["n_class"], label = 2, [0.625, 4.0]
     file["state"] = {"g_ema": Generator(GANConfig(**file["architecture"])).state_dict()}
@@ -58,29 +57,29 @@ def test_label_vectors_stay_behind_and_one_must_then_be_given(convert):  # noqa:
         after.generate([3])
 
 
-def test_a_prior_takes_its_vqvae_along(convert):  # noqa: F811
+def test_a_prior_takes_its_vqvae_along(convert):
     vqvae = STORED / "vqvae/checkpoint/000002.pt"
     convert(STORED / "pixelsnail/checkpoint/000002.pt", "a.safetensors", "--tokenizer", vqvae)
     convert("a.safetensors", "b.safetensors")
-    held = read("b.safetensors")["tokenizer"]["state"]["model"]
+    held = read("b.safetensors").tokenizer.state["model"]
     torch.testing.assert_close(held, dict(model.load(vqvae).state_dict()), rtol=0, atol=0)
 
 
 def test_the_stored_file_of_this_format_opens():
-    shared = open_with_tokenizer(str(STORED / "transformer.safetensors"), CPU)
+    shared = open_models({"ckpt": str(STORED / "transformer.safetensors")}, CPU)
     assert shared.generate([0], shared.default_labels([0])).isfinite().all() and shared.tokenizer
 
 
-def test_llamagens_gpt_is_sampled_shared_and_fine_tuned(jobs, shared, convert, write_images):  # noqa: F811
+def test_llamagens_gpt_is_sampled_shared_and_fine_tuned(jobs, shared, convert, write_images):
     published = shared / "upstream/published"
     gpt, vq = published / "llamagen_gpt/c2i.pt", published / "llamagen_vq/vq_c2i.pt"
     golden = expected(published, "llamagen_gpt")
     with pytest.raises(UserError, match="--tokenizer"):
         convert(gpt, "gpt.safetensors")
     convert(gpt, "gpt.safetensors", "--tokenizer", vq, "--config", "grids=8")
-    both = open_with_tokenizer("gpt.safetensors", CPU)
+    both = open_models({"ckpt": "gpt.safetensors"}, CPU)
     close(both.generate(range(3), golden["greedy_labels"], temperature=0, guidance=2), golden["guided_pictures"])
-    assert both.tokenizer.network.config.size == (32, 32) and both.fitting["crop"] == "adm"
+    assert both.tokenizer.network.config.size == (32, 32) and both.pixels.crop == "adm"
 
     write_images("images", ["a/0.png", "b/0.png"], (32, 32))
     jobs.run("extract_code.py", "images", "--name codes --ckpt", vq).ok()
@@ -102,7 +101,7 @@ def test_the_manuals_five_commands(jobs, shared, write_images):
     jobs.run("convert_weight.py", last, "model.safetensors").ok()
     assert np.load(jobs.cwd / "samples.npz")["arr_0"].shape == (3, 16, 16, 3)
     text = header(jobs.cwd / "model.safetensors")
-    assert json.loads(text)["data"]["classes"] == ["cat", "dog"] and "/" not in text and "vq_c2i" not in text
+    assert json.loads(text)["spec"]["classes"] == ["cat", "dog"] and "/" not in text and "vq_c2i" not in text
 
     for name in ("run", "codes"):
         shutil.rmtree(jobs.cwd / name)

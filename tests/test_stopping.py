@@ -72,7 +72,7 @@ def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs):
     flags = "--deterministic --mirror --micro_batch 4 --save_every 2 --keep 2 --log_every 3 --sample_every 0 --lr 1e-4"
     os.mkfifo(pipe)
     # Half the launches write their checkpoints in the background, as large models do.
-    background = "    training.checkpoint.BACKGROUND_BYTES = 0\n    cap = 2**21"
+    background = "    training.save.BACKGROUND_BYTES = 0\n    cap = 2**21"
     scripts, partial_saves = ["train_vqvae.py", jobs.edited("train_vqvae.py", ("    cap = 2**21", background))], 0
     for number in range(stops):
         kind, before = KINDS[number % len(KINDS)], max(saved_steps(jobs), default=0)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sources.captions import Captioned
 from support.jobs import ROOT, assert_same_bits
 from support.transformer import MAGVIT, TINY, train
 
@@ -146,9 +145,10 @@ def test_prompts_make_clips_and_predict_video(jobs, run, encoder):
     assert [(row["text"], row["file_name"][-4:]) for row in metadata(jobs.cwd / "longer")] == [("red", ".gif")] * 2
 
 
-def test_the_demos_codes_have_captions_too(encoder):
-    tokens = TextEncoder(encoder, 8).tokens
-    assert torch.equal(Captioned(DemoCodes(False), tokens)[1][-1], tokens([Demo((8, 8)).caption(1)])[0])
+def test_the_demos_codes_have_captions_too():
+    codes = DemoCodes(False)
+    codes.use_captions()
+    assert codes[1].condition == Demo((8, 8)).caption(1)
 
 
 def test_the_demos_captions_tell_its_colours_and_its_motion():
@@ -159,5 +159,5 @@ def test_the_demos_captions_tell_its_colours_and_its_motion():
             assert ("red", "green", "blue")[pixels.argmax()] == colour
     steps = {"right": (0, 1), "left": (0, -1), "down": (1, 0), "up": (-1, 0)}
     for index in range(20):
-        first, last = ((clips[index][:, n].amax(0) > 200).nonzero().float().mean(0) for n in (0, 4))
+        first, last = ((clips[index].input[:, n].amax(0) > 200).nonzero().float().mean(0) for n in (0, 4))
         assert (last - first) @ torch.tensor(steps[clips.caption(index).split()[-1]]).float() > 1

@@ -2,12 +2,12 @@
 
 import re
 
-import checkpoints
 import pytest
 import torch
 from support.jobs import ROOT
 from support.stored import FILES
 
+from cli import models
 from errors import UserError
 from model import load
 from model.tokenizer import tokenizer_id
@@ -74,9 +74,9 @@ def test_an_unknown_kind_or_architecture_field_is_named(tmp_path, kind):
     ]:
         torch.save(file | change, tmp_path / "mine.pt")
         with pytest.raises(UserError, match=words):
-            checkpoints.open_model(str(tmp_path / "mine.pt"), torch.device("cpu"))
+            models.open_model(str(tmp_path / "mine.pt"), torch.device("cpu"))
 
 
 def test_a_tokenizers_id_is_the_one_that_its_prior_stored():
-    prior = checkpoints.open_checkpoint(FILES["pixelsnail"])
+    prior = models.open_checkpoint(FILES["pixelsnail"])
     assert tokenizer_id(load(FILES["vqvae"], "model")) == prior["data"]["tokenizer"]["id"]

@@ -3,9 +3,7 @@
 import os
 import pickle
 import shutil
-from argparse import Namespace
 
-import gan_presets
 import pytest
 import torch
 from hypothesis import given, settings
@@ -22,6 +20,7 @@ from cli.models import open_checkpoint
 from model import load
 from model.stylegan2 import Discriminator, Generator
 from model.stylegan2_config import GANConfig
+from model.stylegan2_presets import PRESETS, stddev_group
 from training.batches import make_plan
 
 
@@ -43,9 +42,9 @@ def test_with_no_flag_for_it_a_step_with_ada_agrees_to_rounding_on_1_2_and_3_ran
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.integers(1, 130), st.integers(1, 9), st.sampled_from([None, *gan_presets.PRESETS]), st.booleans())
+@given(st.integers(1, 130), st.integers(1, 9), st.sampled_from([None, *PRESETS]), st.booleans())
 def test_every_batch_has_a_layout_on_every_rank_count(batch, ranks, cfg, fixed):
-    group = gan_presets.stddev_group(Namespace(batch=batch, mbstd=0, cfg=cfg, size=(32, 32)))
+    group = stddev_group(batch, 0, cfg)
     assert batch % group == 0 and make_plan(batch, 0, ranks, 4, group, fixed).micro_batch % group == 0
 
 
@@ -224,7 +223,7 @@ def test_a_rosinality_file_resumes_with_its_optimisers_p_and_step(jobs, shared):
     path = shutil.copy(shared / "upstream/stylegan2_rosinality/000005.pt", jobs.cwd)
     flags = "--iter 6 --batch 4 --augment --augment_p 0 --out run --ckpt"
     jobs.run("train_gan.py", "demo", flags, path, ranks=2).ok()
-    before, after = open_checkpoint(path)["state"], torch.load(jobs.cwd / "run/checkpoint/000006.pt")["state"]
+    before, after = open_checkpoint(path).state, torch.load(jobs.cwd / "run/checkpoint/000006.pt")["state"]
     assert [(row["step"], row["ada_p"]) for row in log_rows(jobs.cwd / "run")] == [(6, 0.2)]
     for name in ("g_optim", "d_optim"):
         old, new = before[name]["state"][0], after[name]["state"][0]
@@ -280,12 +279,12 @@ def test_fp16_gives_a_clamp_to_a_file_that_has_none(jobs):
             .text
         )
         assert "bounded by 256" in text
-        assert open_checkpoint(jobs.cwd / flag[2:] / "checkpoint/000002.pt")["architecture"]["conv_clamp"] == 256
+        assert open_checkpoint(jobs.cwd / flag[2:] / "checkpoint/000002.pt").architecture["conv_clamp"] == 256
 
 
 def test_the_small_presets_rate_falls_over_the_second_half_and_a_resume_can_change_that(jobs):
     def rates(path):
-        state = open_checkpoint(path)["state"]
+        state = open_checkpoint(path).state
         return [state["g_optim"]["param_groups"][0]["lr"], state["d_optim"]["param_groups"][0]["lr"] * 17 / 16]
 
     last = train(jobs, "run", "--cfg small --lr 0.01 --iter 8 --save_every 1 --keep 8")

@@ -8,9 +8,9 @@ import pytest
 import torch
 from support.jobs import ROOT, assert_same_bits, free_port, log_rows, tensors
 from support.magvit import TINY, train
+from support.videos import ClipTensors
 from support.vqvae import assert_one_step_agrees, losses
 
-from clips import Clips
 from video import save_video
 
 
@@ -19,7 +19,7 @@ def part(checkpoint, name):
 
 
 def write_demo(folder, names, frames):
-    for name, clip in zip(names, Clips("demo", (16, 16), frames=33)):
+    for name, clip in zip(names, ClipTensors("demo", (16, 16), frames=33)):
         save_video(clip[:, :frames].transpose(0, 1) / 127.5 - 1, folder / name)
 
 
@@ -55,7 +55,7 @@ def test_two_clips_are_overfitted_and_the_discriminator_joins_at_step_100_withou
     rows = log_rows(jobs.cwd / "run")
     before, after = rows[:99], rows[99:]
 
-    clips = torch.stack(list(Clips(jobs.cwd / "data", (16, 16), frames=5))) / 127.5 - 1
+    clips = torch.stack(list(ClipTensors(jobs.cwd / "data", (16, 16), frames=5))) / 127.5 - 1
     assert before[-1]["mse"] < clips.var((2, 3, 4)).mean() / 4
     assert [row["lr"] for row in rows[:11:5]] == pytest.approx([3e-4, 1.8e-3, 3e-3])
     assert all(0 < row["token_entropy"] < row["batch_entropy"] < math.log(257) for row in rows)

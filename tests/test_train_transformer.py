@@ -21,12 +21,13 @@ from support.vqvae import train as train_vqvae
 import media
 import train_transformer
 from clips import read_video
-from dataset import Pictures, open_codes
+from dataset import Pictures
 from model import load
-from model.precision import default_amp
+from model.precision import amp_name, default_precision
+from model.spec import DataSpec
 from model.transformer import Transformer
 from model.transformer_config import TransformerConfig
-from sources.codes import Codes, code_row
+from sources.codes import Codes, code_row, open_codes
 from sources.database import writing
 from sources.loader import Reader
 
@@ -204,36 +205,39 @@ def test_a_samples_views_count_once_and_each_read_takes_one(jobs, run, write_ima
     run("extract_code", "--ckpt", VQVAE, "--crop_scales 1.5,1.25 --mirror --name codes --npy arrays", data).ok()
     corner = Pictures(data, (12, 12))[1][0][None, :, :8, :8] / 127.5 - 1
     for path in (jobs.cwd / "codes", jobs.cwd / "arrays"):
-        rows, (samples, _) = Codes(path), open_codes(str(path), None, False, None)
+        rows, samples = Codes(path), open_codes(str(path), False, None)
         assert (len(rows), len(samples), samples.name(1)) == (60, 3, "1.png")
-        assert torch.equal(rows[20][1], load(VQVAE).to_codes(corner)["bottom"][0])
-        assert torch.equal(rows[30][1], load(VQVAE).to_codes(corner.flip(3))["bottom"][0])
+        assert torch.equal(rows[20].input["bottom"], load(VQVAE).to_codes(corner)["bottom"][0])
+        assert torch.equal(rows[30].input["bottom"], load(VQVAE).to_codes(corner.flip(3))["bottom"][0])
         for views in (20, 10):  # with text, only those that are not flipped
-            (_, drawn, _), *_ = Reader(samples, replace=False)[[(1, seed) for seed in range(200)]]
-            assert {str(x) for x in drawn} == {str(rows[20 + n][1]) for n in range(views)}
-            samples.drop_flipped_views()
+            drawn, *_ = Reader(samples, replace=False)[[(1, seed) for seed in range(200)]]
+            assert {str(x) for x in drawn.input["bottom"]} == {str(rows[20 + n].input["bottom"]) for n in range(views)}
+            samples.caption = lambda index: "a caption"
+            samples.use_captions()
     run("extract_code", "--ckpt", VQVAE, "--crop_scales 0.9 --name no", data).refused("--crop_scales", "above 1")
 
 
 def test_only_lfq_and_fsq_are_split_and_plain_image_codes_get_llamagens_network():
     def config(tokenizer, grid, **flags):
         args = train_transformer.make_parser().parse_args([])
-        vars(args).update(flags, architecture={})
-        return train_transformer.make_config(
-            args, SimpleNamespace(grids={"a": grid}, n_embed=2**14, classes=[]), tokenizer
-        )
+        vars(args).update(flags, architecture={}, path="codes", start=SimpleNamespace(file=None))
+        return train_transformer.make_config(args, DataSpec("codes", grids={"a": grid}, n_embed=2**14), tokenizer, None)
 
     learnt, lfq = config(load(VQVAE), (4, 4)), config(load(MAGVIT), (2, 4, 4))
     assert (learnt.radices, learnt.style, lfq.radices, lfq.style) == ([2**14], "llamagen", [128, 128], "lockstep")
     assert config(load(VQVAE), (4, 4), max_digit=200).radices == [128, 128]
-    with pytest.raises(train_transformer.UserError, match=r"\): a sample has 90,000 codes.*extract_code"):
+    with pytest.raises(train_transformer.UserError, match=r"codes: a sample has 90,000 codes.*extract_code"):
         config(None, (300, 300))
 
 
 def test_on_a_gpu_the_precision_and_the_micro_batch_follow_the_device(monkeypatch):
     gpu = torch.device("cuda")
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
-    assert [default_amp(768, gpu), default_amp(96, gpu), default_amp(768, torch.device("cpu"))] == [
+    assert [
+        amp_name(default_precision(768, gpu)),
+        amp_name(default_precision(96, gpu)),
+        amp_name(default_precision(768, torch.device("cpu"))),
+    ] == [
         "bf16",
         "off",
         "off",

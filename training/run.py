@@ -40,7 +40,7 @@ from .nodes import restart_without_stopped_nodes
 from .noise import SampleRandom, global_generators
 from .save import Saver
 from .state import TrainingState
-from .whole_step import Updates, is_unwinding, looping_frame
+from .whole_step import Updates, is_exiting_from, is_unwinding, looping_frame
 
 _COMPILE_SECONDS = 3600  # extra time for the first step under --compile
 _GRID_PATIENCE = 2  # seconds that a sample grid may still take after a stop request
@@ -178,7 +178,8 @@ class Run:
                 "an exception, start again from training.setup, which resumes the last checkpoint."
             )
         self.finish()  # in case an earlier loop was left with `break`
-        saved_step, looping_code = self._step, looping_frame().f_code
+        saved_step = self._step
+        self._looping_code = looping_frame().f_code
         if self._repeat_until is not None and not self._ended:
             self.total_steps = max(self.total_steps, saved_step)
             self._step -= 1
@@ -204,7 +205,7 @@ class Run:
                 except GeneratorExit:
                     if not sys.is_finalizing():
                         frame = looping_frame()
-                        self._leave_loop(frame.f_code is looping_code and is_unwinding(frame))
+                        self._leave_loop(frame.f_code is self._looping_code and is_unwinding(frame))
                     raise
                 self._end_repeat()
                 if self._stopping is None or self._samples() or self._validates():
@@ -322,7 +323,7 @@ class Run:
             self._logger.close()
 
     def _save_left_step(self) -> None:
-        if self._left_by_exception:
+        if self._left_by_exception and not is_exiting_from(self._looping_code):
             self._ended = True
             self._step -= 1
             notice(f"An exception ended step {self._step + 1} half way, so that step is not saved.")

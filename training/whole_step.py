@@ -3,7 +3,8 @@
 import dis
 import inspect
 import sys
-from types import FrameType
+import traceback
+from types import CodeType, FrameType
 
 from .state import TrainingState
 
@@ -57,3 +58,10 @@ def is_unwinding(frame: FrameType) -> bool:
     But those two are at an instruction that drops the iterator, and which cannot raise.
     """
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] not in ("POP_TOP", "POP_ITER")
+
+
+def is_exiting_from(code: CodeType) -> bool:
+    """Whether the script is ending by a `sys.exit` inside this function, which is like a `break`."""
+    error = sys.exc_info()[1]
+    frames = traceback.walk_tb(error.__traceback__) if isinstance(error, SystemExit) else ()
+    return any(frame.f_code is code for frame, _ in frames)

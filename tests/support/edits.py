@@ -8,7 +8,7 @@ BEFORE_EVAL = "        if run.eval_due:\n"
 
 BEFORE_RUN = "    cap = 2**21"
 
-OWN_VAL_LOSS = "            validate(run, ema or model)\n"
+OWN_VAL_LOSS = "            validate(run, step, ema or model)\n"
 
 
 def before(anchor, text):

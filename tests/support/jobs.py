@@ -18,7 +18,7 @@ import psutil
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
-LIMIT = 240  # seconds
+LIMIT = int(os.environ.get("LOCKSTEP_TEST_LIMIT", 240))  # seconds
 ENV = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 ENV |= {"HF_HUB_OFFLINE": "1", "TORCH_HOME": ".torch", "LOCKSTEP_CACHE": ".cache"}  # no network, nothing of the user's
 

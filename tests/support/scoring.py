@@ -70,7 +70,7 @@ def words(arguments):
 
 def score(*arguments):
     """The scores, their settings and what was printed, from this process."""
-    parser, text = evaluate.make_parser(), io.StringIO()
+    parser, text = evaluate.make_parser()[0], io.StringIO()
     with patch.object(sys, "argv", ["evaluate.py", *words(arguments)]), small_networks():
         args = parser.parse_intermixed_args()
         args.device, args.workers = CPU, 0

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageSequence
 
+from clips import Clips
 from video import save_video
 
 CODECS = {".avi": "mpeg4", ".webm": "libvpx-vp9", ".wmv": "wmv2"} | dict.fromkeys(
@@ -67,3 +68,10 @@ def read_back(path):
     with Image.open(path) as image:
         frames, times = zip(*((np.array(x.convert("RGB")), x.info["duration"]) for x in ImageSequence.Iterator(image)))
     return np.stack(frames), 1000 * len(times) / sum(times)
+
+
+class ClipTensors(Clips):
+    """Each sample without its label."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index).input
