@@ -28,7 +28,7 @@ _MAX_CLIP_PIXELS = 2**27  # 2,048 frames of 256 px; a clip is held in memory
 
 
 class Clips(Data):
-    """Clips of `frames` frames, `stride` apart, as uint8 [C, T, H, W]. A sample unpacks as `clip, label`.
+    """Clips of `frames` frames, `stride` apart, as uint8 [C, T, H, W], each with its label.
 
     A video gives as many samples as clips fit into it end to end. With `frames=1`, each image in a
     folder is a sample. Random starts, crops and flips use Python's `random`, which training seeds

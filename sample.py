@@ -50,14 +50,14 @@ def plan_samples(
 ) -> Samples:
     """Calls the mode that the typed flags choose, and refuses the flags that it does not take."""
     typed = parser.typed()
+    if typed.keys() & {"prompt", "prompts"} and "prompt" not in model.options:
+        raise UserError(f"{model} takes no prompt. Text needs a model trained with --text_encoder.")
     mode = sampling.choose_mode(model, typed)
     own = keywords(mode, 2)
     options = read_options(model, typed) if sampling.takes_options(mode) else {}
     unused = {*mode_flags, *option_flags} - own.keys() - options.keys()
     if "input" not in typed:
         unused |= set(ReadOptions._fields) - {"fps"}
-    if unused & typed.keys() & {"prompt", "prompts"} and "prompt" not in model.options:
-        raise UserError(f"{model} takes no prompt. Text needs a model trained with --text_encoder.")
     parser.refuse(unused, f"to this command with {model}")
 
     values = {name: typed[name] for name in own.keys() & typed.keys()}
@@ -76,6 +76,8 @@ def add_output_settings(
         parser.refuse(["columns"], "to this output, which is no grid of new samples")
     if args.format in (None, "png") and not is_animation(args.out):
         parser.refuse(["fps"], f"to {args.out}, which is no animation")
+    if not samples.batched:
+        parser.refuse(["batch", "workers"], "for whole videos, which go one by one", harmless=True)
     samples.columns = args.columns or samples.columns
     samples.fps = args.fps
     samples.crop = model.pixels.crop or "center"

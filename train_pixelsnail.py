@@ -144,7 +144,8 @@ def main() -> None:
     spec = data.spec
     if spec.grids is None or list(spec.grids) != ["top", "bottom"]:
         raise UserError(
-            f"{data} does not hold a VQ-VAE's codes. Extract them with extract_code.py --ckpt VQVAE."
+            f"{data} does not hold a VQ-VAE's codes. Extract them with extract_code.py "
+            "--ckpt VQVAE."
         )
     if spec.vectors:
         raise UserError(

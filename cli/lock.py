@@ -18,7 +18,7 @@ _HEARTBEAT = 10  # seconds; a marker that is six heartbeats old is a dead job's
 class Lock:
     """A POSIX lock dies with its process, is not inherited by workers, and works on NFS.
 
-    Where the file system has no locks, a marker file that its holder keeps touching takes its place.
+    Where the file system has no locks, its holder keeps touching a marker file instead.
     """
 
     def __init__(self, path: Path, cure: str, wait: float = 0) -> None:

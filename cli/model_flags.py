@@ -50,7 +50,7 @@ _CONDITIONS = ("prompt", "input", "given", "mask", "turn")
 def add_option_flags(parser: flags.Parser) -> list[str]:
     """A flag for each of OPTIONS, and for each other keyword of a kind's `generate` or modes.
 
-    Call it last. It returns their names. Their values stay text until `read_options` knows the model.
+    Call it last. It returns their names. Values stay text until `read_options` has the model.
     """
     add = parser.add_argument_group("sampling options").add_argument
     names = [add(*x[0].split(), dest=name, help=x[2]).dest for name, x in OPTIONS.items()]

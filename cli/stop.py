@@ -89,7 +89,7 @@ class _Stop:
                 self._set_alarm(0)
 
     def between(self, items: Iterable[_T], count: int) -> Iterator[_T]:
-        """This rank's `items`, of `count` on all ranks. Before each, a validation may be abandoned."""
+        """This rank's `items`, of `count` on all ranks. Before each, validation may stop."""
         if self.abandon_validation is None:
             yield from items
             return

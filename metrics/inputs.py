@@ -39,7 +39,8 @@ def renumber(labels: Tensor, data: Data, classes: Sequence[str], by: str | None 
     if None in matched:
         raise UserError(
             f"{data} has the classes {some(data.classes)}, which are not among the model's "
-            f"{len(classes)}: {some(classes)}. Give data with the training set's classes, or with none."
+            f"{len(classes)}: {some(classes)}. Give data with the training set's classes, or "
+            "with none."
         )
     return torch.tensor(matched, device=labels.device)
 

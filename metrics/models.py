@@ -303,8 +303,8 @@ def stored_codes(model: LoadedModel, task: Evaluation) -> Scores:
     difference = data.base_spec.difference(model.spec, CODE_FIELDS)
     if difference or (data.base_spec.grids or {}).get(config.hier) != config.grid:
         raise UserError(
-            f"the codes in {data} do not fit {model}: they differ in their {difference or 'grids'}. "
-            "Extract them with its own VQ-VAE."
+            f"the codes in {data} do not fit {model}: they differ in their "
+            f"{difference or 'grids'}. Extract them with its own VQ-VAE."
         )
     check_same({task.path: data})
 

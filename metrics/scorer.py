@@ -108,7 +108,7 @@ class Scorer:
         if generative and data is not None:
             self._labels = labels_like(self.data, classes, min(len(data), MAX_VECTORS))
         spec = self.data.base_spec
-        if self.features and len(self.data) and (spec.content == "pixels" or spec.frames):
+        if self.features and spec.size and (spec.content == "pixels" or spec.frames):
             self.features.check_length(spec.frames or 1)
 
     @property

@@ -26,7 +26,8 @@ def labels_for(
         return torch.tensor([seed % max(1, n_class) for seed in seeds])
     if not len(defaults):
         raise ValueError(
-            "it takes a label vector, and this file holds none of its training data's. Give --label."
+            "it takes a label vector, and this file holds none of its training data's. Give "
+            "--label."
         )
     return defaults[[seed % len(defaults) for seed in seeds]]
 

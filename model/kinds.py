@@ -164,7 +164,8 @@ def _load_weights(
     chosen = wanted or (names[0] if names else kind.state)
     if names and chosen not in names:
         raise ValueError(
-            f"it holds no such network as `{chosen}`. Its network is saved as {' and '.join(names)}."
+            f"it holds no such network as `{chosen}`. Its network is saved as "
+            f"{' and '.join(names)}."
         )
     if chosen not in saved:
         raise ValueError(f"it holds no such network as `{chosen}`. It has {', '.join(saved)}.")

@@ -11,7 +11,7 @@ Levels = dict[str, Tensor]  # the codes of each level by its name, the coarsest 
 Size = tuple[int, int]  # height and width
 
 # What a generator has learnt the meaning of. Its weights fit no data that differs in these.
-CODE_FIELDS = ("content", "tokenizer", "n_embed", "grids")
+CODE_FIELDS = ("content", "tokenizer", "grids", "n_embed")
 
 
 @dataclass(frozen=True)

@@ -366,7 +366,9 @@ class Transformer(Conditioned):
 
         codes = torch.zeros(len(seeds), config.length, dtype=torch.long, device=device)
         masked = torch.ones(config.length, dtype=torch.bool)
-        if given is not None and mask is not None:
+        if given is not None:
+            if mask is None:
+                raise ValueError("`given` needs a `mask`, which is true for the codes to sample")
             masked = self.sequence({level: x[None] for level, x in mask.items()})[0].cpu()
             codes = self.sequence(given).to(device).masked_fill(masked.to(device), 0)
         count = int(masked.sum())
@@ -385,7 +387,7 @@ class Transformer(Conditioned):
                 x = sampler.autoregressive(config.length - count)
             else:
                 options = {k: defaults[k] if x is None else x for k, x in parallel.items()}
-                x = sampler.parallel(masked.to(device).expand_as(codes), count, **options)
+                x = sampler.parallel(masked.to(device).repeat(len(codes), 1), count, **options)
         if not x.isfinite().all():
             raise ValueError(
                 "its logits are not finite: training diverged. Use an earlier checkpoint"

@@ -43,10 +43,17 @@ def modes_of(model: LoadedModel) -> list[Mode]:
 def choose_mode(model: LoadedModel, typed: Collection[str]) -> Mode:
     """The first mode whose required flags are all typed."""
     needs = []
+    partly_typed: list[tuple[str, str]] = []  # a typed flag, and one that it needs
     for mode in modes_of(model):
-        required = [name for name, x in keywords(mode, 2).items() if x.default is x.empty]
-        if all(name in typed for name in required):
+        own = keywords(mode, 2)
+        required = [name for name, x in own.items() if x.default is x.empty]
+        missing = [name for name in required if name not in typed]
+        if not missing:
+            if unused := [(flag, more) for flag, more in partly_typed if flag not in own]:
+                others = dict.fromkeys(more for flag, more in unused if flag == unused[0][0])
+                raise UserError(f"--{unused[0][0]} needs --{' or --'.join(others)} with {model}.")
             return mode
+        partly_typed += [(name, missing[0]) for name in required if name in typed]
         needs.append(" with ".join(f"--{name}" for name in required))
     if not needs:
         raise UserError(f"{model} is no Tokenizer and has no `generate`. See docs/editing.md.")

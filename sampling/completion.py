@@ -1,4 +1,4 @@
-"""Generation that starts from given images or clips: from a source, inpainting, video prediction."""
+"""Generation from given images or clips: image to image, inpainting and video prediction."""
 
 import itertools
 import math

@@ -70,6 +70,7 @@ class Samples:
     captions: Sequence[str] = ()  # for a folder's metadata.jsonl
     crop: str = "center"  # that of the model's training data
     fps: float | None = None  # in place of each clip's own rate
+    batched: bool = True  # whole videos are not
     for_scores: Callable[[Tensor], Tensor] = lambda images: images  # for an .npz
     report: Callable[[], None] = lambda: None  # runs on all ranks at the end
 
@@ -196,6 +197,8 @@ def _write_grid(samples: Samples, path: Path) -> str:
     if not cells:
         raise UserError(NONE_READABLE)
     length, columns = cells[0].length, samples.columns
+    if samples.fps and length == 1:
+        raise UserError("--fps does not apply to still images, but to clips or --interpolate.")
     if dist.is_primary() and is_animation(path, length > 1):
         return write_animation(cells, path, samples.fps, columns)
     if dist.is_primary():

@@ -39,8 +39,6 @@ def read_prompts(model: LoadedModel, typed: Sequence[str] | None, path: str | No
     """Those of --prompt, and then the lines of --prompts that are not blank."""
     if not (typed or path or model.spec.text_encoder):
         return []
-    if "prompt" not in model.options:
-        raise UserError(f"{model} takes no prompt. Text needs a model trained with --text_encoder.")
     prompts = [text.strip() for text in typed or ()]
     if not all(prompts):
         raise UserError("--prompt is empty. For samples without text, give any with --guidance 0.")

@@ -134,7 +134,7 @@ def _through(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samples
             notice(f"Mean PSNR over {frames:.0f} {unit}: {decibels / frames:.2f} dB")
 
     names = [numbered(n, inputs.count, item.name) for n, item in zip(chosen, items)]
-    return Samples(names, compute, save=save, report=report)
+    return Samples(names, compute, save=save, report=report, batched=inputs.batched)
 
 
 def _write_comparison(samples: Sequence[_Frames], out: Path) -> str:

@@ -157,8 +157,9 @@ def _results(
         except (StopIteration, GaveUp):
             return
         except (OSError, EOFError, RuntimeError) as error:
-            wait([process.sentinel for process in processes], timeout=1 if processes else 0)
-            for process in processes:
+            ended = wait([process.sentinel for process in processes], 1 if processes else 0)
+            for process in (x for x in processes if x.sentinel in ended):
+                process.join(1)  # its pipes close a moment before it has an exit code
                 if (code := process.exitcode) is not None:
                     how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
                     raise WorkerDiedError(f"its worker, process {process.pid}, by {how}") from error

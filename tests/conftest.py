@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from support.export import convert  # noqa: F401  (a fixture)
 from support.jobs import Jobs, Zygote
+from support.published import published  # noqa: F401  (a fixture)
 from support.scripts import run  # noqa: F401  (a fixture)
 
 torch.set_num_threads(1)

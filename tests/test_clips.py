@@ -172,7 +172,7 @@ def test_ranks_share_a_scan_of_headers_that_outlasts_the_timeout(jobs):
 
         videos._read_header = slow
         dist.init(timeout=2)
-        data = ClipTensors("data", (8, 8), frames=2, together=True)
+        data = Clips("data", (8, 8), frames=2, together=True)
         assert len(opened) == 8 and len(list(data)) == 15 and len(data.notes) == 1
         dist.synchronize()
     """

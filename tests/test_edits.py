@@ -167,7 +167,7 @@ def test_run_randn_follows_the_samples_place_in_the_batch(jobs):
     ],
     ids=lambda text: text[2:].partition("(")[0],
 )
-def test_a_scheduler_follows_a_new_rate_and_length(jobs, scheduler):
+def test_a_scheduler_resumes_and_is_refused_or_discarded_if_it_has_changed(jobs, scheduler):
     script = jobs.script(MINIMAL.replace("state = {}", f"S = torch.optim.lr_scheduler; state = {{'s': {scheduler}}}"))
 
     def rates(out, *flags):
@@ -175,8 +175,8 @@ def test_a_scheduler_follows_a_new_rate_and_length(jobs, scheduler):
         return [row["lr"] for row in log_rows(jobs.cwd / out)]
 
     rates("run", "--iter 4 --lr 0.1")
-    assert rates("run", "--iter 8 --lr 0.01")[4:] == pytest.approx(rates("fresh", "--iter 8 --lr 0.01")[4:])
-    assert rates("run", "--iter 9")[8] == pytest.approx(rates("longer", "--iter 9 --lr 0.01")[8])
+    jobs.run(script, "demo", "--out run --iter 8 --lr 0.01").refused("`s` does not fit", "--lr changes", "--discard s")
+    assert rates("run", "--iter 8 --lr 0.01 --discard s")[4] == pytest.approx(rates("fresh", "--iter 8 --lr 0.01")[0])
 
 
 def test_a_setting_inside_any_saved_object_follows_its_flag(jobs):

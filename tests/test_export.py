@@ -117,7 +117,7 @@ def test_the_script_chooses_the_format_by_kind_and_name(convert):
     image = torch.rand(1, 3, 16, 16)
     torch.testing.assert_close(*(model.load(path)(image)[0] for path in (FILES["vqvae"], "vqvae.pt")))
     for kind, out, message in [
-        ("vqvae", "a.pkl", "a .pt for"),
+        ("vqvae", "a.pkl", "or a .pt"),
         ("magvit", "a.pt", "magvit"),
         ("gan", "gan.pkl", "exists"),
     ]:

@@ -1,7 +1,8 @@
 """Files that a release wrote must open, whole, in every later one. Add to tests/formats; never change it.
 
 Its top level is from commit 15fae97, but for transformer.pt. That file and the folder 010fa17 are from that commit.
-The folder 0.2.0 and transformer.safetensors are from that version.
+The folder 0.2.0 and transformer.safetensors are from that version, and the folder 687e09e from its release.
+The folder 0.3.0 is from that version.
 """
 
 import shutil
@@ -89,3 +90,26 @@ def test_a_snapshot_gives_the_image_that_it_gave(jobs):
     jobs.run("sample.py", "--ckpt", STORED / "gan/snapshot/000002.pt", "--seeds 0-3 out.png").ok()
     now, then = (np.asarray(Image.open(path), int) for path in (jobs.cwd / "out.png", STORED / "gan.png"))
     assert np.abs(now - then).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "expected"),
+    [
+        ("vqgan", ["--input images"], "vqgan.png"),
+        ("transformer", ["--seeds 0-3 --guidance 2 --prompt", "a red circle"], "text.png"),
+        ("text.safetensors", ["--seeds 0-3 --guidance 2 --prompt", "a red circle"], "text.png"),
+    ],
+)
+def test_a_vqgan_and_a_text_model_give_the_images_that_they_gave(run, tmp_path, model, flags, expected):
+    shutil.copytree(STORED / "687e09e", tmp_path, dirs_exist_ok=True)
+    run("sample", "--ckpt", model, flags, "out.png").ok()
+    now, then = (np.asarray(Image.open(tmp_path / name), int) for name in ("out.png", expected))
+    assert np.abs(now - then).max() <= 1
+
+
+@pytest.mark.parametrize(("kind", "data"), [("vqgan", "images"), ("transformer", "codes")])
+def test_a_vqgan_and_a_text_model_resume(jobs, kind, data):
+    shutil.copytree(STORED / "687e09e", jobs.cwd, dirs_exist_ok=True)
+    text = jobs.run(f"train_{kind}.py", data, "--iter 3 --out", kind).ok().text
+    assert text.count(" changes from ") == 1 and "afresh" not in text
+    assert [row["step"] for row in log_rows(jobs.cwd / kind)] == [2, 3]

@@ -8,6 +8,7 @@ from support.scoring import CPU, Payload, isolated, on_one_and_three_ranks, scor
 from support.videos import ClipTensors
 
 import media
+from clips import Clips
 from dataset import Pictures
 from errors import UserError
 from metrics import Scorer, networks
@@ -21,8 +22,8 @@ CAMERA = """
 
     class Camera(torch.nn.Linear):
         def generate(self, seeds, labels):
-            clips = ClipTensors("demo", (8, 12), frames=4)
-            return torch.stack([clips[9 * seed] for seed in seeds]) / 127.5 - 1
+            clips = Clips("demo", (8, 12), frames=4)
+            return torch.stack([clips[9 * seed].input for seed in seeds]) / 127.5 - 1
 
     KINDS["camera"] = Kind(dict, lambda config: Camera(1, 1))
 """
@@ -145,7 +146,10 @@ def test_i3d_earns_the_published_names_and_refuses_what_it_cannot_see(i3d_file):
     tally.add(clips.flip(2) / 127.5 - 1, clips / 127.5 - 1)
     scores = tally.finish()
     assert scores.keys() == {"psnr", "ssim", "rfvd"} and scores["rfvd"] > 0
-    for data, words in ((clips[:, :, :8], "these have 8"), (Pictures("demo", (8, 8)), "these are images")):
+    for data, words in (
+        (Clips("demo", (8, 8), frames=8), "these have 8"),
+        (Pictures("demo", (8, 8)), "these are images"),
+    ):
         with pytest.raises(UserError, match=f"9 frames or more, and {words}"):
             Scorer(data=data, features=features)
 

@@ -16,13 +16,14 @@ def test_the_wheel_trains_outside_the_checkout_under_one_name(jobs):
     shutil.rmtree(source)
     assert [path.name for path in packages.iterdir() if path.suffix != ".dist-info"] == ["lockstep"]
     tracked = subprocess.run(["git", "ls-files", "*.py"], cwd=ROOT, capture_output=True, text=True).stdout.split()
-    assert all((packages / "lockstep" / f).exists() for f in tracked if not f.startswith(("tests/", "examples/")))
+    assert all((packages / "lockstep" / f).exists() for f in tracked if not f.startswith("tests/"))
 
     (packages / "distributed.py").write_text("raise ImportError('this is dask')")
     env = {"PYTHONPATH": str(packages)}
     text = jobs.torchrun("-m", "lockstep", "train_vqvae", "demo", TINY, "--iter 2", env=env).wait().ok().text
     assert "python -m lockstep sample --ckpt runs/vqvae-demo/checkpoint/000002.pt" in text
 
+    assert "version 0." in (jobs.cwd / "runs/vqvae-demo/commands.txt").read_text()
     for name in ("model", "dataset"):  # a project of the user's own
         jobs.script("MINE = True", f"{name}.py")
     script = f"""

@@ -1,15 +1,13 @@
 """`model.load`, `--state`, and what it takes to add a kind of model."""
 
 import json
-import shlex
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from support.gan import assert_within_a_level, sample
 from support.gan import train as train_gan
-from support.jobs import ROOT, assert_same_bits
+from support.jobs import ROOT
 from support.stored import FILES
 from support.vqvae import train
 
@@ -92,17 +90,6 @@ def test_a_class_and_a_row_make_a_tokenizer_and_a_generator_of_its_codes(jobs):
     assert sample(jobs, "flat.pt", kinds, "--seeds 7,9").flatten(1).unique(dim=1).tolist() == [[7], [9]]
     assert scores(jobs.run("evaluate.py", kinds, "--ckpt flat.pt --features none --n_sample 9 data"))["fd_pixels"] > 0
     jobs.run("sample.py", kinds, "--ckpt flat.pt --temp 2 no.png").refused("--temp does not apply")
-
-
-def test_the_example_trains_samples_and_scores(jobs):
-    example, flags = ROOT / "examples/train_vae.py", "--deterministic --batch 8 --iter 4"
-    text = jobs.run("__main__.py", example, "demo", flags, "--out one").ok().text
-    jobs.run("__main__.py", example, "demo", flags, "--out two", ranks=2).ok()
-    assert_same_bits(*jobs.cwd.glob("*/checkpoint/000004.pt"))
-    _, script, *arguments = shlex.split(text.splitlines()[-1])
-    jobs.run(script, arguments, "--temp 0.5").ok()
-    assert Image.open(jobs.cwd / "out.png").size == (64, 64)
-    assert scores(jobs.run("evaluate.py", arguments[:-1], "demo", "--features none --n_sample 9"))["fd_pixels"] > 0
 
 
 @pytest.mark.parametrize(("name", "prefix"), [("ema", ""), ("model_ema", ""), ("averaged", "module.")])

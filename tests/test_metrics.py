@@ -29,6 +29,7 @@ from metrics import Scorer, features, inputs, models, networks
 from metrics import scores as formulas
 from metrics import statistics as stats
 from model.stylegan2 import GANConfig, Generator
+from sources.data import as_data
 
 WORK = stats.ScoringContext(CPU, batch=16, workers=0)
 
@@ -228,23 +229,23 @@ def test_a_network_that_cannot_be_had_is_explained(tmp_path, capsys, text, words
     assert "it ran" not in capsys.readouterr().out
 
 
-def test_a_failed_download_or_a_missing_extra_names_the_way_out(monkeypatch, capsys):
+def test_a_failed_download_or_a_missing_extra_names_the_way_out(monkeypatch):
     def unreachable(*_, **__):
         raise OSError("Network is unreachable")
 
     monkeypatch.delenv("HF_HUB_OFFLINE")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     monkeypatch.setattr(timm, "create_model", unreachable)
-    assert networks.load_distance(None, CPU) is None
-    assert "--perceptual lpips=model.safetensors" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"--perceptual lpips=model\.safetensors.*--perceptual none"):
+        networks.load_distance(None, CPU)
     with monkeypatch.context() as patch, pytest.raises(UserError, match="pip install torchmetrics"):
         patch.setattr(importlib.util, "find_spec", lambda _: None)
         networks.load_distance("lpips", CPU)
     with pytest.raises(UserError, match=r"unreachable.*--features test_resnet=model\.safetensors"):
         networks.load_features("test_resnet", CPU)
     monkeypatch.setitem(sys.modules, "torch_fidelity", None)
-    assert Scorer([], None, generative=True).distance_name == "fd_pixels"
-    assert "continuing with --features none" in capsys.readouterr().out
+    with pytest.raises(UserError, match="--features none"):
+        Scorer([], None, generative=True)
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(UserError, match="pip install timm"):
         networks.load_features("test_resnet", CPU)
@@ -300,8 +301,8 @@ def test_the_networks_and_the_arithmetic_keep_to_their_device():
 
 def test_any_dataset_is_cached_by_its_pixels_and_a_clip_counts_its_frames():
     clips, network = media.to_uint8(demo(12).unflatten(0, (4, 3)).transpose(1, 2)), features.Thumbnails()
-    hashed = stats.hash_dataset(clips, WORK)
+    hashed = stats.hash_dataset(as_data(clips), WORK)
     assert formulas.count_of(stats.dataset_statistics(clips, hashed, network, WORK).moments) == 12
     assert formulas.count_of(stats.dataset_statistics([], hashed, network, WORK).moments) == 12
     clips[3, 2, 1, 0, 0] += 1
-    assert stats.hash_dataset(clips, WORK) != hashed
+    assert stats.hash_dataset(as_data(clips), WORK) != hashed

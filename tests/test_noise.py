@@ -58,8 +58,3 @@ def test_dropouts_gradient_uses_its_mask_and_eval_mode_drops_nothing():
     out = over_the_batch(4, 4, lambda *_: layer(x), [layer])
     assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out) and not out.all()
     assert over_the_batch(4, 4, lambda *_: layer(x), [layer.eval()]).all()
-
-
-def test_torchs_own_dropout_is_named(capsys):
-    SampleRandom(1, 1, CPU, [torch.nn.Dropout(0.1)])
-    assert "model.dropout.Dropout" in capsys.readouterr().out

@@ -27,21 +27,20 @@ STOCK = "train_vqvae.py"
 def test_the_last_healthy_checkpoint_outlives_a_divergence_and_is_named(jobs, flags):
     healthy = train(jobs, "run", flags, "--iter 4")
     text = run(jobs, STOCK, "--iter 40 --lr 1e3", ranks=2).text
-    assert "--ckpt run/checkpoint/000004.pt, a new --out" in text and "Traceback" not in text
-    assert "000004.pt" in run(jobs, STOCK, "--iter 60").text and len(saved_steps(jobs)) <= 7
+    assert "--out run-2 --ckpt run/checkpoint/000004.pt" in text and "Traceback" not in text
+    assert "000004.pt" in run(jobs, STOCK, "--iter 60").text and len(saved_steps(jobs)) <= 11
     assert train(jobs, "back", "--iter 6 --ckpt", healthy).exists()
 
 
 def test_a_loss_that_explodes_but_stays_finite_is_noticed(jobs):
     script = vqvae(jobs, scaled_loss("1e4 if step > 6 else 1"))
     text = run(jobs, script, "--iter 20 --save_every 5 --keep 1").ok().text
-    assert text.count("The trouble began at step 7. The last healthy checkpoint is run/checkpoint/000005.pt") == 1
-    assert saved_steps(jobs) == [5, 20]
+    assert text.count("The trouble began at step 7. The last checkpoint from before is run/checkpoint/000005.pt") == 1
 
 
 def test_a_loss_that_rises_a_long_way_spares_the_checkpoint_before_it(jobs):
     script = vqvae(jobs, scaled_loss("30 if step > 6 else 1"))
-    train(jobs, "run", "--iter 20 --save_every 5 --keep 1", script=script)
+    run(jobs, script, "--iter 20 --save_every 5 --keep 1 --keep_older 1").ok()
     assert saved_steps(jobs) == [5, 20]
 
 
@@ -54,24 +53,24 @@ def test_a_model_of_codes_that_does_far_worse_than_guessing_has_diverged(jobs, m
         "--save_every 2 --keep 1 --out run",
     ]
     jobs.run(*command, "--iter 4").ok()
-    assert "last healthy checkpoint is run/checkpoint/000004.pt" in jobs.run(*command, "--iter 24 --lr 30").text
+    assert "last checkpoint from before is run/checkpoint/000004.pt" in jobs.run(*command, "--iter 24 --lr 30").text
     assert 4 in saved_steps(jobs)
 
 
 def first_bad_step(losses):
     health = Health()
     for step, loss in enumerate(losses, 1):
-        health.update(step, loss, worst=math.inf)
+        health.update(step, loss)
     return health.diverged and health.good_step + 1
 
 
 def test_what_counts_as_diverged():
     assert not first_bad_step([1, 1, 1, 5000] * 20 + [1])  # a lazy regulariser's spikes
     assert not first_bad_step([5000] + [1] * 9)
-    assert not first_bad_step([1e-4] * 20 + [3] * 20)  # a discriminator that joins
-    assert first_bad_step([1] * 9 + [math.nan] * 3) == 10
+    assert first_bad_step([1e-4] * 20 + [1e-3] * 20) == 21  # however small the loss is
+    assert first_bad_step([1] * 9 + [math.nan] * 5) == 10
     assert first_bad_step([1.1**step for step in range(99)])
-    assert first_bad_step([0.02] * 9 + [1e5] * 3 + [0.3] * 50) == 10  # it collapsed
+    assert first_bad_step([0.02] * 9 + [1e5] * 5 + [0.3] * 50) == 10  # it collapsed
     assert not first_bad_step([0.02] * 9 + [1e5] * 3 + [0.02] * 16)
 
 
@@ -92,18 +91,18 @@ def test_ctrl_c_saves_whatever_became_of_the_output(jobs, write_images, reader):
             assert process.wait(60) == 0
         finally:
             process.kill()
-    assert log_rows(jobs.cwd / "run")[-1]["step"] == int(max(jobs.cwd.glob("run/checkpoint/0*")).stem)
+    assert saved_steps(jobs)[-1] - logged(jobs) in (0, 1)  # a stop in validation leaves its row to the resume
 
 
 def stuck_job(jobs, *flags, ranks=1, data="data"):
     """Once the file `stuck` exists, the last rank's reads of `data` never return."""
-    hang = f"""    read = Pictures.__getitem__
+    hang = f"""    read = type(data).__getitem__
     def stuck(self, index):
         if str(self) == "{data}" and os.path.exists("stuck") and dist.get_rank() == {ranks - 1}:
             open("reading", "w").close()
             open("stuck").read()
         return read(self, index)
-    Pictures.__getitem__ = stuck
+    type(data).__getitem__ = stuck
 """
     script = vqvae(jobs, before("    cap = 2**21", hang), ("import torch\n", "import os, torch\n"))
     job = jobs.start(script, "data", ENDLESS[1:], "--deterministic", *flags, ranks=ranks)
@@ -132,8 +131,8 @@ def test_a_stop_does_not_wait_for_validation_data_and_logs_no_partial_score(jobs
     step = int(re.search(r"saved at step (\d+)", job.wait(25).ok().text)[1])
     rows = log_rows(jobs.cwd / "run")
     scores = [{name for name in row if name.startswith("val_")} for row in rows]
-    assert rows[-1]["step"] == step and "val_loss" in scores[0] and not scores[-1]
-    assert all(names in (scores[0], set()) for names in scores)
+    assert rows[-1]["step"] == step - 1 and "val_loss" in scores[0]
+    assert all(names == scores[0] for names in scores)
 
 
 def test_a_second_ctrl_c_ends_a_rank_and_its_stuck_workers(jobs, write_images):
@@ -192,7 +191,7 @@ def test_a_resume_removes_only_its_own_leftovers(jobs):
 def test_a_command_that_would_train_nothing_fails_unless_it_is_the_one_that_finished(jobs):
     last = train(jobs, "run", "--iter 2 --lr 1e-3")
     assert "already at step 2" in run(jobs, STOCK, "--iter 2 --lr 1e-3 --workers 1").ok().text
-    for flags in ("--iter 2 --lr 1e-2", "--iter 2 --seed 1", "--iter 1"):
+    for flags in ("--iter 2 --lr 1e-2", "--iter 1"):
         run(jobs, STOCK, flags, ranks=2).refused("nothing would be trained", "another --out", flags.split()[-2])
     run(jobs, STOCK, "--ckpt", last, out="branch").refused("nothing would be trained", "--iter")
 

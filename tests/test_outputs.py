@@ -237,6 +237,21 @@ def test_pieces_that_no_longer_fit_are_not_used(run, tmp_path, photos, full_disk
     assert rows("codes") == rows("whole") and not leftovers(tmp_path)
 
 
+def test_an_edited_script_starts_over(jobs, photos):
+    flags = [os.path.relpath(jobs.edited("extract_code.py"), ROOT), TOKENIZER, "--batch 8 --name codes data"]
+    jobs.run(killed_at(jobs, 2), flags)
+    jobs.edited("extract_code.py", ("x.flip(3)", "x.flip(2)"))
+    assert "Starting over" in jobs.run(hooked(jobs, "hook = abs"), flags).ok().text
+
+
+def test_without_file_locks_a_second_job_is_still_refused(jobs, photos):
+    no_locks = "import errno, fcntl\ndef refuse(*_): raise OSError(errno.ENOLCK, '')\nfcntl.lockf = refuse\n"
+    script = hooked(jobs, no_locks + "hook = lambda n: (open('working', 'w'), time.sleep(60))")
+    jobs.start(script, flags := ["extract_code.py", TOKENIZER, "--name codes data"])
+    wait_for((jobs.cwd / "working").exists)
+    jobs.run(script, flags).refused("in use by another job")
+
+
 def test_a_job_that_stops_between_its_two_outputs_resumes(run, tmp_path, photos, monkeypatch):
     flags, publish = [TOKENIZER, "data", "--name codes --npy arrays"], outputs._publish
 
@@ -374,7 +389,7 @@ def test_continuous_latents_are_reconstructed_and_extraction_says_why_not(run, p
 @pytest.mark.parametrize(
     ("command", "differs", "word"),
     [
-        ("extract_code.py --name out data", "vqvae.pt", "--ckpt"),
+        ("extract_code.py --name out data", "vqvae.pt", "the model"),
         ("extract_code.py --name out data", "data", "input data"),
         ("sample.py --input data out", "vqvae.pt", "the model"),
     ],

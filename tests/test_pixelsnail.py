@@ -112,7 +112,7 @@ def test_config_survives_a_checkpoint_and_takes_lists():
         ("grid", (4, 0), "height, width"),
         ("grid", 4, "height, width"),
         ("channel", 24, "heads.*such as 32"),
-        ("n_embed", 2**18, "262,144 codes is too large.*16,384"),
+        ("n_embed", 2**18, "262,144 is too large.*16,384"),
         ("n_res_block", 0, "n_res_block is 0.*1 or more"),
         ("n_class", -1, "n_class is -1.*0 or more"),
         ("channel", 32.0, "whole number"),

@@ -18,7 +18,7 @@ def load(shared, name):
 
 def import_upstream_prior(content):
     file = convert(content, None)
-    return PriorConfig(**file["architecture"]), file["state"]["model"]
+    return PriorConfig(**file.architecture), file.state["model"]
 
 
 @pytest.mark.parametrize(("hier", "sizes"), [("top", TOP), ("bottom", BOTTOM)])

@@ -72,7 +72,7 @@ def test_mnist_is_one_command_from_a_zip(jobs, run, part):
     assert np.array_equal(images["00000/img00000001.png"], np.pad(PIXELS[1, :784].reshape(28, 28), 2))
     direct, packed = (Pictures(x, (32, 32), 1, labels=True) for x in (path, jobs.cwd / "out.zip"))
     torch.testing.assert_close(list(direct), list(packed))
-    assert torch.equal(Clips(path, (32, 32), 1, frames=1)[2][:, 0], direct[2][0])
+    assert torch.equal(Clips(path, (32, 32), 1, frames=1)[2].input[:, 0], direct[2][0])
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_a_snapshot_holds_no_label_vector(jobs, write_images):
     (write_images(names=2) / "dataset.json").write_text('{"labels": [["0.png", [1.5, 2]], ["1.png", [3, 4]]]}')
     jobs.run("train_gan.py", "data", "--size 8 --channel_max 8 --batch 2 --cond --iter 1 --out run").ok()
     whole, snapshot = (torch.load(jobs.cwd / f"run/{x}/000001.pt")["data"] for x in ("checkpoint", "snapshot"))
-    assert whole["vectors"] == [[1.5, 2], [3, 4]] and snapshot["vectors"] == [[0, 0]]
+    assert whole["vectors"] == [[1.5, 2], [3, 4]] and not snapshot
     jobs.run("sample.py", "--ckpt run/snapshot/000001.pt out.png").refused("--label")
     jobs.run("sample.py", "--ckpt run/snapshot/000001.pt --label 1,2 out.png").ok()
 

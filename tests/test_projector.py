@@ -70,8 +70,8 @@ def test_a_conditional_gan_takes_labels_from_a_flag_or_folders_and_explains_a_mi
 
 def test_a_grey_gan_projects_with_no_network_at_hand(jobs, run):
     save_gan(jobs, channels=1)
-    result = jobs.run("projector.py", "--ckpt gan.pt in --step 120", env={"HF_HOME": ".hub"})
-    assert lowest_psnr(result) > 30 and "--perceptual lpips=" in result.text
+    jobs.run("projector.py", "--ckpt gan.pt in", env={"HF_HOME": ".hub"}).refused("--perceptual lpips=", "none")
+    assert lowest_psnr(jobs.run("projector.py", "--ckpt gan.pt in --step 120 --perceptual none")) > 30
     assert Image.open(jobs.cwd / "projected/000000_a.png").mode == "L"
 
 
@@ -171,7 +171,7 @@ def test_one_class_folder_is_enough(jobs, run):
 def test_upstreams_gan_gets_the_filter_that_scores_it_and_no_word_about_its_size(jobs, capsys):
     save_gan(jobs)
     torch.save(torch.load(jobs.cwd / "gan.pt") | {"upstream": True}, jobs.cwd / "gan.pt")
-    assert open_model(jobs.cwd / "gan.pt", "cpu").fitting["resample"] == "lanczos"
+    assert open_model(jobs.cwd / "gan.pt", "cpu").pixels.resample == "lanczos"
     assert "size" not in capsys.readouterr().out.replace(str(jobs.cwd), "")
 
 

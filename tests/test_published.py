@@ -67,8 +67,8 @@ GPT = ("width", "depth", "heads", "n_class", "grids")
         ("llamagen_vq/VQ-8", 16384, (F8, 2, (3,), True, 256, 8, "cosine")),
         ("open_magvit2/imagenet_256_L", 2**18, (F16, 4, (), False, 18, 18, "lfq")),
         ("ibq/imagenet_16384", 16384, (F16, 4, (4,), True, 256, 256, "dot")),
-        ("llamagen_gpt/GPT-B", 16384, (768, 12, 12, 1000, ((24, 24),))),
-        ("llamagen_gpt/GPT-3B", 16384, (3200, 24, 32, 1000, ((24, 24),))),
+        ("llamagen_gpt/GPT-B", 16384, (768, 12, 12, 1000, None)),
+        ("llamagen_gpt/GPT-3B", 16384, (3200, 24, 32, 1000, None)),
     ],
 )
 def test_full_size_architectures_are_inferred(published, tmp_path, name, n_embed, wanted):
@@ -78,7 +78,7 @@ def test_full_size_architectures_are_inferred(published, tmp_path, name, n_embed
     (tmp_path / "a.yaml").write_text("model: {class_path: src.IBQ, init_args: {n_embed: 16384, embed_dim: 256}}")
     importer, fields = (llamagen, GPT) if "gpt" in name else (vqgan, TOKENIZER)
     assert importer.matches(content)
-    found = importer.convert(content, tmp_path / "c2i_384.pt")["architecture"]
+    found = importer.convert(content, tmp_path / "c2i_384.pt").architecture
     assert tuple(found[field] for field in fields) == wanted
     assert (2 ** found["bits"] if "magvit" in name else found["n_embed"]) == n_embed
 
@@ -95,12 +95,13 @@ def test_ibq_without_its_yaml_is_refused_until_the_quantizer_is_given(published,
     assert model.load(shutil.copy(published / "taming_vq/last.ckpt", tmp_path)).config.quantizer == "nearest"
 
 
-def test_the_gpts_heads_and_grid_have_defaults_or_are_asked_for(published):
+def test_the_gpts_heads_and_grid_are_asked_for_whatever_the_files_name(published):
     file = importers.read(published / "llamagen_gpt/c2i.pt")
-    assert (file["architecture"]["heads"], file["architecture"]["grids"]) == (2, ((16, 16),))
-    assert "--config grids=" in file["notes"][0] and file["flags"] == {"crop": "adm"}
+    assert (file.architecture["heads"], file.architecture["grids"]) == (2, None) and file.spec.crop == "adm"
+    with pytest.raises(ValueError, match="--config grids="):
+        model.load(published / "llamagen_gpt/c2i.pt")
     with pytest.raises(ValueError, match="--config heads="):
-        model.load(published / "llamagen_gpt_fsdp/c2i.pt")
+        model.load(published / "llamagen_gpt_fsdp/c2i.pt", grids=3)
     assert model.load(published / "llamagen_gpt_fsdp/c2i.pt", heads=2, grids=3).config.grids == ((3, 3),)
 
 
@@ -137,7 +138,7 @@ def test_no_code_runs_from_a_lightning_file(tmp_path):
             return shutil.rmtree, (str(tmp_path),)
 
     torch.save({"state_dict": {}, "callbacks": Payload()}, tmp_path / "a.ckpt")
-    with pytest.raises(ValueError, match="Python objects"):
+    with pytest.raises(ValueError, match="a Python object"):
         model.load(tmp_path / "a.ckpt")
     assert tmp_path.exists()
 
@@ -165,7 +166,7 @@ def hub(published, tmp_path, monkeypatch):
 )
 def test_the_hub_gives_only_the_weights_and_their_configuration(hub, tmp_path, path, quantizer, count):
     file = importers.read(f"hf://{path}")
-    assert (file["path"], file["architecture"]["quantizer"]) == (f"hf://{path}", quantizer)
+    assert (file.path, file.architecture["quantizer"]) == (f"hf://{path}", quantizer)
     assert len(list(tmp_path.rglob("*.*"))) == count
 
 

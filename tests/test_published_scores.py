@@ -15,7 +15,6 @@ from support.scoring import Small, isolated, run, score, score_as_job  # noqa: F
 
 import media
 from dataset import Pictures
-from distributed import CheckpointError
 from errors import UserError
 from metrics import networks
 from metrics.features import InceptionFeatures
@@ -101,7 +100,7 @@ def test_several_checkpoints_give_one_table_and_a_bad_one_is_found_first(jobs):
         assert record["psnr"] == pytest.approx(score("--ckpt", path, flags)[0]["psnr"])
     rows = {line.split()[0]: line.split()[1:] for line in lines if line}
     assert rows["psnr"] == [f"{x['psnr']:.5g}" for x in records] and rows["ckpt"][0] == str(VQVAE)
-    with pytest.raises(CheckpointError, match=r"gone\.pt"):
+    with pytest.raises(UserError, match=r"gone\.pt"):
         score("--ckpt", VQVAE, "--ckpt gone.pt no_such_data")
 
 

@@ -36,8 +36,8 @@ def test_a_resume_at_step_one_million_reads_only_the_samples_that_follow(jobs):
     first = train(jobs, "run", "--iter 1")
     late = torch.load(first, weights_only=True) | {"step": 10**6, "images": 12 * 10**6}
     torch.save(late, first.with_name("1000000.pt"))
-    count = """    reads, read = [], Pictures.__getitem__
-    Pictures.__getitem__ = lambda *sample: reads.append(1) or read(*sample)
+    count = """    reads, read = [], type(data).__getitem__
+    type(data).__getitem__ = lambda *sample: reads.append(1) or read(*sample)
 """
     tell = "    print(len(reads), 'reads')\n    return run"
     script = jobs.edited("train_vqvae.py", ("    preview, _ =", count + "    preview, _ ="), ("    return run", tell))

@@ -67,7 +67,7 @@ def test_a_file_that_differs_is_named(kind, change, phrase):
             source.rename(target)
     else:
         label(folder, {f"{stem}{suffix}": min(n, 1) for n, stem in enumerate(FILES)})
-    data = load(folder, labels=change != "remove" or suffix == ".mp4")
+    data = load(folder, labels=change != "remove")
     assert data.fingerprint() != fingerprint and data.difference(listing) == phrase.format(suffix)
 
 

@@ -90,6 +90,7 @@ def test_unrelated_files_and_launch_flags_may_differ(jobs, copies):
 def test_the_odd_rank_is_named_even_if_it_is_rank_0_and_a_secret_is_not_printed(jobs):
     script = jobs.script("""
         import torch, training, distributed as dist
+        from cli.launch import join
         from cli.ranks import check_same
 
         @training.command
@@ -98,7 +99,7 @@ def test_the_odd_rank_is_named_even_if_it_is_rank_0_and_a_secret_is_not_printed(
             parser.add_launch_flags()
             parser.add_argument("--hf_token", default=f"private{dist.get_rank()}")
             parser.set_defaults(hook=lambda: None)
-            training.join(parser.parse_args())
+            join(parser.parse_args())
             torch.manual_seed(dist.is_primary())
             check_same({"DATA": torch.utils.data.TensorDataset(torch.ones(3)), "--ckpt": torch.nn.Linear(2, 2)})
 

@@ -77,7 +77,7 @@ def test_stills_are_images_and_a_clip_that_breaks_halfway_leaves_nothing(jobs, r
 def test_an_idle_rank_waits_for_a_clip_that_takes_longer_than_the_timeout(jobs, data):
     slow = "import model.magvit, time\nmodel.magvit._Decoder.forward = (lambda f: lambda *x: time.sleep(0.7) or f(*x))"
     script = jobs.edited(
-        "sample.py", ("import training\n", f"import training\n{slow}(model.magvit._Decoder.forward)\n")
+        "sample.py", ("import sampling\n", f"import sampling\n{slow}(model.magvit._Decoder.forward)\n")
     )
     assert "11 frames" in jobs.run(script, "--ckpt", CKPT, "--input data/c --timeout 2 out.gif", ranks=2).ok().text
 
@@ -114,7 +114,7 @@ def test_a_clip_ten_times_as_long_takes_ten_times_the_work_and_no_more_memory(jo
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--n_sample 1 out.gif", ["--input DATA or --codes"]),
+        ("--n_sample 1 out.gif", ["--input or --codes"]),
         ("--input data --size 7 out.gif", ["--size 7", "6 or 8"]),
         ("--codes data out.gif", ["--codes data", "extract_code.py"]),
         ("--input data/d.mp4 out.gif", ["d.mp4", "damaged"]),

@@ -38,7 +38,7 @@ def test_any_kind_comes_back_with_nothing_private(convert, name):
     assert before.config == after.config and "private" not in header("a.safetensors")
     torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert os.stat("a.safetensors").st_mode == os.stat("private.pt").st_mode
-    assert read("a.safetensors")["spec"]["classes"] == file["spec"]["classes"]
+    assert list(read("a.safetensors").spec.classes) == file["data"]["classes"]
     with pytest.raises(UserError, match="input"):
         convert("a.safetensors", "a.safetensors", "--overwrite")
 
@@ -75,7 +75,7 @@ def test_llamagens_gpt_is_sampled_shared_and_fine_tuned(jobs, shared, convert, w
     gpt, vq = published / "llamagen_gpt/c2i.pt", published / "llamagen_vq/vq_c2i.pt"
     golden = expected(published, "llamagen_gpt")
     with pytest.raises(UserError, match="--tokenizer"):
-        convert(gpt, "gpt.safetensors")
+        convert(gpt, "gpt.safetensors", "--config", "grids=8")
     convert(gpt, "gpt.safetensors", "--tokenizer", vq, "--config", "grids=8")
     both = open_models({"ckpt": "gpt.safetensors"}, CPU)
     close(both.generate(range(3), golden["greedy_labels"], temperature=0, guidance=2), golden["guided_pictures"])
@@ -85,7 +85,7 @@ def test_llamagens_gpt_is_sampled_shared_and_fine_tuned(jobs, shared, convert, w
     jobs.run("extract_code.py", "images", "--name codes --ckpt", vq).ok()
     flags = "--iter 1 --batch 2 --lr 1e-12 --sample_every 0 --out run --finetune"
     jobs.run("train_transformer.py", "codes", flags, gpt).ok()
-    tuned, start = (model.load(path).state_dict() for path in ("run/checkpoint/000001.pt", gpt))
+    tuned, start = (model.load(path, grids=8).state_dict() for path in ("run/checkpoint/000001.pt", gpt))
     assert len(tuned.pop("label.weight")) == 3
     torch.testing.assert_close(tuned, {key: start[key] for key in tuned})
 

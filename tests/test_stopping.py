@@ -8,9 +8,14 @@ import time
 
 import psutil
 import pytest
+import torch
 from support.jobs import assert_same_bits, log_rows, wait_for
 from support.stopping import ENDLESS, logged, saved_steps
 from support.vqvae import TINY, losses, train
+
+
+def grids(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("sample/*.png")}
 
 
 def assert_stopped_cleanly(jobs, job, reason):
@@ -66,14 +71,16 @@ def test_ranks_and_workers_end_with_their_launcher_and_the_lock_with_them(jobs):
 KINDS = ("SIGKILL", "SIGKILL in a save", "SIGTERM", "Ctrl-C", "closed pipe", "killed worker")
 
 
-def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs):
+def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs, write_images):
     """LOCKSTEP_TEST_STOPS sets how many, for a soak. Most steps save, so some kills fall inside a save."""
     stops, choose, pipe = int(os.environ.get("LOCKSTEP_TEST_STOPS", 6)), random.Random(0), jobs.cwd / "pipe"
-    flags = "--deterministic --mirror --micro_batch 4 --save_every 2 --keep 2 --log_every 3 --sample_every 0 --lr 1e-4"
+    flags = "--deterministic --mirror --micro_batch 4 --save_every 2 --keep 2 --log_every 3 --sample_every 3 --lr 1e-4"
+    flags += f" --ema_decay 0.9 --eval_every 2 --val {write_images(names=40)}"  # so stops fall in those too
     os.mkfifo(pipe)
     # Half the launches write their checkpoints in the background, as large models do.
     background = "    training.save.BACKGROUND_BYTES = 0\n    cap = 2**21"
     scripts, partial_saves = ["train_vqvae.py", jobs.edited("train_vqvae.py", ("    cap = 2**21", background))], 0
+    in_validation = 0
     for number in range(stops):
         kind, before = KINDS[number % len(KINDS)], max(saved_steps(jobs), default=0)
         workers, piped = choose.randint(kind == "killed worker", 1), kind == "closed pipe"
@@ -101,14 +108,19 @@ def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs):
         wait_for(lambda job=job: not job.processes(), 60)
         assert "SIGKILL" in kind or kind == "killed worker" or at_start or job.wait().ok()
         partial_saves += any(jobs.cwd.glob("run/checkpoint/.*"))
+        newest = sorted(jobs.cwd.glob("run/checkpoint/0*.pt"))[-1:]
+        in_validation += any(torch.load(path)["run"]["unvalidated"] for path in newest)
 
     end = ["--iter", max(saved_steps(jobs), default=0) + 4]
-    print(f"{stops} stops, {partial_saves} of them left a partial save; {end[1]} steps")
+    print(f"{stops} stops, {partial_saves} left a partial save, {in_validation} a step to validate; {end[1]} steps")
     unbroken = jobs.start("train_vqvae.py", "demo", TINY, flags, end, "--out unbroken --save_every 0")
     unbroken.wait(60 + end[1]).ok()
-    assert_same_bits(train(jobs, "run", flags, end, ranks=2), *jobs.cwd.glob("unbroken/checkpoint/*"))
+    assert_same_bits(train(jobs, "run", flags, end, ranks=2), *jobs.cwd.glob("unbroken/checkpoint/0*"))
+    assert_same_bits(*jobs.cwd.glob("*/checkpoint/best.pt"))
+    assert grids(jobs.cwd / "run") == grids(jobs.cwd / "unbroken")
     assert losses(jobs.cwd / "run") == losses(jobs.cwd / "unbroken")
-    assert len(os.listdir(jobs.cwd / "run/checkpoint")) == 2
+    pinned = torch.load(max(jobs.cwd.glob("run/checkpoint/0*")))["run"]["pinned"]  # where the script or --iter changed
+    assert len(set(saved_steps(jobs)) - set(pinned)) <= 2 + 4
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(jobs):

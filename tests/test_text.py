@@ -55,10 +55,10 @@ def test_codes_follow_the_words_and_guidance_0_ignores_them(encoder, objective, 
         TransformerConfig(objective=objective, style=style, text_encoder=encoder, text_width=16, **shape)
     )
     prompts, codes = ["red circle blue square", "red circle blue left", "a"], torch.arange(3)[:, None].expand(3, 4)
-    tokens, optimizer = model.text_encoder.tokens(prompts), torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(60):
         hidden = torch.ones(3, 4).bool() if objective == "masked" else None
-        model(codes, model.condition(tokens), hidden).mean().backward()
+        model(codes, model.condition(prompts), hidden).mean().backward()
         optimizer.step(), optimizer.zero_grad()
 
     def generate(seeds, texts, **options):
@@ -67,9 +67,9 @@ def test_codes_follow_the_words_and_guidance_0_ignores_them(encoder, objective, 
     assert generate([0, 1, 2], prompts, top_k=1)[:, 0].tolist() == [0, 1, 2]
     unguided = {"guidance": 0} | ({"guidance_power": 0} if objective == "masked" else {})
     assert torch.equal(generate(range(8), "a", **unguided), generate(range(8), prompts[0], **unguided))
-    alone, padded = (model.features(codes[-len(x) :], model.condition(x))[-1] for x in (tokens[2:], tokens))
+    alone, padded = (model.features(codes[-len(x) :], model.condition(x))[-1] for x in (prompts[2:], prompts))
     torch.testing.assert_close(alone, padded, atol=1e-4, rtol=0)
-    both = model.condition(tokens[:2])  # the same mean of the words, so only attention tells the two apart
+    both = model.condition(prompts[:2])  # the same mean of the words, so only attention tells the two apart
     assert not torch.allclose(*model.features(codes[[0, 0]], both._replace(vector=both.vector[[0, 0]])), atol=1e-3)
     for prompt in (None, " "):
         with pytest.raises(ValueError, match="prompt"):
@@ -79,7 +79,7 @@ def test_codes_follow_the_words_and_guidance_0_ignores_them(encoder, objective, 
 def test_the_cache_keeps_to_its_budget_and_changes_no_bit(encoder):
     text, texts = TextEncoder(encoder, 8), [f"{a} {b}" for a in WORDS for b in WORDS]
     text.cache_bytes = 10_000
-    first, again = (text(text.tokens(x))[0] for x in (texts, texts[::-1]))
+    first, again = (text(x, torch.device("cpu"))[0] for x in (texts, texts[::-1]))
     assert torch.equal(first, again.flip(0)) and len(text._cache) == 2
 
 

@@ -55,14 +55,12 @@ def test_flags_that_are_harmless_to_ignore_get_a_warning(run, write_images, scri
 
 
 def test_the_recipe_adds_a_way_of_sampling(jobs, run):
-    diff = re.search(r"```diff\n--- sample.py\n(.*?)```", (ROOT / "docs/sampling.md").read_text(), re.S)[1]
-    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
-    edits = [["".join(x[1:] for x in hunk if x[0] in signs) for signs in (" -", " +")] for hunk in hunks]
-    script = jobs.edited("sample.py", *edits)
-    jobs.run(script, "--ckpt", FILES["gan"], "--mean --n_sample 1 mean.png", ranks=2).ok()
+    recipe = re.search(r"```python\n(# mean.py.*?)```", (ROOT / "docs/sampling.md").read_text(), re.S)[1]
+    script = ["--kinds", jobs.script(recipe, "mean.py")]
+    jobs.run("sample.py", script, "--ckpt", FILES["gan"], "--mean --n_sample 1 mean.png", ranks=2).ok()
     run("sample", "--ckpt", FILES["gan"], "--n_sample 1 one.png").ok()
     assert (jobs.cwd / "mean.png").read_bytes() == (jobs.cwd / "one.png").read_bytes()
-    jobs.run(script, "--ckpt", FILES["gan"], "--mean --mix 1 no.png").refused("--mix does not apply")
+    jobs.run("sample.py", script, "--ckpt", FILES["gan"], "--mean --mix 1 no.png").refused("--mix does not apply")
 
 
 @pytest.mark.parametrize("kind", FILES)
@@ -79,4 +77,4 @@ def test_an_unknown_kind_or_architecture_field_is_named(tmp_path, kind):
 
 def test_a_tokenizers_id_is_the_one_that_its_prior_stored():
     prior = models.open_checkpoint(FILES["pixelsnail"])
-    assert tokenizer_id(load(FILES["vqvae"], "model")) == prior["data"]["tokenizer"]["id"]
+    assert tokenizer_id(load(FILES["vqvae"], "model")) == prior.spec.tokenizer

@@ -54,8 +54,10 @@ def test_odd_batches_train_on_three_ranks(jobs, batch, amp):
 
 
 def test_17_steps_with_no_compiler_keep_snapshots(jobs):
-    last = train(jobs, "run", "--iter 17 --save_every 8 --keep 1 --size 8x16", env={"PATH": "", "CXX": ""})
-    assert {"r1", "path"} <= log_rows(jobs.cwd / "run")[-1].keys() and os.listdir(last.parent) == ["000017.pt"]
+    last = train(
+        jobs, "run", "--iter 17 --save_every 8 --keep 1 --keep_older 1 --size 8x16", env={"PATH": "", "CXX": ""}
+    )
+    assert {"r1", "path"} <= log_rows(jobs.cwd / "run")[-1].keys() and len(os.listdir(last.parent)) == 2
     assert sorted(os.listdir(jobs.cwd / "run/snapshot")) == ["000008.pt", "000016.pt", "000017.pt"]
     snapshot = jobs.cwd / "run/snapshot/000017.pt"
     images = sample(jobs, snapshot, "--n_sample 2")
@@ -133,7 +135,7 @@ def test_freeze_d(jobs):
 def test_mistakes(jobs):
     for flags, *words in [
         ("--size 50", "--size 50", "48x48 or 56x56"),
-        ("--arch swagan", "--arch swagan"),
+        ("--arch swagan", "--arch", "stylegan2"),
         ("--mbstd 4", "--mbstd 4", "1, 2, 3, 6"),
         ("--micro_batch 2", "--micro_batch 2", "3, 6"),
         ("--augpipe all", "--augpipe", "bgc"),
@@ -199,7 +201,12 @@ def test_seeds_give_nvlabs_images(jobs, shared, name):
     assert_within_a_level(sample(jobs, path, flags, "--truncation 0.7"), expected["image_trunc"][order])
     if name == "cond":
         jobs.run("train_gan.py", "demo", "--ckpt", path).refused("--finetune")
-        assert "did not fit" not in jobs.run("train_gan.py", "demo", "--batch 2 --iter 1 --finetune", path).ok().text
+        assert (
+            "did not fit"
+            not in jobs.run("train_gan.py", "demo", "--batch 2 --iter 1 --match_classes order --finetune", path)
+            .ok()
+            .text
+        )
 
 
 def test_the_scripts_losses_are_rosinalitys(shared):
@@ -207,7 +214,7 @@ def test_the_scripts_losses_are_rosinalitys(shared):
     checkpoint, expected = open_checkpoint(path), torch.load(path.with_suffix(".expected.pt"))
     g = load(path)
     d = Discriminator(g.config)
-    d.load_state_dict(checkpoint["state"]["d"])
+    d.load_state_dict(checkpoint.state["d"])
     real = expected["d_input"].requires_grad_()
     assert train_gan.r1_penalty(upstream_logits(d, real), real).item() == pytest.approx(expected["r1"].item(), rel=1e-4)
     w = expected["w"][:, None].repeat(1, g.config.n_style, 1).requires_grad_()
@@ -258,7 +265,7 @@ def test_the_small_preset_with_r3gans_loss_keeps_the_promises(jobs):
         [train(jobs, f"on{n}", flags, "--augment --augment_p 0.5 --iter 1", ranks=n) for n in (1, 3)]
     )
     stored = open_checkpoint(one)
-    assert (stored["flags"]["loss"], stored["flags"]["augment"], stored["architecture"]["d_n_mlp"]) == (
+    assert (stored.flags["loss"], stored.flags["augment"], stored.architecture["d_n_mlp"]) == (
         "r3gan",
         False,
         0,

@@ -23,7 +23,8 @@ from sources.codes import Codes
 
 
 def columns(data):
-    return [torch.stack(column) for column in zip(*data)]
+    rows = ([*x.values(), label] if isinstance(x, dict) else [x, label] for x, label in data)
+    return [torch.stack(column) for column in zip(*rows)]
 
 
 def test_upstreams_code_lmdb_and_our_extraction_match(jobs, shared):

@@ -129,8 +129,8 @@ def windows(jobs):
 def test_windows_are_labelled_and_encoded_on_their_own_and_decode_from_arrays(jobs, windows):
     assert windows.classes == ["noise", "ramp"] and [int(label) for _, label in windows] == [0] * 8 + [1] * 4
     clip = torch.stack(list(read_video(jobs.cwd / "data/noise/a", (8, 8))), 1)[None, :, 5:10]
-    assert torch.equal(windows[2][0], load(MAGVIT).to_codes(clip)["tokens"][0])
-    assert torch.equal(windows[3][0], load(MAGVIT).to_codes(clip.flip(4))["tokens"][0])
+    assert torch.equal(windows[2].input["tokens"], load(MAGVIT).to_codes(clip)["tokens"][0])
+    assert torch.equal(windows[3].input["tokens"], load(MAGVIT).to_codes(clip.flip(4))["tokens"][0])
 
     for source in ("windows", "arrays"):
         jobs.run("sample.py", "--ckpt", MAGVIT, "--codes", source, f"from_{source}").ok()
@@ -164,11 +164,15 @@ def test_clips_are_drawn_and_continued_past_the_trained_length(jobs, run, window
     assert (len(short), len(long)) == (5, 10) and torch.equal(short[:3], given.int())
     assert (long[:5] - short).abs().max() <= 1 and (decoded[:3] - again[:3]).abs().max() <= 1
 
+    Image.fromarray(np.uint8(255 * np.eye(8))).save(jobs.cwd / "x.png")
     for flags, *words in [
         ("--keep_frames 2", "--keep_frames 2", "Try 1, 3"),
         ("--keep_frames 5", "--frames"),
         ("--keep_frames 31 --frames 41", "can be read"),
-        *([("--mask x.png", "--objective masked"), ("--keep_frames 3 --steps 4", "masked")] * (objective == "ar")),
+        *(
+            [("--mask x.png", "--objective masked"), ("--keep_frames 3 --steps 4", "--steps does not apply")]
+            * (objective == "ar")
+        ),
     ]:
         run("sample", "--ckpt", last, "--input data", flags, "no.gif").refused(*words)
     scored = jobs.run("evaluate.py", "--ckpt", last, "data", "--features none --n_sample 6").ok().text
@@ -188,7 +192,7 @@ def test_an_18_bit_model_trains_and_samples_in_little_memory(jobs):
 
 def test_a_resume_on_codes_of_another_shape_is_refused(jobs):
     last, codes = train(jobs, "run", "--iter 1"), write_codes(jobs.cwd / "codes", [(2, 0), (5, 1)])
-    jobs.run("train_transformer.py", codes, "--iter 2 --ckpt", last).refused("grids", "from the data")
+    jobs.run("train_transformer.py", codes, "--iter 2 --ckpt", last).refused("another tokenizer's codes", "--finetune")
     jobs.run("train_transformer.py", "demo", "--val", codes).refused("--val", "grids")
     jobs.run("sample.py", "--ckpt", last, "--tokenizer", MAGVIT, "no.png").refused("levels top, bottom", "tokens")
 

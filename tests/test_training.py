@@ -97,7 +97,7 @@ def test_mistakes_get_one_message_and_damage_nothing(jobs, write_images):
         ("data --out data/run", "inside"),
         ("data --out text.pt", "--out text.pt.*a file"),
         ("data --ckpt missing.pt", "missing.pt"),
-        ("data --ckpt run", "run is a folder"),
+        ("data --ckpt empty", "a folder with no checkpoint"),
         ("data --ckpt text.pt", "text.pt is damaged"),
         ("data --finetune foreign.pt", "foreign.pt"),
         ("data --ckpt future.pt", "newer Lockstep"),
@@ -153,10 +153,10 @@ def test_validation_counts_each_image_once(jobs, write_images, count, ranks):
 
 def test_best_is_the_lowest_val_loss_outlives_keep_and_changes_no_bit(jobs, write_images):
     script = vqvae(jobs, val_loss("abs(step - 3)"))
-    flags = ["--save_every 1 --keep 2 --eval_every 1 --val", write_images()]
+    flags = ["--save_every 1 --keep 2 --keep_older 1 --eval_every 1 --val", write_images()]
     train(jobs, "run", flags, "--iter 4", script=script)
     last = train(jobs, "run", flags, "--iter 6", script=script)
-    assert sorted(os.listdir(last.parent)) == ["000005.pt", "000006.pt", "best.pt"]
+    assert sorted(os.listdir(last.parent)) == ["000001.pt", "000004.pt", "000005.pt", "000006.pt", "best.pt"]
     assert torch.load(last.parent / "best.pt")["step"] == 3
     assert_same_bits(last, train(jobs, "plain", "--iter 6"))
 
@@ -171,7 +171,9 @@ def test_a_users_noise_and_statistics_are_the_same_on_any_ranks(jobs):
     noisy = "model(image + 0.1 * torch.randn_like(image) * __import__('random').random())"
     drift = "        model.decoder.conv.bias.data += run.sum([x['top'].loss for x in outputs]) * torch.rand(())\n"
     script = vqvae(jobs, ("model(image)", noisy), before(BEFORE_EVAL, drift))
-    assert_same_bits(*(train(jobs, f"on{n}", "--deterministic --iter 3", ranks=n, script=script) for n in (1, 3)))
+    for n in (1, 3):  # with a fixed micro-batch, even the global generators give the same bits
+        jobs.run(script, "demo", TINY, f"--out on{n} --deterministic --iter 3", ranks=n).ok()
+    assert_same_bits(*jobs.cwd.glob("on*/checkpoint/*.pt"))
 
 
 def test_a_non_finite_gradient_is_skipped_on_every_rank_and_many_stop_the_run(jobs):

@@ -25,6 +25,12 @@ def network(objective="ar", **changes):
     return model
 
 
+def inpainting(model, start):
+    """The keywords that keep the codes of `start` and sample those that are -1."""
+    mask = {level: x[0] for level, x in model.unflatten(start < 0).items()}
+    return {"given": model.unflatten(start), "mask": mask}
+
+
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.integers(1, 2**24), st.integers(2, 5000))
 def test_the_digits_cover_the_vocabulary_exactly(n_embed, most):
@@ -63,7 +69,7 @@ def test_cached_sampling_has_the_logits_of_a_full_forward_and_its_cost(first, mo
         head[1].register_forward_hook(lambda _, __, out: logits.append(out))
     start = torch.randint(24, (2, 30)).masked_fill(torch.arange(30) >= first, -1)
     with FlopCounterMode(display=False) as sampling:
-        codes = model.sequence(model.generate([0, 1], [2, 0], given=model.unflatten(start)))
+        codes = model.sequence(model.generate([0, 1], [2, 0], **inpainting(model, start)))
     cached = [torch.cat(logits[digit::2], 1) for digit in (0, 1)]
     with FlopCounterMode(display=False) as forward:
         model(codes, model.condition(torch.tensor([2, 0])))
@@ -75,7 +81,7 @@ def test_cached_sampling_has_the_logits_of_a_full_forward_and_its_cost(first, mo
 def test_masked_sampling_costs_its_steps_and_keeps_what_is_given():
     model, start = network("masked"), torch.randint(24, (1, 30)).masked_fill(torch.arange(30) % 3 > 0, -1).expand(2, -1)
     with FlopCounterMode(display=False) as sampling:
-        codes = model.sequence(model.generate([0, 1], steps=5, given=model.unflatten(start)))
+        codes = model.sequence(model.generate([0, 1], steps=5, **inpainting(model, start)))
     with FlopCounterMode(display=False) as forward:
         model(codes, model.condition(torch.tensor([0, 1])), start < 0)
     assert 3.5 < sampling.get_total_flops() / forward.get_total_flops() <= 5
@@ -116,8 +122,8 @@ def test_the_compiled_step_is_one_graph_and_gives_the_same_codes(objective, monk
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
     monkeypatch.setattr(torch, "compile", lambda f: compile(f, backend=backend, fullgraph=True))
     monkeypatch.setattr(transformer_sampler, "_compiled", transformer_sampler._compiled.__wrapped__)
-    start = model.unflatten(torch.randint(24, (2, 30)).masked_fill(torch.arange(30) >= 10, -1))
-    calls = [{"guidance": 2, "top_k": 4, "given": given} for given in (None, start)]
+    start = inpainting(model, torch.randint(24, (2, 30)).masked_fill(torch.arange(30) >= 10, -1))
+    calls = [{"guidance": 2, "top_k": 4, **given} for given in ({}, start)]
     eager = [model.sequence(model.generate([0, 1], **options)) for options in calls]
     model.compiled_sampling = True
     with torch.compiler.set_stance("force_eager"):  # as in eval_context
@@ -170,8 +176,9 @@ def test_mistakes_are_explained():
     for options, words in [
         ({"labels": 3}, "0 to 2"),
         ({"steps": 4}, "masked"),
-        ({"given": {"top": torch.zeros(1, 3, 2, 2)}}, "shape"),
-        ({"given": model.unflatten(torch.arange(30)[None] % 2 - 1)}, "inpainting"),
+        ({"given": {"top": torch.zeros(1, 3, 2, 2)}}, "needs a `mask`"),
+        ({"given": {}, "mask": {"top": torch.zeros(3, 2, 2)}}, "shape"),
+        (inpainting(model, torch.arange(30)[None] % 2 - 1), "inpainting"),
     ]:
         with pytest.raises(ValueError, match=words):
             model.generate([0], **options)

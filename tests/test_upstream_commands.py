@@ -45,7 +45,7 @@ def native(monkeypatch, tmp_path, write_images):
             raise ParsedError
 
         monkeypatch.setattr(sys, "argv", [module.__file__, *words])
-        for first_step in ("training.join", "training.resume.join", f"{name}.open_source", f"{name}.open_checkpoint"):
+        for first_step in ("training.startup.join", f"{name}.join", f"{name}.open_source", f"{name}.open_models"):
             monkeypatch.setattr(first_step, stop, raising=False)
         with pytest.raises(ParsedError):
             main()
@@ -181,7 +181,7 @@ def test_a_training_command_resumes_and_its_snapshot_is_found_by_nvlabs_name(job
         media.save_image(torch.rand(1, 8, 8), jobs.cwd / f"grey/{n}.png")
     (jobs.cwd / "runs/00004-theirs").mkdir(parents=True)
     line, run = (
-        ["--outdir=runs --data=grey --gpus=2 --batch=4 --subset=3", TINY],
+        ["--outdir=runs --data=grey --gpus=2 --batch=4 --subset=3 --features none", TINY],
         "runs/00005-grey-subset3-auto2-batch4",
     )
     assert jobs.run("train_gan.py", line, "--iter 1", ranks=2).ok().text.count("NVlabs' train.py") == 1
@@ -189,7 +189,9 @@ def test_a_training_command_resumes_and_its_snapshot_is_found_by_nvlabs_name(job
     assert [(row["step"], "val_loss" in row) for row in log_rows(jobs.cwd / run)] == [(1, True), (2, True)]
     assert "runs/00006-grey" in jobs.run("train_gan.py", line, "--seed=1 -n", ranks=2).ok().text
 
-    text = jobs.run("evaluate.py", f"--network={run}/network-snapshot-000000.pkl --n_sample 8").ok().text
+    text = (
+        jobs.run("evaluate.py", f"--network={run}/network-snapshot-000000.pkl --n_sample 8 --features none").ok().text
+    )
     settings = json.loads(text.splitlines()[-1])["settings"]
     assert (settings["step"], settings["size"], settings["channels"]) == (2, [8, 8], 1)
 

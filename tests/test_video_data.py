@@ -128,7 +128,7 @@ def test_a_run_stores_its_rate_and_sampling_and_extraction_use_it(jobs, run):
     assert (len(frames), fps) == (10, 10)
     run("extract_code", "--ckpt", checkpoint, "--frames 5 --name codes fast.mp4").ok()
     codes = Codes(str(jobs.cwd / "codes"), False, None)
-    assert len(codes) == 2 and codes.tokenizer["fps"] == 10
+    assert len(codes) == 2 and codes.spec.fps == 10
 
 
 def test_tiff_stacks_are_videos(cases, tmp_path):

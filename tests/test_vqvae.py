@@ -54,8 +54,8 @@ def test_finetune_takes_upstreams_file_and_ckpt_refuses_it(jobs, golden):
     jobs.run("train_vqvae.py", flags, "--ckpt", golden / "vqvae.pt").refused("--finetune")
     assert "did not fit" not in jobs.run("train_vqvae.py", flags, "--finetune", golden / "vqvae.pt").ok().text
     ours, theirs = open_checkpoint(jobs.cwd / "run/checkpoint/000001.pt"), open_checkpoint(golden / "vqvae.pt")
-    assert ours["architecture"]["channel"] == 32 and ours["architecture"]["size"] == (16, 16)
-    close(ours["state"]["model"]["decoder.conv.weight"], theirs["state"]["model"]["decoder.conv.weight"])
+    assert ours.architecture["channel"] == 32 and ours.architecture["size"] == (16, 16)
+    close(ours.state["model"]["decoder.conv.weight"], theirs.state["model"]["decoder.conv.weight"])
 
 
 def test_keys_are_checked_both_ways(golden, tmp_path):

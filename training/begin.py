@@ -1,4 +1,4 @@
-"""What `Run` does before its first step: it checks, restores, prints the plan and opens the folder."""
+"""What `Run` does before its first step: it checks, restores, and prints the plan."""
 
 import multiprocessing
 from collections.abc import Mapping

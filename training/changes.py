@@ -93,6 +93,7 @@ class Command:
                 if name in checkpoint.architecture:
                     how = "that needs a new --out"
                 lines.append(
-                    f"The default of --{name} is now {new}, but the run keeps its own {used}; {how}."
+                    f"The default of --{name} is now {new}, but the run keeps its own "
+                    f"{used}; {how}."
                 )
         return lines

@@ -109,7 +109,8 @@ def open_codes(
         val = read(args.val, bool(data.classes), data.base_spec.n_embed)
         if difference := val.base_spec.difference(data.base_spec, CODE_FIELDS):
             raise UserError(
-                f"--val {val} and {data} differ in their {difference}. Extract both in the same way."
+                f"--val {val} and {data} differ in their {difference}. Extract both in the "
+                "same way."
             )
         with as_user_error(f"--val {val} and {data}"):
             val.renumber(data.classes)

@@ -87,7 +87,8 @@ class RunFolder:
                 continue
             if checkpoint.kind != kind or not checkpoint.run:
                 raise UserError(
-                    f"{self.path} holds another kind of run ({checkpoint.kind}). Give another --out."
+                    f"{self.path} holds another kind of run ({checkpoint.kind}). Give "
+                    "another --out."
                 )
             return checkpoint
 

@@ -128,7 +128,8 @@ def check_architecture(
         wanted = as_text(architecture[name])
         subject = f"--{name} {wanted}" if name in flags else f"{name} = {wanted}, from the data,"
         raise UserError(
-            f"{subject} contradicts {resumed.path}, which has {as_text(resumed.architecture[name])}. "
+            f"{subject} contradicts {resumed.path}, which has "
+            f"{as_text(resumed.architecture[name])}. "
             "To resume, keep the file's value. For another architecture, give a new --out, with "
             f"--finetune to keep the weights that fit:{start.new_run('--finetune', resumed.path)}"
         )
@@ -154,7 +155,8 @@ def check_same_data(start: Start, data: Data, spec: DataSpec, record: Mapping[st
     if difference := resumed.spec.difference(spec, CODE_FIELDS):
         raise UserError(
             f"{resumed.path} was trained on another tokenizer's codes than {data}: they differ in "
-            f"their {difference}. To keep the other weights:{start.new_run('--finetune', resumed.path)}"
+            f"their {difference}. To keep the other "
+            f"weights:{start.new_run('--finetune', resumed.path)}"
         )
 
 
@@ -343,7 +345,8 @@ def _match_classes(
         if len(old) != len(new):
             return  # its embedding does not fit, and is refused or listed as such
         raise UserError(
-            f"{start.file.path} has the classes {some(old)}, and the data has {some(new)}. To match "
+            f"{start.file.path} has the classes {some(old)}, and the data has {some(new)}. "
+            "To match "
             "them by name, set `class_table` (docs/editing.md). To match them in order, add "
             "--match_classes order."
         )

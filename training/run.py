@@ -2,12 +2,10 @@
 
 import math
 import sys
-import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,14 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import distributed as dist
-import media
 from cli import script
-from cli.console import notice, progress_bar
+from cli.console import notice
 from cli.script import misuse, script_line
 from cli.stop import GaveUp, stop
 from distributed.job import job
 from distributed.shares import spread
-from errors import UserError, as_write_error
 from model.precision import DTYPES, autocast
 from model.seeds import derive, same_generators, seed_all
 from sources.data import as_data
@@ -34,13 +30,12 @@ from . import begin
 from .batches import Prefetcher, make_plan, prefetching
 from .data import check_data_flags
 from .gradients import Updater, draw_rows, sum_parts
-from .health import DivergedError
-from .logger import Logger, Means, Row
 from .nodes import restart_without_stopped_nodes
 from .noise import SampleRandom, global_generators
+from .record import Recorder
 from .save import Saver
 from .state import TrainingState
-from .whole_step import Updates, is_exiting_from, is_unwinding, looping_frame
+from .whole_step import WholeSteps, looping_frame
 
 _COMPILE_SECONDS = 3600  # extra time for the first step under --compile
 _GRID_PATIENCE = 2  # seconds that a sample grid may still take after a stop request
@@ -101,59 +96,37 @@ class Run:
             start, vars(args), self._data, self._val, self._state
         )
         self.spec = self._header.spec
-        resumed = start.resumed
-        progress = resumed.run if resumed else {}
-        self._saver = Saver(
-            start.folder, self._state, self._header, self._command, resumed, snapshot
+        saver = Saver(
+            start.folder, self._state, self._header, self._command, start.resumed, snapshot
         )
-        self._step: int = (resumed and resumed.step) or 0
-        self.images: int = resumed.images if resumed else 0  # samples seen before this step
-        self.total_steps: int = args.iter or self._step + self._steps_left()
-        self._health = begin.health_of(resumed, self._command)
-        self._means = Means(progress, len(self._data) + len(self._val or ()))
+        n_samples = len(self._data) + len(self._val or ())
+        self._record = record = Recorder(start, self._command, saver, n_samples, self.plan.count)
+        self.total_steps: int = args.iter or record.step + self._steps_left()
+
         sync_norm = bool(self._state.sync_norms)
-        self._updater = Updater(
-            self.plan, args.deterministic, args.amp, sync_norm, progress.get("phases", {})
-        )
+        self._updater = Updater(self.plan, args.deterministic, args.amp, sync_norm, record.phases)
         self._noise = SampleRandom(
             self.micro_batch, self.plan.count, self._device, self._state.modules.values()
         )
-        self._updates = Updates(self._state)
-        self._logger: Logger | None = None
+        unvalidated = start.resumed.run.get("unvalidated") if start.resumed else None
+        self._whole = WholeSteps(self._state, record, args.batch, unvalidated)
 
         self.batches: list[Any] = []  # this rank's micro-batches in the current step
         self._calls: Counter[str] = Counter()  # how often this step has called each method
         self._loop: str | None = None  # "train" or "val", inside a loop over this rank's batches
         self._val_count = 0  # the samples in the current validation batch
-        self._in_step = False
         self._ended = False
         self._stopping: bool | None = None  # None until an all-reduce says whether a rank asked
         self._phases: set[str] = set()  # the names of the micro-batch loops so far
         self._new_phase = False
         self._loop_cut_short = False
-        self._left_by_exception = False
-        self._left: tuple[bool, list[str]] | None = None  # any update made, and those missing
-        self._left_state: dict[str, Any] | None = None  # as it was when the loop was left
-        self._warned: set[str] = set()
-        # A stop during validation or sampling saves this copy, from before they began.
-        self._before_validation: tuple[list[str], dict[str, Any] | None] | None = None
         self._grid_was_cut = False
-        # A resume from such a save repeats the step without its updates, to reach the validation.
-        self._repeat_until: list[str] | None = progress.get("unvalidated")
-        self._repeat_state: dict[str, Any] = {}
+        self._warned: set[str] = set()
 
-        self._means.failures += begin.check_data(self._data, self._val)
-        self._means.gather()
-        begin.print_plan(
-            vars(args),
-            self._data,
-            self._val,
-            self._state,
-            self.plan,
-            self._step,
-            self.images,
-            self.total_steps,
-        )
+        record.means.failures += begin.check_data(self._data, self._val)
+        record.means.gather()
+        progress = record.step, record.images, self.total_steps
+        begin.print_plan(vars(args), self._data, self._val, self._state, self.plan, *progress)
         if args.dry_run:
             sys.exit(0)
         if script.on_success is not None:
@@ -165,6 +138,11 @@ class Run:
         wanted = round(args.kimg * 1000 if args.kimg else args.epoch * len(self._data))
         return math.ceil((max(wanted, 1) - self.images) / args.batch)  # --batch may have changed
 
+    @property
+    def images(self) -> int:
+        """The samples seen before this step."""
+        return self._record.images
+
     # The loop over steps.
 
     def steps(self) -> Iterator[int]:
@@ -172,42 +150,43 @@ class Run:
 
         The data is read ahead, so the loop must not change the dataset.
         """
-        if self._in_step and (script.on_success is None or self._left_by_exception):
+        record, whole = self._record, self._whole
+        if whole.in_step and (script.on_success is None or whole.left_by_exception):
             raise misuse(
-                f"step {self._step} was left unfinished. After a `break`, call run.finish(). After "
-                "an exception, start again from training.setup, which resumes the last checkpoint."
+                f"step {record.step} was left unfinished. After a `break`, call run.finish(). "
+                "After an exception, start again from training.setup, which resumes the last "
+                "checkpoint."
             )
         self.finish()  # in case an earlier loop was left with `break`
-        saved_step = self._step
-        self._looping_code = looping_frame().f_code
-        if self._repeat_until is not None and not self._ended:
+        whole.looping_code = looping_frame().f_code
+        saved_step = record.step
+        if self._ended:
+            return
+        if whole.repeating:  # the last launch was stopped in this step's validation
             self.total_steps = max(self.total_steps, saved_step)
-            self._step -= 1
-            self.images -= self.args.batch
-            self._repeat_state = self._state.copy(optimizers=False)
-        elif self._step >= self.total_steps and not self._ended:
-            begin.nothing_to_train(self._start, self._command, self._step)
-        if self._ended or self._step >= self.total_steps:
+            whole.begin_repeat()
+        elif saved_step >= self.total_steps:
+            begin.nothing_to_train(self._start, self._command, saved_step)
             return
 
-        first = self._step + 1
+        first = record.step + 1
         with self._training(saved_step) as prefetcher:
             if dist.any_rank(prefetcher.starved):
                 notice(f"Stopped by {prefetcher.stop_reason()} before any data arrived.")
                 return
             for step in range(first, self.total_steps + 1):
                 self._begin_step(step)
+                compiling = self.args.compile and step == first
                 try:
-                    with dist.extra_time(
-                        _COMPILE_SECONDS if self.args.compile and step == first else 0
-                    ):
-                        yield step
-                except GeneratorExit:
+                    with dist.extra_time(_COMPILE_SECONDS if compiling else 0):
+                        yield step  # the script's loop body runs here
+                except GeneratorExit:  # the script has left its loop
                     if not sys.is_finalizing():
-                        frame = looping_frame()
-                        self._leave_loop(frame.f_code is self._looping_code and is_unwinding(frame))
+                        whole.leave_loop(looping_frame())
+                        if script.on_success is None and not whole.left_by_exception:
+                            notice(f"Step {step} is not saved until the script calls run.finish().")
                     raise
-                self._end_repeat()
+                whole.end_repeat()
                 if self._stopping is None or self._samples() or self._validates():
                     self._stopping = dist.any_rank(prefetcher.stopping)
                     if self._stopping and dist.any_rank(self._grid_was_cut):
@@ -222,56 +201,43 @@ class Run:
 
     @contextmanager
     def _training(self, saved_step: int) -> Iterator[Prefetcher]:
-        """The signal handlers, loader workers and progress bar, for as long as the loop runs."""
+        """The signal handlers, loader workers and log, for as long as the loop runs."""
         args, watchdog = self.args, job.watchdog
         assert watchdog is not None
-        with ExitStack() as stack:
-            stack.enter_context(
-                stop.listening(args.time_limit and self._start.time + args.time_limit)
-            )
-            steps = self.total_steps - self._step
-            position = max(0, self.images)
-            self._prefetcher = stack.enter_context(
-                prefetching(
-                    self._data, self.plan, args.seed, position, steps, args.workers, self._device
-                )
-            )
+        deadline = args.time_limit and self._start.time + args.time_limit
+        steps = self.total_steps - self._record.step
+        reading = prefetching(
+            self._data, self.plan, args.seed, max(0, self.images), steps, args.workers, self._device
+        )
+        with stop.listening(deadline), reading as self._prefetcher:
             begin.first_writes(self._start, self._command, self._data, self._header, saved_step)
-            stack.callback(self._saver.flush)  # an exception must not cut a save short
-            if dist.is_primary():
-                flags = self._header.flags
-                self._logger = Logger(
-                    Path(args.out), self._step, flags, args.tensorboard, args.wandb
-                )
-            watchdog.folder = Path(args.out)
-            watchdog.strict = True
-            stack.callback(setattr, watchdog, "strict", False)
-            self._bar = stack.enter_context(progress_bar(self.total_steps, "step", self._step))
-            self._row_time = time.monotonic()
-            self._row_images = self.images
-            yield self._prefetcher
+            with self._record.writing(args, self._header.flags, self.total_steps):
+                watchdog.folder = Path(args.out)
+                watchdog.strict = True
+                try:
+                    yield self._prefetcher
+                finally:
+                    watchdog.strict = False
 
     def _begin_step(self, step: int) -> None:
-        self._step = step
+        self._record.step = step
         self.batches = self.receive(more=step < self.total_steps)
-        self._in_step = True
         self._stopping = None
-        self._updates.begin_step()
+        self._whole.begin_step()
         self._calls.clear()
         self._seed("step")
 
     def receive(self, more: bool) -> list[Any]:
         """This step's micro-batches, on the device. With `more`, the next step's are read ahead."""
         results = self._prefetcher.take(more)
-        if self._repeat_until is None:
-            self._means.failures += [failure for *_, failures in results for failure in failures]
+        if not self._whole.repeating:
+            self._record.means.failures += [x for *_, failures in results for x in failures]
         return [to_device(batch, self._device) for batch, *_ in results]
 
     def _end_step(self, last: bool) -> None:
-        self._in_step = False
-        self._before_validation = stop.abandon_validation = None
-        self._updates.end_step()
-        self.images += self.args.batch
+        record = self._record
+        stop.abandon_validation = None
+        self._whole.end_step()
         if self._updater.pending:
             self._warn(
                 "a step ends with gradients that no run.step has used, and a save would lose them. "
@@ -280,199 +246,93 @@ class Run:
         if self._new_phase:  # refuse ranks that drift apart now, and not at the first save
             self._new_phase = False
             self._state.compare_ranks()
-
-        row = self._log_row() if self._due(self.args.log_every) or self._validates() else {}
-        val_loss, best = row.get("val_loss"), False
-        if val_loss is not None:
-            val = self._header.run["val_data"] + self.measure
-            best = self._saver.is_best(val_loss, val)
+        row = record.log_row() if self._due(self.args.log_every) or self._validates() else {}
+        best = False
+        if (val_loss := row.get("val_loss")) is not None:
+            best = record.saver.is_best(val_loss, self._header.run["val_data"] + self.measure)
         regular = last or self._due(self.args.save_every)
         if best or regular:
-            self._save(
-                regular, best, wait=last or self._step == self.total_steps, earlier=self._left_state
-            )
-        self._bar.update()
+            wait = last or record.step == self.total_steps
+            record.save(self._whole.left_state, regular, best, wait)
+        record.bar.update()
 
     def _report_stop(self) -> None:
-        reason = self._prefetcher.stop_reason()
-        notice(f"Stopped by {reason} and saved at step {self._step}. The same command resumes.")
+        reason, step = self._prefetcher.stop_reason(), self._record.step
+        notice(f"Stopped by {reason} and saved at step {step}. The same command resumes.")
         if reason.startswith("SIG") and not stop.signal:
             restart_without_stopped_nodes()
-
-    # Leaving the loop early.
-
-    def _leave_loop(self, by_exception: bool) -> None:
-        self._left_by_exception = by_exception
-        self._left = bool(self._updates.made()), self._updates.missing()
-        if not by_exception and dist.is_primary():  # the script may change the state after its loop
-            self._left_state = self._state.copy(optimizers=True)
-        if script.on_success is None and not by_exception:
-            notice(f"Step {self._step} is not saved until the script calls run.finish().")
 
     def finish(self) -> None:
         """Save the step at which the script left `steps()` with `break`, and close the log.
 
         `@command` calls this when `main` returns. Half a step is never saved.
         """
-        if self._in_step:
-            self._in_step = False
+        record, whole = self._record, self._whole
+        if whole.in_step:
+            whole.in_step = False
             self._loop = None
-            self._save_left_step()
-        self._left_state = None
-        if self._logger:
-            self._logger.close()
+            if whole.was_cut_by_exception():
+                notice(
+                    f"An exception ended step {record.step} half way, so that step is not saved."
+                )
+                self._ended = True
+                record.step -= 1
+            else:
+                if whole.left_after_updates():
+                    self._end_step(last=True)
+                else:
+                    record.step -= 1
+                    record.save(whole.left_state)
+                notice(f"The script left its loop, so step {record.step} is saved.")
+        whole.left_state = None
+        record.close()
 
-    def _save_left_step(self) -> None:
-        if self._left_by_exception and not is_exiting_from(self._looping_code):
-            self._ended = True
-            self._step -= 1
-            notice(f"An exception ended step {self._step + 1} half way, so that step is not saved.")
-            return
-        if self._left is None:  # the script still holds the generator
-            self._leave_loop(by_exception=False)
-        assert self._left is not None
-        began, missing = self._left
-        self._left = None
-        if began and missing:
-            raise UserError(
-                f"the loop was left in step {self._step} before `{missing[0]}` was updated, "
-                "so that half step was not saved. Put `break` at the end of the loop."
-            )
-        if not began:
-            self._step -= 1
-            self._save(regular=True, best=False, wait=True, earlier=self._left_state)
-        else:
-            self._end_step(last=True)
-        notice(f"The script left its loop, so step {self._step} is saved.")
+    # Validation and sample grids, which a stop request may cut short.
 
-    # A stop during validation or sampling.
+    def _due(self, every: int) -> bool:
+        step = self._record.step
+        return step == self.total_steps or (every > 0 and step % every == 0)
 
     def _validates(self) -> bool:
         return self._val is not None and self._due(self.args.eval_every)
 
     def _samples(self) -> bool:
         every = self.args.sample_every
-        return every > 0 and (self._step == 1 or self._due(every))
-
-    def _due(self, every: int) -> bool:
-        return self._step == self.total_steps or (every > 0 and self._step % every == 0)
+        return every > 0 and (self._record.step == 1 or self._due(every))
 
     @property
     def eval_due(self) -> bool:
-        if due := self._validates():
-            self._prepare_for_stop()
-        return due
+        """Whether to validate in this step. It is the same on all ranks."""
+        return self._stoppable(self._validates())
 
     @property
     def sample_due(self) -> bool:
-        if due := self._samples():
-            self._prepare_for_stop()
-        return due
+        """Whether to write a sample grid in this step."""
+        return self._stoppable(self._samples())
 
-    def _prepare_for_stop(self) -> None:
-        """Copy the state, since validation may change it for a while, as by swapping in an EMA."""
-        stepped = self._updates.stepped
-        if not self._in_step or self._loop or self._updater.pending:
-            return
-        if self._repeat_until is not None:
-            if len(stepped) < len(self._repeat_until):
-                return
-            self._end_repeat()
-        is_new = self._before_validation is None or self._before_validation[0] != stepped
-        if is_new and (self._updates.optimizers_are_done() or not self._updates.made()):
-            state = self._state.copy(optimizers=False) if dist.is_primary() else None
-            self._before_validation = list(stepped), state
-            self._means.mark()
+    def _stoppable(self, due: bool) -> bool:
+        between_updates = self._whole.in_step and not (self._loop or self._updater.pending)
+        if due and between_updates and self._whole.prepare_for_stop():
             stop.abandon_validation = self._abandon_validation
+        return due
 
     def _abandon_validation(self) -> NoReturn:
         """Save the step as it was before its validation and sampling, which a resume will do."""
-        stepped, state = self._before_validation or (self._updates.stepped, None)
-        self._means.drop_since_mark()
-        self._in_step = False
-        if stepped:
-            self.images += self.args.batch
-        else:  # the script validates before it trains
-            self._step -= 1
-        self._save(regular=True, best=False, wait=True, earlier=state, unvalidated=stepped or None)
+        self._whole.save_unvalidated()
         self._report_stop()
         self.finish()
         sys.exit(0)
 
-    def _end_repeat(self) -> None:
-        if self._repeat_until is not None:
-            self._state.rewind(self._repeat_state)
-            self._repeat_until = None
-            self._repeat_state = {}
-
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        """For making a sample grid on one rank. A stop request ends the block, and a resume redoes it."""
+        """For making a sample grid on one rank. A stop ends the block, and a resume redoes it."""
         try:
             with dist.extra_time(), ExitStack() as stack:
-                if self._before_validation:
+                if self._whole.before_validation:
                     stack.enter_context(stop.interruptible(_GRID_PATIENCE))
                 yield
         except GaveUp:
             self._grid_was_cut = True
-
-    # Logging and saving.
-
-    def _gather(self) -> None:
-        """Collect what the ranks have logged, and check the losses for divergence."""
-        health, was_diverged = self._health, "diverged" in self._warned
-        for step, loss in self._means.gather().items():
-            health.update(step, loss / self.plan.count)
-        if health.diverged and not was_diverged:
-            self._warned.add("diverged")
-            notice(
-                f"warning: the loss has exploded, or updates keep being skipped. {self._advice()}"
-            )
-        elif not health.diverged:
-            self._warned.discard("diverged")
-
-    def _advice(self) -> str:
-        self._saver.flush()
-        return begin.recovery_advice(self._start, self._health.good_step)
-
-    def _log_row(self) -> Row:
-        self._saver.check_write(wait=False)
-        self._gather()
-        now = time.monotonic()
-        speed = (self.images - self._row_images) / (now - self._row_time)
-        self._row_time = now
-        self._row_images = self.images
-        row = self._means.take() | {"images": self.images, "images_per_second": speed}
-        if self._logger:
-            self._logger.write(self._step, row)
-        self._bar.set_postfix({name: row[name] for name in list(row)[:3]}, refresh=False)
-        return row
-
-    def _save(
-        self,
-        regular: bool,
-        best: bool,
-        wait: bool,
-        earlier: dict[str, Any] | None,
-        unvalidated: list[str] | None = None,
-    ) -> None:
-        self._gather()
-        if self._logger:
-            self._logger.sync(self._step)
-        progress: dict[str, Any] = {"phases": self._updater.phases, "health": asdict(self._health)}
-        progress |= self._means.state_dict() | {"unvalidated": unvalidated}
-        with self._advising():
-            self._saver.save(self._step, self.images, progress, regular, best, wait, earlier)
-
-    @contextmanager
-    def _advising(self) -> Iterator[None]:
-        """Add to a DivergedError, which all ranks raise together, how to recover."""
-        try:
-            yield
-        except DivergedError as error:
-            self._warned.add("diverged")
-            self._gather()
-            raise UserError(f"{error} {dist.broadcast(self._advice())}") from error
 
     def _warn(self, text: str, line: str = "") -> None:
         if text not in self._warned:
@@ -482,7 +342,7 @@ class Run:
     # What a step calls.
 
     def _seed(self, *place: object) -> None:
-        seed_all(self._device, self.args.seed, self._step, *place)
+        seed_all(self._device, self.args.seed, self._record.step, *place)
 
     def _count_call(self, name: str) -> tuple[str, int]:
         """A key for this call within the step, which is the same on all ranks."""
@@ -508,8 +368,8 @@ class Run:
     def _micro_batches(self, phase: str, first_use: str) -> Iterator[Any]:
         """`first_use` is the script's line, on a phase's first pass, when the rules are checked."""
         call = self._count_call(f"run.micro_batches({phase!r})")
-        if self._before_validation:  # the step goes on, so that copy is no whole step
-            self._before_validation = stop.abandon_validation = None
+        # If the step goes on after a validation, the copy from before that is no whole step.
+        self._whole.before_validation = stop.abandon_validation = None
         self._updater.begin(phase, self._state.parameters())
         self._phases.add(phase)
         self._new_phase |= bool(first_use)
@@ -523,7 +383,7 @@ class Run:
                 if not left:
                     self._updater.before_last_micro_batch()
                 try:
-                    with self._own_noise((self.args.seed, self._step, call), index):
+                    with self._own_noise((self.args.seed, self._record.step, call), index):
                         yield batch
                 finally:  # `zip` and `break` close the generator here
                     self._updater.end_micro_batch(index)
@@ -547,7 +407,7 @@ class Run:
     def _own_noise(
         self, key: tuple[object, ...], index: int = 0, val_samples: Sequence[int] = ()
     ) -> Iterator[None]:
-        """Prepares `rand`, `randn` and dropout for one batch, and notices any other random numbers."""
+        """Prepares `rand`, `randn` and dropout for one batch, and notices other random numbers."""
         before = global_generators(self._device) if dist.is_primary() else {}
         with self._noise.micro_batch(key, index, val_samples):
             yield
@@ -584,7 +444,9 @@ class Run:
         context = EvalContext(self._device, self.micro_batch, self.args.workers)
         self._loop = "val"
         try:
-            for indices, batch in context.read(self._val, "validation", self._means.failures):
+            for indices, batch in context.read(
+                self._val, "validation", self._record.means.failures
+            ):
                 seed_all(self._device, seed, "val", indices[0])
                 self._val_count = len(indices)
                 with self._own_noise((seed, "val"), val_samples=indices):
@@ -608,8 +470,8 @@ class Run:
         if loss.numel() != 1:
             raise misuse(f"run.backward takes a mean, not a loss of shape {list(loss.shape)}.")
         self._updater.backward(loss, **options)
-        if self._watch is None and self._repeat_until is None:
-            self._means.add_loss(self._step, loss.detach().float())
+        if self._watch is None and not self._whole.repeating:
+            self._record.means.add_loss(self._record.step, loss.detach().float())
 
     def average_gradients(self, *modules: nn.Module | Tensor) -> None:
         """Give every rank the unscaled gradient of the mean loss over the global batch."""
@@ -634,18 +496,18 @@ class Run:
             raise misuse(
                 "this optimiser is not named in Run(...), so a resume would lose its state."
             )
-        self._updates.stepped.append(name)
-        if self._repeat_until is not None:  # the checkpoint has this update already
+        self._whole.stepped.append(name)
+        if self._whole.repeating:  # the checkpoint has this update already
             self._updater.discard(optimizer)
             return True
-        with self._advising():
+        with self._record.advising():
             done, lowering_scale = self._updater.step(
                 optimizer, self._state.sharded.get(name, optimizer).step
             )
-        self._means.skipped += not done
+        self._record.means.skipped += not done
         if not (done or lowering_scale):
-            self._means.add_loss(self._step, math.nan)
-            notice(f"step {self._step}: a gradient is not finite, so the update is skipped")
+            self._record.means.add_loss(self._record.step, math.nan)
+            notice(f"step {self._record.step}: a gradient is not finite, so the update is skipped")
         return done
 
     def sum(self, parts: Sequence[Tensor], shape: Sequence[int] = ()) -> Tensor:
@@ -655,20 +517,20 @@ class Run:
 
     def draw(self, parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         """`shape[0]` random rows from all ranks' `parts`, whatever the micro-batching."""
-        seed = derive(self.args.seed, self._step, self._count_call("run.draw"))
+        seed = derive(self.args.seed, self._record.step, self._count_call("run.draw"))
         return draw_rows(parts, torch.zeros(tuple(shape), device=self._device), self.plan, seed)
 
     def log(self, **values: Tensor | float) -> None:
         """The log gets each name's mean over all elements, ranks and steps since its last row."""
-        if self._repeat_until is not None:
+        if self._whole.repeating:
             return
         if self._loop == "val":  # batches differ in size, so a batch's mean counts for each sample
-            self._means.add(values, drop_non_finite=False, weight=self._val_count)
+            self._record.means.add(values, drop_non_finite=False, weight=self._val_count)
         elif self._loop or dist.is_primary():  # outside a loop, all ranks have the same values
-            self._means.add(values, drop_non_finite=True)
+            self._record.means.add(values, drop_non_finite=True)
         if self._loop == "train" and self._watch in values:
-            self._means.add_loss(
-                self._step, torch.as_tensor(values[self._watch]).detach().float().mean()
+            self._record.means.add_loss(
+                self._record.step, torch.as_tensor(values[self._watch]).detach().float().mean()
             )
 
     def preview(self, count: int) -> Any:
@@ -688,31 +550,17 @@ class Run:
     ) -> None:
         """Write a grid of images in [-1, 1] as `<name>/<step>.png`. Clips also get a GIF.
 
-        The `captions` of its columns go into `<name>/prompts.txt`, as sample.py --prompts takes them.
+        The `captions` of its columns go into `<name>/prompts.txt`, for sample.py --prompts.
         """
-        if self._repeat_until is not None:
-            return
-        path = self._start.folder.path / name / f"{self._step:06d}.png"
-        if images.dim() == 5 and images.shape[2] > 1:
-            from video import save_video
-
-            save_video(media.grid(images, columns).unbind(1), path.with_suffix(".gif"), fps=10)
-            columns = images.shape[2]  # in the PNG, each clip is a row of frames
-        frames = images.transpose(1, 2).flatten(0, 1) if images.dim() == 5 else images
-        media.save_image(frames, path, columns)
-        if captions:
-            with as_write_error(path.with_name("prompts.txt")) as file:
-                file.write_text("".join(f"{' '.join(x.split())}\n" for x in captions), "utf-8")
-        if self._logger:
-            self._logger.add_image(self._step, name, path)
+        if not self._whole.repeating:
+            self._record.save_image(images, columns, name, captions)
 
     @property
     def checkpoint(self) -> Path:
         """After the loop, the file of the last whole step."""
-        step, resumed = (
-            self._step - (self._in_step and not self._updates.stepped),
-            self._start.resumed,
-        )
+        step, resumed = self._record.step, self._start.resumed
+        if self._whole.in_step and not self._whole.stepped:
+            step -= 1
         if resumed and step == resumed.step:
             return Path(resumed.path)
         return self._start.folder.checkpoint(step)

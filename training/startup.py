@@ -1,4 +1,4 @@
-"""`setup`: parses a trainer's flags, and merges them with those of the checkpoint it starts from."""
+"""`setup`: parses a trainer's flags, and merges them with its checkpoint's."""
 
 import dataclasses
 import os

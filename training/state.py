@@ -136,7 +136,7 @@ class TrainingState:
         return [parameter for parameter in everything if parameter.requires_grad]
 
     def write_counts(self) -> dict[str, int]:
-        """For each object but the optimisers, a number that rises when it is updated. It is cheap."""
+        """For each object but the optimisers, a number that rises when it is updated."""
         return {
             name: sum(x._version for x in own if not x.is_inference())
             + getattr(self.objects.get(name), "last_epoch", 0)  # a scheduler's

@@ -11,7 +11,7 @@ from ..transformer_config import TransformerConfig
 from .weights import Weights, count, imported, unwrapped
 
 _CLASS_TABLE = "cls_embedding.embedding_table.weight"
-_HEADS = {768: 12, 1024: 16, 1280: 20, 1536: 24, 2048: 32, 3200: 32, 4096: 32}  # by width
+_HEADS = {3200: 32, 4096: 32}  # by width. All its smaller models have heads of 64 channels
 _BLOCK = {  # our layers and theirs; `mlp.1` is their `w1` and `w3`, joined
     "norm": "attention_norm",
     "qkv": "attention.wqkv",
@@ -37,7 +37,7 @@ def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     states = {"model": _state_dict(content), "ema": unwrapped(content.get("ema"))}
     weights = Weights(states["model"])
     n_embed, width = weights.shape("tok_embeddings.weight", 2)
-    heads = _HEADS.get(width)
+    heads = _HEADS.get(width, None if width % 64 else width // 64)
     config = TransformerConfig(
         style="llamagen",
         levels=("code",),
@@ -51,9 +51,8 @@ def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     with torch.device("meta"):
         network = Transformer(config)
     converted = {name: _convert(state, network) for name, state in states.items() if state}
-    file = imported(
-        "transformer", config, converted, content="codes", n_embed=n_embed, score_size=(256, 256)
-    )
+    spec = {"content": "codes", "n_embed": n_embed, "crop": "adm", "score_size": (256, 256)}
+    file = imported("transformer", config, converted, (), **spec)
     file.architecture |= {"heads": heads, "grids": None}
     args = getattr(content.get("args"), "__dict__", {})  # only training's files have their flags
     if "image_size" in args:

@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 HOLDER = ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo; read _"]
 
@@ -76,5 +77,5 @@ if __name__ == "__main__":
     for kind in ("net", "uts", "mnt"):
         assert ctypes.CDLL(None).setns(os.open(f"/proc/{holder}/ns/{kind}", os.O_RDONLY), 0) == 0
     os.chdir(disk)
-    os.environ["PYTHONPATH"] = os.path.dirname(os.path.dirname(__file__))
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
     main(arguments)

@@ -8,6 +8,7 @@ import runpy
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -40,10 +41,12 @@ class SmallStages(Small):
         return [self.conv(images)]
 
 
+@contextlib.contextmanager
 def small_networks():
-    return patch.multiple(
-        networks, _timm_features=lambda _: Small(), _timm_distance=lambda _: Distance("small", SmallStages())
-    )
+    """It also lets a job resume what pytest's own process, which has other files loaded, has begun."""
+    small = {"_timm_features": lambda _: Small(), "_timm_distance": lambda _: Distance("small", SmallStages())}
+    with patch.multiple(networks, **small), patch("cli.outputs.SourceFiles", lambda: SimpleNamespace(paths={})):
+        yield
 
 
 class Payload:
@@ -70,12 +73,12 @@ def words(arguments):
 
 def score(*arguments):
     """The scores, their settings and what was printed, from this process."""
-    parser, text = evaluate.make_parser()[0], io.StringIO()
+    (parser, option_flags), text = evaluate.make_parser(), io.StringIO()
     with patch.object(sys, "argv", ["evaluate.py", *words(arguments)]), small_networks():
         args = parser.parse_intermixed_args()
         args.device, args.workers = CPU, 0
         with contextlib.redirect_stdout(text):
-            ((scores, settings),) = evaluate.evaluate(parser, args)
+            ((scores, settings),) = evaluate.evaluate(parser, args, option_flags)
     return scores, json.loads(json.dumps(settings)), text.getvalue()
 
 

@@ -11,4 +11,4 @@ def logged(jobs, out="run"):
 
 
 def saved_steps(jobs):
-    return sorted(int(path.stem) for path in jobs.cwd.glob("run/checkpoint/*.pt"))
+    return sorted(int(path.stem) for path in jobs.cwd.glob("run/checkpoint/0*.pt"))
