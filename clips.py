@@ -18,6 +18,7 @@ from sources.clip_reader import ClipReader, Fitting, read_frames
 from sources.containers import open_data
 from sources.data import Data, Label
 from sources.options import DEFAULT_OPTIONS, ReadOptions
+from sources.passes import too_many_unreadable
 from sources.pyav_reader import Movie
 from sources.tree import Tree
 from sources.video_index import Videos, is_sample
@@ -65,6 +66,8 @@ class Clips(Data):
                 f"--frames {frames} at --size {media.format_size(size)} is over the limit of "
                 f"{_MAX_CLIP_PIXELS:,} pixels in a clip. Lower one of them."
             )
+        if options.source or options.source_column:
+            raise UserError("a source is for images, and these are clips. Drop its flag.")
         self.path = os.fspath(path)
         self.size = size
         self.channels = channels
@@ -125,11 +128,20 @@ class Clips(Data):
             for x in self._found.videos
             if x.length < self._span
         ]
-        if not self._videos or len(broken) > len(self._found.videos):
+        if not self._videos or too_many_unreadable(
+            len(broken), len(broken) + len(self._found.videos)
+        ):
             lower = "Lower --frames or --frame_stride (images need --frames 1)"
-            cure = lower if len(short) > len(broken) else "Repair or remove the files"
+            cure = (
+                lower
+                if len(short) > len(broken) and not self._videos
+                else "Repair or remove the files"
+            )
             examples = "".join(f"\n  {line}" for line in (broken + short)[:5])
-            raise UserError(f"{self.path} has too few usable videos. {cure}:{examples}")
+            problem = (
+                "over 5% of it is unreadable" if self._videos else "it has too few usable videos"
+            )
+            raise UserError(f"{self.path}: {problem}. {cure}:{examples}")
         notes = [f"{line}; it is not used" for line in broken + short]
         if (more := len(notes) - _MAX_NOTES) > 0:
             notes[_MAX_NOTES:] = [f"{more} more videos in {self.path} are broken or too short"]
@@ -223,7 +235,7 @@ def default_size(path: str, most: int, options: ReadOptions = DEFAULT_OPTIONS) -
         return most, most
     options = options._replace(all_splits=True)  # they are checked when the data is opened for use
     tree = open_data(path, None, is_sample, False, None, options)
-    if stored := getattr(tree, "sizes", None):  # an LMDB is read only at its own sizes
+    if stored := getattr(tree, "stored_sizes", None):  # an LMDB is read only at its own sizes
         return max([size for size in stored if max(size) <= most] or [min(stored)])
     if not isinstance(tree, Tree):
         return stats.default_size(len(tree), tree.measure, most)

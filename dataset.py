@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 import media
-from errors import UserError
+from errors import UnreadableError, UserError
 from model.spec import Batch, DataSpec
 from sources import stats
 from sources.base import Source
@@ -35,13 +35,27 @@ def open_source(
     """
     from sources.containers import open_data
     from sources.demo import Demo
-    from sources.files import Files
+    from sources.files import open_images
+    from sources.partners import Partners
+    from sources.tree import Tree
 
-    if path == "demo":
-        return Demo(size or (64, 64))
-    found = open_data(path, size, media.is_image, need_labels, held_out, options, max_shards)
-    source = found if isinstance(found, Source) else Files(found, need_labels, options)
-    source.value_range, source.raw = options.range, bool(options.raw_pixels)
+    found: Source | Tree = Demo(size or (64, 64))
+    if path != "demo":
+        found = open_data(path, size, media.is_image, need_labels, held_out, options, max_shards)
+    elif options.split or options.source_column not in (None, "none"):
+        raise UserError("demo has no splits and no columns. Drop their flags.")
+    source = found if isinstance(found, Source) else open_images(found, need_labels, options)
+    if options.source:
+        if options.source_column:
+            raise UserError("--source and --source_column both name the source. Give one.")
+        other = open_source(
+            options.source, None, False, None, ReadOptions(options.range, all_splits=True)
+        )
+        source.sources = Partners(source, other)
+        source.notes = [*source.notes, *source.sources.notes]
+    for own in filter(None, (source, source.sources)):
+        own.value_range = options.range
+        own.raw = bool(options.raw_pixels)
     return source
 
 
@@ -51,8 +65,9 @@ def default_size(
     """The size to use when none is given: `most`, or less if that would enlarge the images."""
     size = (most, most) if path == "demo" else None
     # Splits are checked when the data is opened for use, after --val is taken out.
-    source = open_source(path, size, False, None, options._replace(all_splits=True), max_shards=32)
-    if stored := getattr(source, "sizes", None):  # an LMDB is read only at its own sizes
+    options = options._replace(all_splits=True, source=None)
+    source = open_source(path, size, False, None, options, max_shards=32)
+    if stored := getattr(source, "stored_sizes", None):  # an LMDB is read only at its own sizes
         return max([x for x in stored if max(x) <= most] or [min(stored)])
     return stats.default_size(len(source), source.measure, most)
 
@@ -62,6 +77,7 @@ class Pictures(Data):
 
     `labels=True` requires labels, None uses them if there are any, and False makes every label 0.
     Files that also belong to the dataset at `held_out` are left out.
+    With a source in `options`, a sample unpacks as `image, source`. Both get one crop and flip.
     Random crops and flips use Python's `random`, which training seeds for each sample.
     """
 
@@ -77,6 +93,7 @@ class Pictures(Data):
         labels: bool | None = False,
         held_out: str | os.PathLike[str] | None = None,
         options: ReadOptions = DEFAULT_OPTIONS,
+        source_size: tuple[int, int] | None = None,
     ) -> None:
         from sources.labels import lookalikes
 
@@ -91,11 +108,14 @@ class Pictures(Data):
         self.crop = crop
         self.mirror = mirror
         self.resample = resample
-        pixels = {"range": options.range, "raw_pixels": options.raw_pixels}
         self.base_spec = DataSpec(
             size=size, channels=channels, crop=crop, resample=resample
-        ).updated(**pixels)
-        self._cache = SampleCache()
+        ).updated(
+            range=options.range,
+            raw_pixels=options.raw_pixels,
+            source_size=source.sources and (source_size or stats.source_size(source, size)),
+        )
+        self._cache = self._source_cache = SampleCache()
         if labels and not source.classes:
             raise UserError(
                 f"{path} has no labels. Put each class in its own folder, add a dataset.json, "
@@ -113,10 +133,29 @@ class Pictures(Data):
 
     def __getitem__(self, index: int) -> Batch:
         index = range(len(self))[index]
+        source = None
+        if self._source.sources:
+            source = self._source_cache.get(index, lambda: self._decode_source(index))
         image = self._cache.get(index, lambda: self._decode(index))
+        sample = self.sample(index, image, source)
         if self.mirror and random.random() < 0.5:
-            image = image.flip(2)
-        return self.sample(index, image)
+            sample.input = image.flip(2)
+            sample.source = None if source is None else source.flip(2)
+        return sample
+
+    def _decode_source(self, index: int) -> Tensor:
+        sources, size = self._source.sources, self.base_spec.source_size
+        assert sources and size
+        source = sources.image(index, self.channels)
+        try:
+            sides = self._source.measure(index)[1::-1]
+            return media.to_tensor(
+                media.fit_source(source, sides, size, self.size, self.crop, self.resample)
+            )
+        except ValueError as error:
+            raise UnreadableError(
+                f"cannot pair {self.name(index)} in {self} with its source: {error}"
+            ) from error
 
     def _decode(self, index: int) -> Tensor:
         image = self._source.image(index, self.channels)
@@ -125,7 +164,10 @@ class Pictures(Data):
     def keep_decoded(self, budget: float) -> int:
         if self.crop != "random":
             self._cache = SampleCache(len(self), (self.channels, *self.size), budget)
-        return self._cache.size
+            if self._cache.size and (size := self.base_spec.source_size):
+                left = budget - self._cache.size
+                self._source_cache = SampleCache(len(self), (self.channels, *size), left)
+        return self._cache.size + self._source_cache.size
 
     def label(self, index: int) -> Label:
         return self._source.label(index) if self.classes else 0
@@ -141,7 +183,11 @@ class Pictures(Data):
 
     @functools.cache  # noqa: B019
     def contents(self) -> str:
-        return self._source.contents()
+        sources = self._source.sources
+        paired = (
+            f", with sources {sources.fingerprint()} of {sources.contents()}" if sources else ""
+        )
+        return self._source.contents() + paired
 
     def listing(self) -> bytes:
         return self._source.listing().pack()
@@ -198,7 +244,8 @@ def open_pixels(
         "options": options.following(spec),
     }
     if not spec.frames:
-        return Pictures(path, spec.size, spec.channels, **settings)
+        return Pictures(path, spec.size, spec.channels, source_size=spec.source_size, **settings)
+
     from clips import Clips
 
     settings |= {"frames": spec.frames, "stride": spec.frame_stride or 1, "shift": training}

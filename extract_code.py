@@ -1,9 +1,10 @@
-"""Encode a dataset with a tokenizer and store the codes. Under torchrun the ranks share the work.
+"""Encode a dataset with a tokenizer and store its codes or latents. Ranks share the work.
 
 The folder also gets a copy of the tokenizer. If the job is stopped, the same command resumes it.
 
 Examples:
   torchrun --nproc_per_node=2 extract_code.py --ckpt VQVAE.pt --name photos_codes photos.zip
+  python extract_code.py --ckpt hf://stabilityai/sd-vae-ft-mse --name latents photos.zip
   python extract_code.py --ckpt MAGVIT.pt --name tokens --npy token_arrays clips/
   python extract_code.py --ckpt MAGVIT.pt --name windows --frames 9 --hop 2 --mirror clips/
 """
@@ -25,8 +26,9 @@ import torch.nn.functional as F
 from torchvision.transforms.functional import five_crop
 
 import distributed as dist
+import media
 from cli import flags, outputs
-from cli.console import leaving_out, notice
+from cli.console import counted, leaving_out, notice
 from cli.launch import join
 from cli.model_flags import add_model_flags, open_models
 from cli.models import LoadedModel
@@ -34,11 +36,11 @@ from cli.outputs import Pieces
 from cli.script import command
 from cli.tokenizers import save_copy
 from clips import Clips
-from distributed.shares import spread
+from distributed.shares import shares, spread
 from errors import UserError
 from model.migrate import CODES_FORMAT
 from model.precision import eval_context
-from model.spec import DataSpec
+from model.spec import DataSpec, Levels
 from model.tokenizer import Tokenizer, stacked
 from sampling.inputs import Batched, Inputs, adapt_to_data, open_inputs
 from sources.arrays import rate_of, save_arrays, save_clip_arrays
@@ -65,17 +67,29 @@ def views_of(
     return torch.cat(views + [x.flip(3) for x in views if mirror])
 
 
+def with_deviations(means: Levels, deviations: Levels) -> Levels:
+    return means | {f"{level}_std": x for level, x in deviations.items()}
+
+
 def encode(
     tokenizer: Tokenizer, inputs: Inputs, views: Callable, batch: int, pieces: Pieces
 ) -> None:
     """Encode this rank's share of the batches that are not done yet. Each batch is one piece."""
     done = pieces.done
     todo = [index for index in range(inputs.count) if index // batch not in done]
-    for places, frames in inputs.batches(todo):
+    for places, frames, source in inputs.batches(todo):
         with leaving_out():
             counter = itertools.count()  # a file's header may be wrong about its length
             seen = (views(x) for x, _ in zip(frames, counter))
-            codes = {k: x.int().cpu() for k, x in stacked(tokenizer.code_stream(seen)).items()}
+            stream = tokenizer.code_stream(seen)
+            if tokenizer.continuous and not tokenizer.video:
+                stream = (with_deviations(*tokenizer.posterior(x)) for x in seen)
+            codes = {
+                k: x.cpu() if x.is_floating_point() else x.int().cpu()
+                for k, x in stacked(stream).items()
+            }
+            if source is not None:
+                codes["source"] = media.to_uint8(views(source))[:, None].cpu()
             indices = [todo[place] for place in places]
             indices *= len(next(iter(codes.values()))) // len(indices)
             pieces.save(indices[0] // batch, (indices, codes, next(counter)))
@@ -84,8 +98,14 @@ def encode(
 def store(pieces: Iterable[Any], inputs: Inputs, path: Path, meta: dict[str, Any]) -> int:
     """Write an LMDB, with a sample's views in adjacent rows, and return its length."""
     used = set()
+    moments = []  # of each channel of the latents: for each piece, the count and two sums
     with writing(path, "--name", meta) as writer:
         for indices, codes, length in pieces:
+            if meta["content"] == "latents":
+                level = next(iter(meta["grids"]))
+                mean, std = codes[level].double(), codes.get(f"{level}_std", torch.zeros(()))
+                terms = torch.stack([torch.ones_like(mean), mean, mean.square() + std.square()])
+                moments.append(terms.sum((1, 2, 4, 5)))
             for n, index in sorted(enumerate(indices), key=lambda pair: pair[1]):
                 item, row = inputs.item(index), {k: x[n].numpy() for k, x in codes.items()}
                 if inputs.batched and length == 1:  # an image
@@ -96,7 +116,30 @@ def store(pieces: Iterable[Any], inputs: Inputs, path: Path, meta: dict[str, Any
                 writer.add_row(code_row(writer.length, item.name, item.label, caption, **row))
                 used |= {item.label} if inputs.classes and isinstance(item.label, int) else set()
         meta["used"] = sorted(used)
+        if moments:
+            count, first, second = torch.stack(moments).sum(0)
+            meta["latent_mean"] = (first / count).tolist()
+            meta["latent_std"] = (
+                (second / count - (first / count) ** 2).clamp(min=1e-12).sqrt().tolist()
+            )
     return writer.length
+
+
+def check_captions(inputs: Inputs) -> None:
+    """Say before the work, and not after it, if a text model could not train on the result."""
+    own = [
+        n
+        for part in counted(shares(inputs.count, 1024))
+        for n in part
+        if not inputs.caption(n).strip()
+    ]
+    missing = sorted(itertools.chain(*dist.all_gather(own)))
+    if 0 < len(missing) < inputs.count:
+        notice(
+            f"warning: {len(missing):,} of {inputs.count:,} samples have no caption, such as "
+            f"{inputs.item(missing[0]).name}. A text model needs one for each, so for that, stop "
+            "now and add them."
+        )
 
 
 def open_windows(args: Namespace, model: LoadedModel, spec: DataSpec) -> tuple[Clips, DataSpec]:
@@ -146,7 +189,7 @@ def make_parser() -> flags.Parser:
     add("--frame_stride", type=flags.positive, help="take every nth frame (default: as trained)")
     add("--hop", type=flags.positive, help="frames between window starts (default: no overlap)")
     add("--stills", action="store_true", help="video tokenizer: take each image on its own")
-    parser.add_data_flags(video=True)
+    parser.add_data_flags(video=True, source=True)
     add_model_flags(parser, generators=False)
     outputs.add_flag(parser)
     parser.add_launch_flags(batch=32)
@@ -168,11 +211,6 @@ def main() -> None:
     model = open_models(vars(args), device, decode=False)
     if not model.is_tokenizer:
         raise UserError(f"{model} is no tokenizer. Give one, such as a VQ-VAE or a MagViT.")
-    if model.network.continuous:
-        raise UserError(
-            f"{model} has continuous latents, so it has no codes to extract. Give a tokenizer "
-            "with a quantiser. sample.py --input and evaluate.py do work with this one."
-        )
     options = ReadOptions.of(args)
     model = adapt_to_data(model, args.path, options, args.size, args.old_relu)
     tokenizer = model.network
@@ -192,7 +230,10 @@ def main() -> None:
         inputs = open_inputs(args.path, model, spec, options, args.stills, context, labels=True)
         spec = replace(spec, frames=None, frame_stride=None, fps=None)
     parser.refuse(["fps"] if inputs.batched and not args.frames else [], "to images")
-    inputs.caption(0)  # refuses an ambiguous caption column before the work
+    source_size = inputs.data.base_spec.source_size if isinstance(inputs, Batched) else None
+    parser.refuse(["crop_scales"] if source_size else [], "to pairs of images")
+    parser.refuse([] if inputs.batched else ["source", "source_column"], "to videos")
+    check_captions(inputs)
     parser.refuse([] if inputs.batched else ["batch", "workers"], "for whole videos", harmless=True)
 
     pixels = {
@@ -201,13 +242,13 @@ def main() -> None:
     }
     pixels |= {name: getattr(options.following(spec), name) for name in ("range", "raw_pixels")}
     spec = model.codes_spec().updated(
-        grids=tokenizer.grids, classes=tuple(inputs.classes), **pixels
+        grids=tokenizer.grids, classes=tuple(inputs.classes), source_size=source_size, **pixels
     )
     meta = {"format": CODES_FORMAT, **spec.as_dict(), "tokenizer_path": model.file.path}
     meta |= {"views": views, "mirror": args.mirror}
     batch = context.batch if inputs.batched else 1
     rules: dict[str, Any] = {
-        "inputs": input_files(model.file.path, args.path, args.kinds_file),
+        "inputs": input_files(model.file.path, args.path, args.source, args.kinds_file),
         "overwrite": args.overwrite,
         "names": (),
     }
@@ -235,9 +276,10 @@ def main() -> None:
             save_copy(model, arrays)
             (save_arrays if inputs.batched else save_clip_arrays)(Codes(out.path), arrays)
     shapes = " and ".join(f"{k} {'x'.join(map(str, x))}" for k, x in meta["grids"].items())
+    content = "latents" if tokenizer.continuous else f"{tokenizer.n_embed} codes"
     notice(
-        f"Wrote {length} of {inputs.count} samples to {args.name}: {shapes}, "
-        f"{tokenizer.n_embed} codes" + (f", {views} views of each." if views > 1 else ".")
+        f"Wrote {length} of {inputs.count} samples to {args.name}: {shapes}, {content}"
+        + (f", {views} views of each." if views > 1 else ".")
     )
 
 

@@ -39,6 +39,7 @@ _NCLX, _CICP = rb"(?s)colrnclx\0(.)\0(.)", rb"(?s)\0\0\0\x04cICP(.)(.)"
 _COLOUR_TAGS: dict[str | None, bytes] = {"HEIF": _NCLX, "AVIF": _NCLX, "PNG": _CICP}
 _TAG = ExifTags.Base
 
+Size = tuple[int, int]
 Range = tuple[float, float]  # the stored values of black and of white
 
 
@@ -340,26 +341,11 @@ def fit(
     if image.size == (width, height):
         return image
     method = Image.Resampling[resample.upper()]
-    if crop == "adm":
-        # The steps of center_crop_arr in openai/guided-diffusion, and its rounding.
+    scaled, left, top = _window(image.size, size, crop)
+    if crop == "adm":  # the steps of center_crop_arr in openai/guided-diffusion
         while image.width >= 2 * width and image.height >= 2 * height:
             image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-        method, factor = Image.Resampling.BICUBIC, max(width / image.width, height / image.height)
-        scaled = (round(image.width * factor), round(image.height * factor))
-    # Otherwise the free side is rounded down, as in torchvision's Resize.
-    elif (image.width * height > image.height * width) == (crop == "pad"):
-        scaled = (width, max(1, image.height * width // image.width))
-    else:
-        scaled = (max(1, image.width * height // image.height), height)
-    left, top = (
-        random.randint(0, spare)
-        if crop == "random"
-        else spare // 2
-        if crop == "adm"
-        else round(spare / 2)
-        for spare in (scaled[0] - width, scaled[1] - height)
-    )
-
+        method = Image.Resampling.BICUBIC
     if crop == "pad":
         background = "#ffffff00" if image.mode == "RGBA" else "white"
         canvas = Image.new(image.mode, (width, height), background)
@@ -371,6 +357,42 @@ def fit(
     # Resizing all of a thin strip could take gigabytes, so resize only the part that is kept.
     x0, y0, x1, y1 = (edge * old / new for edge, old, new in zip(box, image.size * 2, scaled * 2))
     return image.resize((width, height), method, (x0, y0, x1, y1))
+
+
+def _window(sides: Size, size: Size, crop: str) -> tuple[Size, int, int]:
+    """The width and height to which `fit` scales an image of `sides`, and its crop's corner."""
+    (columns, rows), (height, width) = sides, size
+    if crop == "adm":
+        while columns >= 2 * width and rows >= 2 * height:
+            columns, rows = columns // 2, rows // 2
+        factor = max(width / columns, height / rows)
+        scaled = (round(columns * factor), round(rows * factor))
+        return scaled, (scaled[0] - width) // 2, (scaled[1] - height) // 2
+    # The free side is rounded down, as in torchvision's Resize.
+    if (columns * height > rows * width) == (crop == "pad"):
+        scaled = (width, max(1, rows * width // columns))
+    else:
+        scaled = (max(1, columns * height // rows), height)
+    spare = (scaled[0] - width, scaled[1] - height)
+    if crop == "random":
+        return scaled, random.randint(0, spare[0]), random.randint(0, spare[1])
+    return scaled, round(spare[0] / 2), round(spare[1] / 2)
+
+
+def fit_source(
+    source: Image.Image, sides: Size, own: Size, size: Size, crop: str, resample: str
+) -> Image.Image:
+    """The part of `source` that the next `fit` of an image of `sides` shows, at the size `own`."""
+    if abs(source.width * sides[1] - source.height * sides[0]) > max(*sides, *source.size):
+        raise ValueError("it has another aspect ratio than its partner")
+    if crop == "pad":
+        return fit(source, own, crop, resample)
+    state = random.getstate()
+    scaled, left, top = _window(sides, size, crop)
+    random.setstate(state)
+    edges = (left, top, left + size[1], top + size[0])
+    x0, y0, x1, y1 = (x * old / new for x, old, new in zip(edges, source.size * 2, scaled * 2))
+    return source.resize(own[::-1], Image.Resampling[resample.upper()], (x0, y0, x1, y1))
 
 
 def fixed_crop(crop: str | None) -> str:

@@ -30,19 +30,19 @@ from errors import UnreadableError, UserError
 from model.spec import DataSpec
 from sources.base import Source
 from sources.database import writing
-from sources.image_lmdb import row_entries
+from sources.image_lmdb import Files, row_entries
 from sources.labels import lookalikes
 from sources.loader import in_workers
 from sources.nvlabs import writing_pngs
 from sources.options import ReadOptions
 from sources.passes import too_many_unreadable
 from sources.paths import input_files
-from sources.stats import enlarged
+from sources.stats import enlarged, source_size
 
 _CHUNK = 16  # images in one task of a worker
 _LMDB_SIZES = tuple((side, side) for side in (128, 256, 512, 1024))
 _Size = tuple[int, int]
-_Encoded = dict[_Size, bytes]
+_Encoded = tuple[Files, Files]  # the image, and its source if it has one
 
 
 def _fit(image: Image.Image, size: _Size, crop: str, resample: str) -> Image.Image | None:
@@ -73,7 +73,9 @@ class _Encoder(Dataset):
     """
 
     def __init__(self, source: Source, count: int, args: Namespace) -> None:
-        self.source, self.count, self.args = source, count, args
+        self.source = source
+        self.count = count
+        self.args = args
         self.sizes: tuple[_Size, ...] = args.size
         self.channels: int = args.channels
         if not (args.size and args.channels):
@@ -84,15 +86,17 @@ class _Encoder(Dataset):
             shapes = shapes or [(1, 1, 3)]  # all are unreadable, which `encode` will report
             self.sizes = args.size or (shapes[0][:2],)
             self.channels = args.channels or max(channels for *_, channels in shapes)
+        self.source_sizes = {size: source_size(source, size) for size in self.sizes}
 
     def encode(self, index: int) -> _Encoded | UserError | None:
         args, name = self.args, f"{self.source.name(index)} in {self.source.path}"
         try:
             image = self.source.image(index, self.channels)
+            partner = self.source.sources and self.source.sources.image(index, self.channels)
         except UnreadableError as error:
             return error
-        if not args.size and (own := image.size[::-1]) != self.sizes[0]:
-            own_size, first = map(media.format_size, (own, self.sizes[0]))
+        if not args.size and image.size[::-1] != self.sizes[0]:
+            own_size, first = map(media.format_size, (image.size[::-1], self.sizes[0]))
             return UserError(
                 f"{name} has the size {own_size}, but the first image has {first}. Give --size."
             )
@@ -100,14 +104,25 @@ class _Encoder(Dataset):
             return UserError(
                 f"{name} is in colour, but most images are grey. Give --channels 1 or 3."
             )
-        options = {"quality": 100} if args.store == "LMDB" else {"compress_level": 0}
-        encoded = {}
+        files, sources = {}, {}
         for size in self.sizes:
             if (fitted := _fit(image, size, args.crop, args.resample)) is None:
                 return None
-            fitted.save(file := io.BytesIO(), args.format, **options)
-            encoded[fitted.height, fitted.width] = file.getvalue()
-        return encoded
+            files[fitted.height, fitted.width] = self._file(fitted)
+            if partner and (own := self.source_sizes[size]):
+                try:
+                    fitted = media.fit_source(
+                        partner, image.size, own, size, args.crop, args.resample
+                    )
+                except ValueError as error:
+                    return UnreadableError(f"cannot pair {name} with its source: {error}")
+                sources[size] = self._file(fitted)
+        return files, sources
+
+    def _file(self, image: Image.Image) -> bytes:
+        options = {"quality": 100} if self.args.store == "LMDB" else {"compress_level": 0}
+        image.save(file := io.BytesIO(), self.args.format, **options)
+        return file.getvalue()
 
     def __getitem__(self, start: int) -> list[_Encoded | UserError | None]:
         return [self.encode(index) for index in range(start, min(start + _CHUNK, self.count))]
@@ -142,23 +157,26 @@ def dataset_writer(
     source: Source, store: str, path: Path
 ) -> Iterator[Callable[[int, _Encoded], None]]:
     """Gives a function that stores the encoded files of the source's nth image."""
+
+    def into_lmdb(n: int, encoded: _Encoded) -> None:
+        facts = source.name(n), source.label(n), source.caption(n)
+        db.add_row(row_entries(db.length, encoded[0], *facts, encoded[1]))
+
+    def as_png(n: int, encoded: _Encoded) -> None:
+        image, partner = (next(iter(files.values()), b"") for files in encoded)
+        add(n, image, source.label(n), source.caption(n), partner)
+
     if store == "LMDB":
         with writing(path, "--out", {"classes": list(source.classes)}) as db:
-            yield lambda n, files: db.add_row(
-                row_entries(db.length, files, source.name(n), source.label(n), source.caption(n))
-            )
+            yield into_lmdb
     else:
         with writing_pngs(path, store == "zip", source.classes) as add:
-            yield lambda n, files: add(
-                n, next(iter(files.values())), source.label(n), source.caption(n)
-            )
+            yield as_png
 
 
 def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
-    parser.add_argument(
-        "path", metavar="DATA", help="a folder or zip of images, or CIFAR-10's or MNIST's archive"
-    )
+    parser.add_argument("path", metavar="DATA", help="the images (docs/data.md)")
     add = parser.add_argument_group("what to store").add_argument
     add("--out", required=True, metavar="OUT", help="the LMDB's folder, or a name ending in .zip")
     add("--folder", action="store_true", help="write what the zip would hold into a plain folder")
@@ -199,7 +217,7 @@ def parse_flags() -> Namespace:
         default=min(8, os.cpu_count() or 1),
         help="worker processes",
     )
-    parser.add_data_flags()
+    parser.add_data_flags(source=True)
     outputs.add_flag(parser)
     upstream.translate(parser, "prepare_data")
     args = parser.parse_args()
@@ -233,6 +251,8 @@ def main() -> None:
     options = ReadOptions.of(args).following(DataSpec(raw_pixels=args.crop == "adm"))
     source = open_source(args.path, args.size and args.size[0], None, options=options)
     source.caption(0)  # refuses an ambiguous caption column before the work
+    if source.sources and args.crop not in media.CROPS:
+        raise UserError(f"--crop {args.crop} cannot crop pairs. Use center, pad or adm.")
     count = min(len(source), args.limit or len(source))
     encoder = _Encoder(source, count, args)
     warning = (
@@ -246,7 +266,7 @@ def main() -> None:
     job = (outputs.job_flags(vars(args)), source.fingerprint())
     names = None if args.store == "zip" else ()
     with outputs.writing(
-        args.out, input_files(args.path), args.overwrite, False, names, job
+        args.out, input_files(args.path, args.source), args.overwrite, False, names, job
     ) as out:
         encode_all(encoder, out.pieces, args.n_worker)
         written, small = [], 0
@@ -258,7 +278,7 @@ def main() -> None:
                     else:
                         store(index, files)
                         written.append(index)
-                        sizes = ", ".join(map(media.format_size, files))
+                        sizes = ", ".join(map(media.format_size, files[0]))
         if too_many_unreadable(count - len(written) - small, count):
             out.pieces.clear()
             raise UserError(f"over 5% of {args.path} is unreadable. Repair the files above.")

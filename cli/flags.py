@@ -196,16 +196,23 @@ class Parser(argparse.ArgumentParser):
         text = "a Python file that adds rows to model.KINDS"
         add("--kinds", dest="kinds_file", metavar="FILE", help=text)
 
-    def add_data_flags(self, video: bool = False) -> None:
-        """The flags that `ReadOptions.of(args)` collects for a dataset. `video` adds `--fps`."""
+    def add_data_flags(self, video: bool = False, source: bool = False) -> None:
+        """The flags that `ReadOptions.of(args)` collects for a dataset.
+
+        `video` adds `--fps`. With `source`, each image can have a source image as its condition.
+        """
         add = self.add_argument_group("reading the data (docs/data.md)").add_argument
         switch: dict[str, Any] = {"action": "store_true", "default": None}
         add("--image_column", metavar="NAME", help="which column or array holds the images")
         add("--label_column", metavar="NAME", help="the column of labels, or `folder` or `none`")
         add("--caption_column", metavar="NAME", help="the column of captions, or `none`")
+        add("--split", metavar="NAME", help="read only this split of DATA, such as train")
         add("--all_splits", **switch, help="read train, val and test splits as one dataset")
         add("--range", type=_range, metavar="LOW,HIGH", help="black and white values above 8 bits")
         add("--raw_pixels", **switch, help="ignore colour profiles, EXIF rotation and alpha")
+        if source:
+            add("--source", metavar="DATA", help="source images, with the same relative paths")
+            add("--source_column", metavar="NAME", help="or their column, or `none`")
         if video:
             add("--fps", type=_data_fps, help="frame rate to read at (default: the commonest)")
 

@@ -85,7 +85,8 @@ class Evaluation:
         return replace(own, **defaults).updated(**{x: getattr(self.reading, x) for x in _READ})
 
     def open(self, path: str, spec: DataSpec, labels: bool = False) -> Data:
-        data = open_pixels(path, spec, self.options, None if labels else False)
+        options = self.options if path == self.path else self.options.for_other_data()
+        data = open_pixels(path, spec, options, None if labels else False)
         if spec.frames:
             for note in data.notes:
                 notice(note)
@@ -135,25 +136,24 @@ def _generation_scorer(
 
 def two_sets(task: Evaluation, samples: str, as_pairs: bool) -> Scores:
     """Scores the images or videos at `samples`, which may be reconstructions of the real ones."""
+    options = task.options.for_other_data()
     resample = _RECONSTRUCTION_FILTER if as_pairs else _GENERATION_FILTER
-    spec = task.spec(
-        DataSpec(channels=3, crop=recorded_crop(samples, task.options), resample=resample)
-    )
+    spec = task.spec(DataSpec(channels=3, crop=recorded_crop(samples, options), resample=resample))
     if not spec.size:
-        spec = replace(spec, size=(size := first_size(samples, bool(spec.frames), task.options)))
+        spec = replace(spec, size=(size := first_size(samples, bool(spec.frames), options)))
         notice(
             f"Images are resized to {media.format_size(size)}, the size of the first sample. "
             "--size sets another."
         )
     real = task.open(task.path, spec) if as_pairs else _generation_scorer(task, spec).data
     spec = spec.updated(fps=real.base_spec.fps)
-    options = task.options.following(spec)
+    options = options.following(spec)
     stride = spec.frame_stride and stride_of_samples(
         samples, spec.frames or 1, spec.frame_stride, options
     )
     fake = task.open(samples, replace(spec, frame_stride=stride))
     if as_pairs:
-        real, fake = paired(real, fake, (spec.frames or 1) > 1, options)
+        real, fake = paired(real, fake, (spec.frames or 1) > 1, task.options.following(spec))
         task.score_against(real, spec, perceptual=task.perceptual)
 
     scorer = task.scorer

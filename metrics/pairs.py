@@ -136,7 +136,10 @@ def _match_videos(
         own = [video.name] if clips else map(portable, getattr(video, "files", ()))
         return [index for name in own for index in by_name[side, name]]
 
-    originals, copies = list_videos(str(real), options), list_videos(str(fake), options)
+    originals, copies = (
+        list_videos(str(real), options),
+        list_videos(str(fake), options.for_other_data()),
+    )
     pairs: list[tuple[int, int]] = []
     for n, m in _match(real, fake, [x.name for x in originals], [x.name for x in copies]):
         a, b = originals[n], copies[m]

@@ -34,6 +34,10 @@ class Tokenizer(nn.Module):
     def from_codes(self, codes: Levels) -> Tensor:
         return pixels_of(self, codes)
 
+    def posterior(self, x: Tensor) -> tuple[Levels, Levels]:
+        """The latents of images, and their standard deviations if it is a VAE."""
+        return self.to_codes(x), {}
+
     def code_stream(self, frames: Iterable[Tensor]) -> Iterator[Levels]:
         """Encode frames one by one, so that a video of any length takes constant memory."""
         return map(self.to_codes, frames)

@@ -258,5 +258,9 @@ class VQGAN(Tokenizer):
     def to_codes(self, x: Tensor) -> Levels:
         return {"code": self.quantize(x)["code"].codes}
 
+    def posterior(self, x: Tensor) -> tuple[Levels, Levels]:
+        mean, log_variance = self.encode(x).float().chunk(2, 1)
+        return {"code": mean}, {"code": (log_variance.clamp(-30, 20) / 2).exp()}
+
     def from_codes(self, codes: Levels) -> Tensor:
         return self.decode(self.quantizer.lookup(codes["code"]))

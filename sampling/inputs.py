@@ -23,7 +23,7 @@ from sources.containers import is_packed
 from sources.data import Data, Part
 from sources.loader import to_device
 from sources.options import ReadOptions
-from sources.passes import EvalContext, check_readable
+from sources.passes import EvalContext, check_readable, too_many_unreadable, unreadable_error
 from sources.video_index import Videos
 from sources.video_reader import MOVIES
 
@@ -37,6 +37,12 @@ class Item(NamedTuple):
     label: Label = 0
     length: int = 1  # frames
     fps: float = 25
+
+
+class Stream(NamedTuple):
+    places: list[int]  # of its samples, among those chosen
+    frames: Iterator[Any]
+    source: Tensor | None = None
 
 
 class Inputs(Protocol):
@@ -53,13 +59,13 @@ class Inputs(Protocol):
     def stream(self, index: int) -> Iterator[Any]:
         """One input's frames on the device, each as a batch of one."""
 
-    def batches(self, chosen: Sequence[int]) -> Iterator[tuple[list[int], Iterator[Any]]]:
-        """This rank's share of `chosen`: positions in that list, and their stream of frames."""
+    def batches(self, chosen: Sequence[int]) -> Iterator[Stream]:
+        """This rank's share of `chosen`."""
         own = [place for (place,) in shares(len(chosen))]
         total = sum(self.item(chosen[place]).length for place in own)
         with progress_bar(total, "frame", aside="encoding") as bar:
             for place in own:
-                yield [place], counted(self.stream(chosen[place]), bar)
+                yield Stream([place], counted(self.stream(chosen[place]), bar))
 
 
 class WholeVideos(Inputs):
@@ -79,6 +85,8 @@ class WholeVideos(Inputs):
         broken = [f"cannot read {x} in {path}: {why}" for x, why in sorted(found.broken.items())]
         if not found.videos:
             raise UserError(f"{broken[0]}. Repair it, or give another video.")
+        if too_many_unreadable(len(broken), len(broken) + len(found.videos)):
+            raise unreadable_error(broken)
         check_same({"the input data": f"fingerprint {found.fingerprint()}, {found.contents()}"})
         for note in (*found.notes, *(f"{line}; left out" for line in broken)):
             notice(note)
@@ -129,9 +137,9 @@ class Batched(Inputs):
     def stream(self, index: int) -> Iterator[Tensor]:
         yield from _frames(to_device(self.data[index].input[None], self._context.device))
 
-    def batches(self, chosen: Sequence[int]) -> Iterator[tuple[list[int], Iterator[Tensor]]]:
-        batches = self._context.images(Part(self.data, chosen), "encoding")
-        return ((places, _frames(batch)) for places, batch in batches)
+    def batches(self, chosen: Sequence[int]) -> Iterator[Stream]:
+        for places, batch in self._context.read(Part(self.data, chosen), "encoding"):
+            yield Stream(places, _frames(batch.input), batch.source)
 
 
 def _frames(batch: Tensor) -> Iterator[Tensor]:

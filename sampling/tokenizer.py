@@ -64,14 +64,15 @@ class StoredCodes(Inputs):
     def item(self, index: int) -> Item:
         row, spec = self._codes.row(index), self._codes.base_spec
         codes = row[next(iter(self._codes.grids))]
-        most = 1 + (len(codes) - 1) * self.model.network.time_compression if codes.ndim == 3 else 1
+        is_clip = len(self._codes.grid_of(codes)) == 3
+        most = 1 + (len(codes) - 1) * self.model.network.time_compression if is_clip else 1
         length = int(row.get("frames", spec.frames or most))
         fps = float(np.divide(*row["rate"])) if "rate" in row else spec.play_rate
         return Item(str(row["name"]), 0, max(1, min(most, length)), fps)
 
     def stream(self, index: int) -> Iterator[Levels]:
         row = self._codes.row(index)
-        codes = {x: torch.from_numpy(row[x].astype(np.int64))[None] for x in self._codes.grids}
+        codes = {level: x[None] for level, x in self._codes.levels(row).items()}
         return counted(unstacked({level: x.to(self.model.device) for level, x in codes.items()}))
 
 
@@ -115,7 +116,7 @@ def _through(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samples
         return Sample(number, (x[0][0] for x in run(stream, length)), length, fps)
 
     def compute(numbers: Sequence[int]) -> Iterator[Sample]:
-        for places, stream in inputs.batches([chosen[n] for n in numbers]):
+        for places, stream, _ in inputs.batches([chosen[n] for n in numbers]):
             if inputs.batched:
                 yield from unbatch([numbers[n] for n in places], next(run(stream, 1))[0])
             else:

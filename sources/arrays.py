@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
@@ -33,21 +34,25 @@ def append_row(file: IO[bytes], row: np.ndarray, index: int, count: int) -> None
     file.write(row.tobytes())
 
 
+def _more(levels: Iterable[str]) -> list[str]:
+    """The arrays that only some rows have."""
+    return ["source", *(f"{level}_std" for level in levels)]
+
+
 def save_arrays(codes: Any, folder: Path) -> None:
     """One array for each level and one of labels, written a row at a time."""
-    dtype = np.int16 if codes.base_spec.n_embed <= 2**15 else np.int32
+    dtype = np.int16 if (codes.base_spec.n_embed or 0) <= 2**15 else np.int32
+    keys = [key for key in codes.row(0) if key in (*codes.grids, *_more(codes.grids), "label")]
     names, captions = [], []
     with ExitStack() as stack:
-        files = {
-            key: stack.enter_context(open(folder / f"{key}.npy", "wb"))
-            for key in (*codes.grids, "label")
-        }
+        files = {key: stack.enter_context(open(folder / f"{key}.npy", "wb")) for key in keys}
         for index in counted(range(len(codes))):
             row = codes.row(index)
             names.append(str(row["name"]))
             captions.append(str(row.get("caption", "")))
             for key, file in files.items():
-                array = row[key] if key == "label" else row[key].astype(dtype)
+                is_codes = key in codes.grids and row[key].dtype.kind != "f"
+                array = row[key].astype(dtype) if is_codes else row[key]
                 append_row(file, array, index, len(codes))
     _save_meta(codes, folder, names=names, **({"captions": captions} if any(captions) else {}))
 
@@ -59,7 +64,10 @@ def save_clip_arrays(codes: Any, folder: Path) -> None:
         row = codes.row(index)
         file = f"{numbered(index, len(codes), str(row['name']))}.npy"
         for level, name in _files(file, list(codes.grids)).items():
-            np.save(folder / name, row[level].astype(np.int32))
+            np.save(
+                folder / name,
+                row[level] if row[level].dtype.kind == "f" else row[level].astype(np.int32),
+            )
         facts = {
             key: row[key].tolist() for key in ("name", "frames", "label", "caption") if key in row
         }
@@ -102,6 +110,7 @@ class Arrays:
         if not self.length or len(set(lengths.values())) > 1:
             counts = " and ".join(f"{count} rows in {x}.npy" for x, count in lengths.items())
             raise UserError(f"{path} has {counts}. Each level needs one row for every sample.")
+        self._more = [x for x in _more(self._levels) if (self._folder / f"{x}.npy").exists()]
         # Names and captions belong to the original arrays.
         self._texts = {key: x for key, x in texts.items() if len(x) == self.length}
 
@@ -123,6 +132,6 @@ class Arrays:
                 for level, name in _files(clip["file"], self._levels).items()
             }
             return row | {"label": 0, **clip, "rate": rate_of(clip["fps"])}
-        row = {level: np.array(self._open(f"{level}.npy")[index]) for level in self._levels}
+        row = {x: np.array(self._open(f"{x}.npy")[index]) for x in (*self._levels, *self._more)}
         label = np.array(self._open("label.npy")[index]) if self._labels == self.length else 0
         return row | {"name": "", "label": label} | {k: x[index] for k, x in self._texts.items()}

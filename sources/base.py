@@ -34,6 +34,7 @@ class Source(ABC):
     labels: np.ndarray = np.zeros(0, np.int64)  # for each image, if there are classes
     value_range: tuple[float, float] | None = None  # with `raw`, how `media.decode` reads pixels
     raw = False
+    sources: "Source | None" = None  # for image-to-image: the partner of each image
 
     @abstractmethod
     def __len__(self) -> int:
@@ -67,10 +68,18 @@ class Source(ABC):
         """The height, width and channels (1 or 3) in the image's header, or a ValueError."""
         return media.measure(self.read(index), self.raw)
 
+    def names(self) -> Sequence[str]:
+        return list(map(self.name, range(len(self))))
+
+    def sizes(self) -> np.ndarray:
+        """Of each sample's file, or else of the container's files. Empty if there are none."""
+        return np.zeros(0, np.int64)
+
     def listing(self) -> Listing:
-        indices = range(len(self))
-        facts = {"label": list(map(self.label, indices))} if self.classes else {}
-        return Listing(list(map(self.name, indices)), facts, probe(len(self), self.read))
+        facts = {"label": list(map(self.label, range(len(self))))} if self.classes else {}
+        sizes = self.sizes().tolist()
+        own = sizes if len(sizes) == len(self) else []
+        return Listing(self.names(), facts, probe(len(self), self.read), own)
 
     def index_text(self) -> Iterable[str]:
         """What the fingerprint covers besides the probes, in pieces. Stored runs depend on it."""
@@ -88,8 +97,14 @@ class Source(ABC):
 
     def contents(self) -> str:
         """A phrase that differs for most copies of the data that have other images."""
+        if len(sizes := self.sizes()):
+            return describe_sizes(sizes)
         checksum = 0
         for index in spread(len(self), 256):
             with suppress(ValueError):
                 checksum = zlib.crc32(self.read(index), checksum)
         return f"images that hash to {checksum:08x}"
+
+
+def describe_sizes(sizes: np.ndarray) -> str:
+    return f"{sizes.sum():,} bytes in files whose sizes hash to {zlib.crc32(sizes.data):08x}"

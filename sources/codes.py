@@ -1,4 +1,4 @@
-"""A dataset of a tokenizer's codes, read from an LMDB or a folder of .npy arrays."""
+"""A dataset of a tokenizer's codes or latents, read from an LMDB or a folder of .npy arrays."""
 
 import hashlib
 import io
@@ -6,6 +6,8 @@ import os
 import random
 import zipfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,14 @@ from cli.console import some
 from distributed.shares import spread
 from errors import UnreadableError, UserError
 from model.migrate import CODES_FORMAT, migrate_codes
-from model.spec import Batch, DataSpec, match_classes
+from model.spec import Batch, DataSpec, Levels, match_classes
 
 from .arrays import Arrays, is_arrays
 from .base import Label
 from .data import Data
 from .database import Reader, is_lmdb
 from .demo import DemoCodes
+from .table import as_caption
 
 _SAMPLED_ROWS = 256
 _DAMAGED = (ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, zipfile.BadZipFile)
@@ -30,8 +33,11 @@ _DAMAGED = (ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, 
 def code_row(
     index: int, name: str, label: Label, caption: str = "", **codes: np.ndarray
 ) -> dict[str, bytes]:
-    """One sample as an LMDB entry: an .npz, with each array in the smallest type that holds it."""
-    arrays: dict[str, Any] = {k: x.astype(np.min_scalar_type(x.max())) for k, x in codes.items()}
+    """One sample as an LMDB entry: an .npz, with integers in the smallest type that holds them."""
+    arrays: dict[str, Any] = {
+        key: x if x.dtype.kind == "f" else x.astype(np.min_scalar_type(x.max()))
+        for key, x in codes.items()
+    }
     arrays["label"] = np.asarray(label, np.float32 if isinstance(label, list) else np.int64)
     arrays |= {"caption": caption} if caption else {}
     np.savez(file := io.BytesIO(), name=name, **arrays)
@@ -57,6 +63,8 @@ class Codes(Data):
     then `uniform` is False. `n_embed` is for rosinality's LMDBs, which do not record their
     vocabulary. Its default is the power of two above the largest code in a sample of the rows.
 
+    Latents have channels, as in [D, h, w] or [T, D, h, w]. Each read draws from their posterior.
+
     extract_code.py may store several views of a sample, such as crops, in adjacent rows. With
     `views`, those rows count as one sample, and each read takes one of them at random.
     """
@@ -67,6 +75,7 @@ class Codes(Data):
         labels: bool | None = False,
         n_embed: int | None = None,
         views: bool = False,
+        sources: bool = False,
     ) -> None:
         self.path = path = os.fspath(path)
         make = "Make one with extract_code.py --ckpt TOKENIZER --name LMDB DATA."
@@ -103,22 +112,28 @@ class Codes(Data):
         self.notes: list[str] = [f"{path} has labels, which are unused here"] if unused else []
 
         # `_read` checks each row against `grids`, which the first readable row then completes.
+        self._continuous = described["content"] == "latents"
         self.grids: dict[str, Any] = meta.get("grids", {"top": (), "bottom": ()})
         rows = self._sample_rows()
-        self.grids = {level: rows[0][level].shape for level in self.grids}
-        self.uniform = all(
-            row[level].shape[:-2] == grid[:-2] for row in rows for level, grid in self.grids.items()
+        self.grids = {level: self.grid_of(rows[0][level]) for level in self.grids}
+        self.uniform = all(map(self._is_like_the_first, rows))
+        spec = DataSpec.from_dict(described | {"classes": (), "used": (), "vectors": False})
+        self.base_spec = replace(
+            spec, grids=self.grids, source_size=spec.source_size if sources else None
         )
+        if not self._continuous:
+            self._find_vocabulary(rows, n_embed)
+
+    def _find_vocabulary(self, rows: list[dict[str, Any]], given: int | None) -> None:
         largest = max(int(row[level].max()) for row in rows for level in self.grids)
-        self.n_embed: int = meta.get("n_embed") or n_embed or 2 ** largest.bit_length()
-        if upstream and not n_embed:
+        self.n_embed: int = self.meta.get("n_embed") or given or 2 ** largest.bit_length()
+        self.base_spec = self.base_spec.updated(n_embed=self.n_embed)
+        if not (self.meta or given):
             self.notes.append(
-                f"{path} records no vocabulary; {self.n_embed} fits its codes. "
+                f"{self.path} records no vocabulary; {self.n_embed} fits its codes. "
                 "--n_embed sets another."
             )
         self._check_range(largest)
-        spec = DataSpec.from_dict(described | {"classes": (), "used": (), "vectors": False})
-        self.base_spec = spec.updated(grids=self.grids, n_embed=self.n_embed)
         for level in self.grids:
             codes = np.concatenate([row[level].ravel() for row in rows])
             if (share := np.unique(codes, return_counts=True)[1].max() / len(codes)) >= 0.95:
@@ -127,6 +142,12 @@ class Codes(Data):
                     "positions, so a prior learns nothing from them. Train the tokenizer longer, "
                     "with codebook restarts on."
                 )
+
+    def grid_of(self, codes: np.ndarray) -> tuple[int, ...]:
+        return (*codes.shape[:-3], *codes.shape[-2:]) if self._continuous else codes.shape
+
+    def _is_like_the_first(self, row: dict[str, Any]) -> bool:
+        return all(self.grid_of(row[level]) == grid for level, grid in self.grids.items())
 
     def use_captions(self, inspect: Callable[[list[str]], object] = len) -> None:
         super().use_captions(inspect)
@@ -140,11 +161,16 @@ class Codes(Data):
             row = self._store.row(index)
             for level, grid in self.grids.items():
                 codes, sides = row[level], tuple(grid[-2:])
-                if codes.ndim not in (2, 3) or codes.shape[-2:] != (sides or codes.shape):
+                if len(self.grid_of(codes)) not in (2, 3) or codes.shape[-2:] != (
+                    sides or codes.shape
+                ):
                     raise ValueError(
                         f"its {level} codes have the shape {list(codes.shape)}, not {list(sides)}"
                     )
-                if codes.dtype.kind not in "iu" or codes.min() < 0:
+                if self._continuous:
+                    if not np.isfinite(codes).all():
+                        raise ValueError("its latents are not finite")
+                elif codes.dtype.kind not in "iu" or codes.min() < 0:
                     raise ValueError(f"its {level} codes are not whole numbers from 0 up")
         except _DAMAGED as error:
             raise UnreadableError(f"cannot read row {index} of {self.path}: {error}") from error
@@ -174,18 +200,28 @@ class Codes(Data):
     def row(self, index: int, view: int = 0) -> dict[str, Any]:
         """All that is stored for a sample (docs/formats.md)."""
         row = self._read(range(len(self))[index], view)
-        self._check_range(max(int(row[level].max()) for level in self.grids))
+        if not self._continuous:
+            self._check_range(max(int(row[level].max()) for level in self.grids))
         return row
+
+    def levels(self, row: dict[str, Any]) -> Levels:
+        dtype = np.float32 if self._continuous else np.int64
+        return {level: torch.from_numpy(row[level].astype(dtype)) for level in self.grids}
 
     def __getitem__(self, index: int) -> Batch:
         row = self.row(index, random.randrange(self._choices))  # training seeds each sample
-        if self.uniform and any(row[level].shape != grid for level, grid in self.grids.items()):
+        if self.uniform and not self._is_like_the_first(row):
             raise UnreadableError(
                 f"row {index} of {self.path} is not a grid of codes like the first row"
             )
-        levels = {level: torch.from_numpy(row[level].astype(np.int64)) for level in self.grids}
-        caption = str(row.get("caption", "")) if self.captions else None
-        return Batch(levels, torch.tensor(self._label(row)), caption)
+        levels = self.levels(row)
+        for level in (level for level in levels if f"{level}_std" in row):
+            levels[level] += torch.from_numpy(row[f"{level}_std"]) * torch.randn(
+                levels[level].shape
+            )
+        caption = as_caption(str(row.get("caption", ""))) if self.captions else None
+        source = torch.from_numpy(row["source"]) if self.base_spec.source_size else None
+        return Batch(levels, torch.tensor(self._label(row)), caption, source)
 
     def _label(self, row: dict[str, Any]) -> Label:
         if not self.classes:
@@ -220,18 +256,27 @@ class Codes(Data):
 
     def caption(self, index: int) -> str:
         """The caption of that image or video, or "" if it had none."""
-        return str(self._read(index).get("caption", ""))
+        return as_caption(str(self._read(index).get("caption", "")))
 
     def index_hash(self) -> str:
         """A hash of the length and of the codes and labels in a sample of the rows."""
         rows, codes = self._sample_rows(), hashlib.sha256(b"%d" % len(self))
         for row in rows:  # not its bytes: an .npz may hold the time at which it was written
-            codes.update(b"".join(row[level].astype(np.int64).tobytes() for level in self.grids))
+            codes.update(b"".join(x.numpy().tobytes() for x in self.levels(row).values()))
         labels = [np.asarray(row["label"]).tolist() for row in rows]
         both = repr(([codes.hexdigest()[:16]], labels))
         return hashlib.sha256(both.encode()).hexdigest()[:16]
 
 
-def open_codes(path: str, labels: bool | None, n_embed: int | None) -> Codes | DemoCodes:
+def holds_codes(path: str) -> bool:
+    """Whether `path` is from extract_code.py, ours or rosinality's."""
+    if not is_lmdb(path):
+        return is_arrays(path) and b'"grids"' in Path(path, "meta.json").read_bytes()
+    return Reader(path, "its script", CODES_FORMAT).get("0") is not None
+
+
+def open_codes(
+    path: str, labels: bool | None, n_embed: int | None, sources: bool = False
+) -> Codes | DemoCodes:
     """For training or scoring, where the views of a sample count as one."""
-    return DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed, views=True)
+    return DemoCodes(labels) if path == "demo" else Codes(path, labels, n_embed, True, sources)

@@ -9,13 +9,15 @@ from errors import UserError
 
 from .base import Source
 from .held_out import HeldOut
+from .metadata import LISTS, Metadata
 from .options import ReadOptions
 from .paths import is_inside, split_archive
-from .splits import check_one_split
-from .tree import Names, Tree, is_table, portable
+from .splits import in_split
+from .tree import Tree, portable
 
 _ARCHIVE = re.compile(r"(?i:\.tar\.gz|\.tgz)$|images[-.]idx3-ubyte(\.gz)?$")
 _ARRAYS = (".npy", ".npz")
+_CONTAINERS = ((".tar",), (".parquet",), (".arrow",), (".zip",), (".npz",))  # by priority
 
 
 def is_packed(path: str) -> bool:
@@ -40,77 +42,109 @@ def open_data(
     opens only that many shards or parquet files. See `dataset.Pictures` for the rest.
     """
     try:
-        if is_packed(path):
-            return _open_packed(path, size, need_labels, options)
-        return _open_files(
-            path, is_sample, need_labels, HeldOut(path, held_out), options, max_shards
-        )
+        if is_packed(path) and not path.lower().endswith(_ARRAYS):
+            return _open_fixed(path, size, need_labels, options)
+        return _open(path, is_sample, need_labels, held_out, options, max_shards)
     except OSError as error:
         raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
 
-def _open_packed(
+def _open_fixed(
     path: str, size: tuple[int, int] | None, need_labels: bool | None, options: ReadOptions
 ) -> Source:
-    if path.lower().endswith(_ARRAYS):
-        from .image_arrays import ImageArray
-
-        return ImageArray(path, need_labels, options)
-    if os.path.isdir(path):
-        from .image_lmdb import ImageLMDB
-
-        return ImageLMDB(path, size)
+    """These have no columns to choose among."""
     from .cifar_mnist import Archive
+    from .image_lmdb import ImageLMDB
 
-    return Archive(path, need_labels)
+    if options.split:
+        raise UserError(f"{path} has no split `{options.split}`. Drop the flag.")
+    source = ImageLMDB(path, size) if os.path.isdir(path) else Archive(path, need_labels)
+    if options.source_column == "none" or not (options.source_column or options.pairs):
+        source.sources = None
+    elif options.source_column and not (source.sources and options.source_column == "source"):
+        raise UserError(f"--source_column {options.source_column}: {path} has no such column.")
+    return source
 
 
-def _open_files(
+def open_tree(path: str, is_sample: Callable[[str], bool]) -> Tree:
+    """The files on disk at `path`. If it is a table of paths, they are the files that it names."""
+    tree = Tree(path)
+    if not os.path.isfile(path):
+        return tree
+    is_list = path.lower().endswith(LISTS)
+    if path.endswith(".parquet"):
+        from .arrow import image_columns
+
+        is_list = not image_columns(path)
+    if is_list:
+        tree.tables = {os.path.basename(path): tree}
+        metadata = Metadata(tree, is_sample)
+        files = [
+            row[x] for row in metadata.rows.values() for x in metadata.path_columns if row.get(x)
+        ]
+        tree.list_files(files)
+        tree.tables = {os.path.basename(path): tree}
+        if files and not os.path.exists(tree.location(files[0])) and os.path.exists(files[0]):
+            tree.folder, table = "", Tree(path)  # its paths begin at the working folder
+            tree.tables = dict.fromkeys(tree.tables, table)
+    return tree
+
+
+def _open(
     path: str,
     is_sample: Callable[[str], bool],
     need_labels: bool | None,
-    held_out: HeldOut,
+    val: str | None,
     options: ReadOptions,
     max_shards: int | None,
 ) -> Source | Tree:
     top, inner = split_archive(path)
-    tree: Tree
-    if os.path.isfile(top) and not (is_sample(top) or top.endswith((".tar", ".parquet"))):
-        from .zips import Zip
+    tree = open_tree(top, is_sample)
+    held_out = HeldOut(path, val, lambda other: open_tree(other, is_sample))
+    held_out.remove_files(tree, lambda x: is_sample(x) or x.endswith(sum(_CONTAINERS, ())))
+    containers = _containers(tree, is_sample)
+    if chosen := in_split(path, containers, options):
+        containers = [file for file in containers if file in chosen]
+        tree.in_split = True
+    containers = [containers[n] for n in spread(len(containers), max_shards or len(containers))]
 
-        tree, base, containers = Zip(top), top, []
-    else:
-        tree = Tree(top)
-        held_out.remove_files(tree, lambda x: is_sample(x) or x.endswith((".tar", ".parquet")))
-        base, containers = tree.folder, _containers(tree, is_sample)
-        containers = [containers[n] for n in spread(len(containers), max_shards or len(containers))]
-    if containers and containers[0].endswith(".parquet"):
-        from .parquet import Parquet
+    if containers and containers[0].lower().endswith((".parquet", ".arrow", *_ARRAYS)):
+        from .arrow import ArrowTable
+        from .image_arrays import ImageArrays
 
-        if not options.all_splits:
-            check_one_split(path, base, containers, [])
-        return Parquet(tree, containers, need_labels, options)
+        kind = ImageArrays if containers[0].lower().endswith(_ARRAYS) else ArrowTable
+        table = kind(tree, containers)
+        table.choose(need_labels, options)
+        return table
     if containers:
-        from .shards import Shards
+        from .archives import Archives
 
-        base = tree.location(containers[0]) if len(containers) == 1 else base
-        tree = Shards(tree, containers, is_sample, options.image_column)
+        tree = Archives(tree, containers)
     if inner:
-        tree.files = Names(x for x in tree.files if is_table(x) or is_inside(portable(x), inner))
+        tree.keep(lambda file: is_inside(file, inner))
         tree.path = path
     held_out.remove_members(tree, is_sample)
-    if not options.all_splits:
-        folders = {x[: x.rfind("/") + 1] for x in filter(is_sample, tree.files.portable())}
-        check_one_split(path, base, folders, tree.files.tables())
+    folders = {x[: x.rfind("/") + 1] for x in filter(is_sample, tree.files.portable())}
+    if chosen := in_split(path, folders, options):
+        tree.keep(lambda file: (name := portable(file))[: name.rfind("/") + 1] in chosen)
+        tree.in_split = True
     return tree
 
 
 def _containers(tree: Tree, is_sample: Callable[[str], bool]) -> list[str]:
-    """The shards, or else the parquet files, in a tree on disk. Empty if it has samples itself."""
-    found = [file for file in tree.files if file.endswith((".tar", ".parquet"))]
-    found = [file for file in found if file.endswith(".tar")] or found
-    if not (found and any(map(is_sample, tree.files))):
+    """The files in a tree on disk that hold its samples. Empty if it has samples itself."""
+    if os.path.isfile(tree.path) and not (tree.tables or is_sample(tree.path)):
+        return list(tree.files)  # of any name, so that the message can say what is wrong with it
+    others = [file for file in tree.files if not is_sample(file)]
+    kinds = _CONTAINERS if os.path.isdir(tree.path) else (*_CONTAINERS, _ARRAYS)
+    by_kind = ([x for x in others if x.endswith(kind)] for kind in kinds)
+    found = next(filter(None, by_kind), [])
+    # `datasets` keeps the results of its `map` beside a saved table.
+    found = [x for x in found if not re.search(r"(^|/)cache-\w+\.arrow$", x)]
+    if not found or len(others) == len(tree.files):
         return found
+    if found[0].endswith((".zip", ".npz")):  # such as the download beside its unpacked files
+        return []
     # Loose samples are the data, unless they are a few previews beside far larger containers.
     rest = sum(map(tree.size, found)) / 2 - 2**20
     for file in filter(is_sample, tree.files):

@@ -3,28 +3,63 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from cli.outputs import cache_folder
 from distributed.checkpoint import CheckpointError, replacing
-from errors import UserError
+from errors import UserError, as_user_error
 
-_VERSION = 1  # of what the readers store
+_VERSION = 2  # of what the readers store
+_DEFAULT_GB = 200  # room for ImageNet's parquet files
 
 
-def _entry(source: str, what: str) -> Path:
-    """A new name whenever the file `source` changes."""
+def _hash(*key: object) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
+
+
+def _folder(source: str) -> Path:
+    """Its name is a hash of the file's path, a dash, and a hash of its size and time."""
     stat = os.stat(source)
-    key = (_VERSION, os.path.realpath(source), stat.st_size, stat.st_mtime_ns, what)
-    return cache_folder() / "data" / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+    name = f"{_hash(os.path.realpath(source))}-{_hash(_VERSION, stat.st_size, stat.st_mtime_ns)}"
+    return cache_folder() / "data" / name
+
+
+def make_room(sources: Sequence[str], needed: int = 0) -> None:
+    """Call on opening `sources`, whose entries may take `needed` bytes.
+
+    It removes what they have superseded, and then the longest unused until all fit the bound.
+    """
+    with as_user_error("LOCKSTEP_CACHE_GB"):
+        room = float(os.environ.get("LOCKSTEP_CACHE_GB") or _DEFAULT_GB) * 2**30
+    if needed > room:
+        raise UserError(
+            f"unpacking {sources[0]} and the files beside it takes {needed / 2**30:.3g} GiB, and "
+            f"the cache in {cache_folder()} may hold {room / 2**30:.3g}. Raise LOCKSTEP_CACHE_GB."
+        )
+    own = set(map(_folder, sources))
+    paths = {folder.name.partition("-")[0] for folder in own}
+    with suppress(OSError):  # another job may be doing the same
+        for folder in filter(Path.exists, own):
+            os.utime(folder)
+        others = set((cache_folder() / "data").iterdir()) - own
+        for entry in sorted(others, key=os.path.getmtime, reverse=True):
+            if entry.is_file():  # from before entries had folders
+                entry.unlink()
+                continue
+            if entry.name.partition("-")[0] not in paths:
+                needed += sum(file.stat().st_size for file in entry.iterdir())
+                if needed <= room:
+                    continue
+            shutil.rmtree(entry, ignore_errors=True)
 
 
 def cached_file(source: str, what: str, write: Callable[[BinaryIO], object]) -> Path:
     """The file that `write` makes from `source`. It is written once, and atomically."""
-    if not (path := _entry(source, what)).exists():
+    if not (path := _folder(source) / _hash(what)).exists():
         try:
             with replacing(path) as file:
                 write(file)
@@ -38,10 +73,10 @@ def cached_file(source: str, what: str, write: Callable[[BinaryIO], object]) -> 
 
 def cached_value(source: str, what: str, compute: Callable[[], Any]) -> Any:
     """A JSON value that is computed from `source`. A cache that fails only costs time."""
-    path = _entry(source, what)
+    path = _folder(source) / _hash(what)
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     value = compute()
     with suppress(CheckpointError), replacing(path) as file:
-        file.write(json.dumps(value).encode())
+        file.write(json.dumps(value, separators=(",", ":")).encode())
     return value

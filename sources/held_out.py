@@ -6,14 +6,16 @@ from collections.abc import Callable
 from errors import UserError
 
 from .paths import is_inside, on_disk, split_archive
-from .tree import Names, Tree, is_table, portable, walk
+from .tree import Tree, portable, walk
 
 
 class HeldOut:
     """What the data at `val` shares with the data at `path`. The same dataset shares nothing."""
 
-    def __init__(self, path: str, val: str | None) -> None:
-        self._path, self._val = path, val or ""
+    def __init__(self, path: str, val: str | None, open_tree: Callable[[str], Tree]) -> None:
+        self._path = path
+        self._val = val or ""
+        self._open_tree = open_tree
         self._theirs = on_disk(val) if val and val != "demo" else []
         self._same_files = bool(self._theirs) and (
             set(map(_inode, on_disk(path))) == set(map(_inode, self._theirs))
@@ -23,9 +25,8 @@ class HeldOut:
         """For a tree on disk: remove the files that the validation data has too."""
         if self._same_files or not self._theirs:
             return
-        theirs = [x for x in self._theirs if not os.path.isdir(x)]
-        theirs += [entry.path for x in filter(os.path.isdir, self._theirs) for _, entry in walk(x)]
-        theirs = list(filter(os.path.exists, theirs))
+        trees = map(self._open_tree, self._theirs)
+        theirs = list(filter(os.path.exists, (x.location(file) for x in trees for file in x.files)))
         inodes = set(map(_inode, theirs))
         # A stat of each of a million files takes minutes on a network disk.
         # Without links, only a file of the same name can be the same file.
@@ -49,8 +50,7 @@ class HeldOut:
         self, tree: Tree, is_sample: Callable[[str], bool], is_shared: Callable[[str], bool]
     ) -> None:
         before = sum(map(is_sample, tree.files))
-        # Both sets may take their labels from one table.
-        tree.files = Names(file for file in tree.files if is_table(file) or not is_shared(file))
+        tree.keep(lambda file: not is_shared(file))
         if count := before - sum(map(is_sample, tree.files)):
             if count == before:
                 raise UserError(

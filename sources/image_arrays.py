@@ -1,11 +1,16 @@
-"""Reads images from a .npy or .npz array, such as ADM's reference batches, one at a time."""
+"""Reads images from .npy or .npz arrays, such as ADM's reference batches, one at a time."""
 
+import bisect
+import functools
 import io
+import itertools
 import math
 import os
 import shutil
 import zipfile
-from typing import IO, Any, BinaryIO
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -13,102 +18,139 @@ import media
 from cli.outputs import cache_folder
 from errors import UserError, as_user_error
 
-from .base import Source
-from .columns import choose_column
-from .disk_cache import cached_file
-from .labels import from_column
-from .options import ReadOptions
-from .zips import Zip
+from .base import numbered
+from .disk_cache import cached_file, make_room
+from .table import Table
+from .tree import Tree
+from .zips import skip_header
 
 _MAX_UNPACKED = 2**36  # 64 GiB, for a compressed .npz; 50,000 images of 512 px take 37
-_MAX_LABEL_BYTES = 2**28
+_MAX_COLUMN_BYTES = 2**28
+_CHANNELS = (1, 3, 4)
 _LAYOUTS = "[N, H, W], [N, H, W, C] or [N, C, H, W], with C of 1, 3 or 4"
 
 
-class ImageArray(Source):
-    def __init__(self, path: str, need_labels: bool | None, options: ReadOptions) -> None:
-        self.path, self._file, self._range = path, path, options.range
-        with as_user_error(f"cannot read {path}"), media.decoder_errors():
-            if path.lower().endswith(".npz"):
-                self._open_npz(need_labels, options)
-            else:
-                with open(path, "rb") as file:
-                    self._shape, self._dtype, self._offset = _header(file, os.path.getsize(path))
-        sides = self._shape[1:]
-        self._channels_first = len(sides) == 3 and sides[2] not in (1, 3, 4)
-        channels = 1 if len(sides) < 3 else sides[0 if self._channels_first else 2]
-        is_one_image = len(sides) == 2 and sides[1] <= 4
-        if (
-            len(sides) not in (2, 3)
-            or channels not in (1, 3, 4)
-            or is_one_image
-            or 0 in self._shape
-        ):
-            raise UserError(f"{path} has the shape {list(self._shape)}. Save it as {_LAYOUTS}.")
-        self._channels = channels
-        with as_user_error(f"cannot read {path}"), media.decoder_errors():
-            media.check_pixels(*(sides[1:] if self._channels_first else sides[:2]))
+class _Array(NamedTuple):
+    path: str
+    member: str  # in an .npz
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int  # of the values, in the file or else in the unpacked member
+    packed: int = 0  # the size of a compressed member
 
-    def _open_npz(self, need_labels: bool | None, options: ReadOptions) -> None:
-        archive, headers = Zip(self.path), {}
-        for member in (name for name in archive.files if name.endswith(".npy")):
-            with archive.stream(member) as file:
-                headers[member.removesuffix(".npy")] = _header(file, archive.size(member))
-        stacks = [name for name, (shape, *_) in headers.items() if len(shape) > 2]
-        name = choose_column(self.path, "image", list(headers), options.image_column, stacks)
-        if not name:
-            raise ValueError(f"none of its arrays ({', '.join(headers)}) holds images: {_LAYOUTS}")
-        member, (self._shape, self._dtype, self._offset) = f"{name}.npy", headers[name]
 
-        def unpack(cache: BinaryIO) -> None:
-            with archive.stream(member) as file:
-                shutil.copyfileobj(file, cache)
-
-        if archive.member(member).compress_type == zipfile.ZIP_STORED:
-            with open(self.path, "rb") as file:
-                self._offset += archive.seek(file, member)
-        elif archive.size(member) > _MAX_UNPACKED:
-            raise ValueError("it unpacks to more than the limit of 64 GiB. Save it with np.savez")
-        else:
-            self._file = str(cached_file(self.path, member, unpack))
-            self.notes = [f"{self.path} is compressed, so it is cached in {cache_folder()}"]
-
-        if need_labels is False:
-            return
-        if label := choose_column(self.path, "label", list(headers), options.label_column):
-            if (
-                headers[label][0][:1] != self._shape[:1]
-                or archive.size(f"{label}.npy") > _MAX_LABEL_BYTES
-            ):
-                raise ValueError(
-                    f"{label} is not one label for each image, in at most 256 MiB. "
-                    "Choose another --label_column, or none"
+def _arrays(path: str) -> dict[str, _Array]:
+    if path.lower().endswith(".npy"):
+        with open(path, "rb") as file:
+            return {"arr_0": _Array(path, "", *_header(file, os.path.getsize(path)))}
+    if not zipfile.is_zipfile(path):
+        raise ValueError("it is not an .npz, or is cut short. Copy it again")
+    arrays = {}
+    with zipfile.ZipFile(path) as archive, open(path, "rb") as whole:
+        for member in (x for x in archive.infolist() if x.filename.endswith(".npy")):
+            with archive.open(member) as stream:
+                array = _Array(path, member.filename, *_header(stream, member.file_size))
+            if member.compress_type == zipfile.ZIP_STORED:
+                array = array._replace(
+                    offset=array.offset + skip_header(whole, member.header_offset)
                 )
-            with archive.stream(f"{label}.npy") as file:
-                values = np.lib.format.read_array(file, allow_pickle=False)
-            values = values[:, 0] if values.shape[1:] == (1,) else values
-            self.labels, self.classes = from_column(values.tolist(), self.name)
+            elif member.file_size > _MAX_UNPACKED:
+                raise ValueError("it unpacks to more than the limit of 64 GiB. Use np.savez")
+            else:
+                array = array._replace(packed=member.file_size)
+            arrays[member.filename.removesuffix(".npy")] = array
+    return arrays
 
-    def __len__(self) -> int:
-        return self._shape[0]
 
-    def name(self, index: int) -> str:
-        return f"{index:0{max(6, len(str(len(self) - 1)))}d}.png"
+def _unpack(array: _Array, cache: BinaryIO) -> None:
+    with zipfile.ZipFile(array.path) as archive, archive.open(array.member) as file:
+        shutil.copyfileobj(file, cache)
 
-    def read(self, index: int) -> bytes:
+
+class ImageArrays(Table):
+    """Each array is a column. Several files are the parts of one table."""
+
+    def __init__(self, tree: Tree, files: list[str]) -> None:
+        self.path = tree.path
+        self.notes = list(tree.notes)
+        self.in_split = tree.in_split
+        self._parts = []
+        for path in map(tree.location, files):
+            with as_user_error(f"cannot read {path}"), media.decoder_errors():
+                self._parts.append(_arrays(path))
+            if self._parts[-1].keys() != self._parts[0].keys():
+                raise UserError(
+                    f"{path} has other arrays than {files[0]}. Give one dataset's files."
+                )
+        first = self._parts[0]
+        self.image_columns = [x for x in first if len(first[x].shape) > 2 or not first[x].member]
+        self.columns = [x for x in first if x not in self.image_columns]
+        if not self.image_columns:
+            raise UserError(
+                f"{self.path}: none of its arrays ({', '.join(first)}) holds images: {_LAYOUTS}."
+            )
+        self._starts = {
+            name: list(itertools.accumulate((x[name].shape[0] for x in self._parts), initial=0))
+            for name in self.image_columns
+        }
+        if packed := sum(part[name].packed for part in self._parts for name in self.image_columns):
+            make_room(list(map(tree.location, files)), packed)
+            self.notes.append(f"{self.path} is compressed, so it is cached in {cache_folder()}")
+
+    def _rows(self, column: str) -> tuple[int, Sequence[int]]:
+        for array in (part[column] for part in self._parts):
+            sides = array.shape[1:]
+            has_channels = len(sides) == 3 and (sides[0] in _CHANNELS or sides[2] in _CHANNELS)
+            is_grey = len(sides) == 2 and sides[1] > 4  # or it is one image with its channels
+            if is_grey and len(self._parts) > 1:
+                is_grey = any(x[column].shape[0] not in _CHANNELS for x in self._parts)
+            if not (has_channels or is_grey) or 0 in array.shape:
+                raise UserError(
+                    f"{array.path} has the shape {list(array.shape)}. Save it as {_LAYOUTS}."
+                )
+            with as_user_error(f"cannot read {array.path}"), media.decoder_errors():
+                media.check_pixels(*sorted(sides)[-2:])
+        return self._starts[column][-1], ()
+
+    def _name(self, column: str, row: int) -> str:
+        return f"{numbered(row, self._starts[column][-1])}.png"
+
+    def _read(self, column: str, row: int) -> bytes:
         """The image as an uncompressed file."""
-        count = math.prod(self._shape[1:])
-        offset = self._offset + index * count * self._dtype.itemsize
+        part = bisect.bisect(self._starts[column], row) - 1
+        array = self._parts[part][column]
+        count = math.prod(array.shape[1:])
+        offset = array.offset + (row - self._starts[column][part]) * count * array.dtype.itemsize
         with media.decoder_errors():
-            pixels = np.fromfile(self._file, self._dtype, count, offset=offset)
-            pixels = pixels.reshape(self._shape[1:])
-            pixels = pixels.transpose(1, 2, 0) if self._channels_first else pixels
-            image = media.from_array(pixels, self._channels, self._range)
-        image.save(file := io.BytesIO(), "TGA" if self._channels == 4 else "PPM")
-        return file.getvalue()
+            file: str | Path = array.path
+            if array.packed:
+                file = cached_file(array.path, array.member, functools.partial(_unpack, array))
+            pixels = np.fromfile(file, array.dtype, count, offset=offset).reshape(array.shape[1:])
+            if pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS:
+                pixels = pixels.transpose(1, 2, 0)
+            channels = np.atleast_3d(pixels).shape[2]
+            image = media.from_array(pixels, channels, self._options.range)
+        image.save(encoded := io.BytesIO(), "TGA" if channels == 4 else "PPM")
+        return encoded.getvalue()
+
+    @functools.cache  # noqa: B019
+    def _cells(self, column: str) -> list[Any]:
+        cells = []
+        for array in (part[column] for part in self._parts):
+            with as_user_error(f"cannot read {array.path}"), media.decoder_errors():
+                if math.prod(array.shape) * array.dtype.itemsize > _MAX_COLUMN_BYTES:
+                    raise ValueError(f"its {column} is over the limit of 256 MiB")
+                with np.load(array.path, allow_pickle=False) as arrays:
+                    values = np.atleast_1d(arrays[column])
+            cells += (values[:, 0] if values.shape[1:] == (1,) else values).tolist()
+        return cells
+
+    def _cell(self, column: str, row: int) -> Any:
+        return self._cells(column)[row]
 
     def index_text(self) -> list[str]:
-        return [f"{list(self._shape)} {self.labels.tolist()}"]
+        shape = [len(self), *self._parts[0][self.image_column].shape[1:]]
+        return [f"{shape} {self.labels.tolist()}"]
 
 
 def _header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], Any, int]:

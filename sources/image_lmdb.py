@@ -1,5 +1,6 @@
 """Reads images from an LMDB with rosinality's keys: `32-00000` is the first image at 32 px."""
 
+import copy
 import json
 import math
 import re
@@ -11,12 +12,23 @@ from errors import UserError
 from .base import Label, Source
 from .database import Reader
 
+Files = dict[tuple[int, int], bytes]  # by the size of the image
+
 
 def row_entries(
-    index: int, images: dict[tuple[int, int], bytes], name: str, label: Label, caption: str = ""
+    index: int,
+    images: Files,
+    name: str,
+    label: Label,
+    caption: str = "",
+    sources: Files | None = None,
 ) -> dict[str, bytes]:
-    """The keys and values that store one image at each of its sizes."""
-    entries = {f"{media.format_size(size)}-{index:05d}": data for size, data in images.items()}
+    """The keys and values that store one image, and perhaps its source, at each of its sizes."""
+    entries = {
+        f"{prefix}{media.format_size(size)}-{index:05d}": data
+        for prefix, files in (("", images), ("source-", sources or {}))
+        for size, data in files.items()
+    }
     info = {"name": name, "label": label} | ({"caption": caption} if caption else {})
     return {**entries, f"info-{index:05d}": json.dumps(info).encode()}
 
@@ -38,13 +50,17 @@ class ImageLMDB(Source):
                 f"{path} holds no images. Is it an LMDB of codes? "
                 "Give one that prepare_data.py wrote."
             )
-        self.sizes = list(map(_sides, sizes))
-        self._size = media.format_size(size or max(self.sizes, key=math.prod))
+        self.stored_sizes = list(map(_sides, sizes))
+        self._size = media.format_size(size or max(self.stored_sizes, key=math.prod))
         if self._size not in sizes:
             raise UserError(
                 f"--size {self._size} is not stored in {path}, which has {', '.join(sizes)}. "
                 "Choose one of those, or run prepare_data.py with this size."
             )
+
+        if self._reader.get(f"source-{self._size}-00000"):
+            self.sources = sources = copy.copy(self)
+            sources._size = f"source-{self._size}"
 
     def _sizes(self) -> list[str]:
         """The stored sizes. Upstream has them only in the keys, so seek from prefix to prefix."""

@@ -36,11 +36,12 @@ class Listing(NamedTuple):
     names: Sequence[str]
     facts: dict[str, list[Any]]  # such as "label", with a value for each name
     digests: list[tuple[int, str]]
+    sizes: Sequence[int] = ()  # of each file
 
     def pack(self) -> bytes:
         """The listing as compressed JSON."""
         names = joined(", ", map(json.encoder.encode_basestring_ascii, self.names))
-        rest = "], " + json.dumps([self.facts, self.digests])[1:]
+        rest = "], " + json.dumps([self.facts, self.digests, self.sizes])[1:]
         packer = zlib.compressobj(1)
         parts = [packer.compress(text.encode()) for text in itertools.chain(["[["], names, [rest])]
         return b"".join([*parts, packer.flush()])
@@ -81,6 +82,7 @@ class Listing(NamedTuple):
                 )
                 if then != now:
                     return f"the {fact} of {name} has changed from {then!s:.40} to {now!s:.40}"
-            if old_digests.get(index) != new_digests.get(index):
+            resized = before.sizes and self.sizes and before.sizes[index] != self.sizes[index]
+            if resized or old_digests.get(index) != new_digests.get(index):
                 return f"{name} has changed"
         return None

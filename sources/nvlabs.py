@@ -17,10 +17,11 @@ from .base import Label
 def writing_pngs(
     path: str | Path, as_zip: bool, classes: Sequence[str]
 ) -> Iterator[Callable[..., None]]:
-    """Gives a function that stores a PNG under its index, with its label and caption."""
+    """Gives a function that stores a PNG under its index, with its label, caption and source."""
     with as_write_error(path), staged(Path(path)) as partial, ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(partial, "w")) if as_zip else None
-        rows, captions = [], []
+        rows = []
+        metadata = []
 
         def write(name: str, data: bytes) -> None:
             if archive:
@@ -31,17 +32,19 @@ def writing_pngs(
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_bytes(data)
 
-        def add(index: int, png: bytes, label: Label, caption: str = "") -> None:
-            rows.append((name := f"{index // 1000:05d}/img{index:08d}.png", label))
-            captions.append({"file_name": name, "text": caption})
+        def add(index: int, png: bytes, label: Label, caption: str = "", source: bytes = b"") -> None:
+            name = f"{index // 1000:05d}/img{index:08d}.png"
             write(name, png)
+            rows.append((name, label))
+            metadata.append({"file_name": name, "text": caption})
+            if source:
+                write(f"source/{name}", source)
+                metadata[-1]["source_file_name"] = f"source/{name}"
 
         yield add
-        named = (
-            {"class_names": list(classes)}
-            if classes and tuple(classes) != class_numbers(len(classes))
-            else {}
-        )
-        write("dataset.json", json.dumps({"labels": rows if classes else None, **named}).encode())
-        if any(row["text"] for row in captions):
-            write("metadata.jsonl", "".join(json.dumps(row) + "\n" for row in captions).encode())
+        table: dict[str, object] = {"labels": rows if classes else None}
+        if tuple(classes) != class_numbers(len(classes)):
+            table["class_names"] = list(classes)
+        write("dataset.json", json.dumps(table).encode())
+        if any(row["text"] or "source_file_name" in row for row in metadata):
+            write("metadata.jsonl", "".join(json.dumps(row) + "\n" for row in metadata).encode())

@@ -14,12 +14,21 @@ class ReadOptions(NamedTuple):
     image_column: str | None = None
     label_column: str | None = None
     caption_column: str | None = None
+    source: str | None = None
+    source_column: str | None = None
+    split: str | None = None
     all_splits: bool | None = None
+    pairs: bool | None = None  # no flag: the script takes sources, also stored ones
 
     @classmethod
     def of(cls, args: object) -> "ReadOptions":
         """From parsed flags."""
-        return cls(**{name: getattr(args, name, None) for name in cls._fields})
+        options = cls(**{name: getattr(args, name, None) for name in cls._fields})
+        return options._replace(pairs=hasattr(args, "source_column") or None)
+
+    def for_other_data(self) -> "ReadOptions":
+        """Without the flags that are only about DATA."""
+        return self._replace(source=None, source_column=None, split=None, pairs=None)
 
     def following(self, spec: DataSpec) -> "ReadOptions":
         """Where no flag says how to read pixels, they are read as those of `spec` were."""

@@ -2,10 +2,11 @@
 
 import itertools
 import math
+import os
 import struct
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
@@ -33,6 +34,9 @@ class Movie(Video):
 
     def __init__(self, name: str, opener: Opener, options: ReadOptions) -> None:
         self.name, self.opener = name, opener
+        with media.decoder_errors(), opener(name) as file:
+            if _ends_early(file):
+                raise ValueError(_TRUNCATED)
         with self._open() as (container, stream):
             if not options.raw_pixels:
                 codec = stream.codec_context
@@ -147,6 +151,29 @@ class Movie(Video):
         return Image.fromarray(rgb.to_ndarray())
 
 
+def _ends_early(file: IO[bytes]) -> bool:
+    """Whether an ASF, Ogg or Matroska file is cut. FFmpeg reads those up to the cut in silence."""
+    head, size = file.read(2**16), file.seek(0, os.SEEK_END)
+    if head.startswith(b"\x30\x26\xb2\x75") and (at := head.find(b"\xa1\xdc\xab\x8c\x47\xa9")) > 0:
+        return int.from_bytes(head[at + 40 : at + 48], "little") > size  # in its File Properties
+    if head.startswith(b"OggS"):  # a stream's last page has the flag 4
+        file.seek(max(0, size - 2**16))
+        page = b"OggS\0" + file.read().rpartition(b"OggS\0")[2].ljust(22, b"\0")
+        return not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    at = 0
+    while head.startswith(b"\x1a\x45\xdf\xa3") and at < size:  # each element: an id and a size
+        file.seek(at)
+        element = file.read(12).ljust(12, b"\x01")
+        start = 9 - element[0].bit_length()  # both give their length by their leading zeros
+        length = 9 - element[min(start, 11)].bit_length()
+        if start > 4 or length > 8:
+            return False  # padding after the last element
+        unknown = 2 ** (7 * length) - 1  # as in a live recording: its children follow
+        content = int.from_bytes(element[start : start + length], "big") & unknown
+        at += start + length + (0 if content == unknown else content)
+    return at > size
+
+
 def _video_stream(container: Any) -> Any:
     if (stream := container.streams.best("video")) is None or stream.codec_context is None:
         raise ValueError("it has no video track that FFmpeg can decode")
@@ -196,11 +223,10 @@ def _times_from_index(container: Any, stream: Any) -> np.ndarray | None:
 
 def _times_from_packets(container: Any, stream: Any, ticks: float) -> np.ndarray:
     """The frames' times, from one pass through the file that decodes nothing."""
-    packets, is_cut, end = [], False, 0.0
+    packets, is_cut = [], False
     with suppress(IndexError):  # PyAV raises it after the last packet if a track began late
         for packet in (packet for packet in container.demux() if packet.size):
             is_cut = packet.is_corrupt
-            end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * float(packet.time_base))
             if packet.stream_index == stream.index:
                 packets.append((packet.pts, packet.is_keyframe, packet.is_discard))
     # A recording can begin between key frames. The frames before the first cannot be decoded.
@@ -209,10 +235,7 @@ def _times_from_packets(container: Any, stream: Any, ticks: float) -> np.ndarray
     if not (known := [time for time in shown if time is not None]):
         raise ValueError("it has no frames")
     times = np.sort(known)
-    # FFmpeg drops Matroska's last partial packet in silence, but the header states the duration.
-    slack = max(0.1, 2 * np.diff(times).max(initial=ticks) * float(stream.time_base))
-    stated = (container.duration or 0) / 1e6 if container.format.name == "matroska,webm" else 0
-    if is_cut or stated > end + slack:
+    if is_cut:
         raise ValueError(_TRUNCATED)
 
     if not packets[begin][2]:

@@ -1,12 +1,12 @@
-"""Recognises the folders and files that are splits or shards of a dataset, and so not classes."""
+"""Chooses among a dataset's splits, and tells split and shard folders from classes."""
 
-import os
 import re
 from collections.abc import Collection
 
 from cli.console import some
 from errors import UserError
 
+from .options import ReadOptions
 from .paths import common_folder
 
 # As a word of its own: train, train2017, seg_test, validation-00000-of-00004.parquet.
@@ -19,11 +19,14 @@ _SHARD = re.compile(
 )
 
 
-def _splits(names: Collection[str]) -> dict[str, re.Match[str]]:
-    """An example of each split, if most of `names` belong to one and there are several."""
-    matches = list(filter(None, map(_SPLIT.search, sorted(names, reverse=True))))
-    found = {match[1].lower(): match for match in matches}
-    return found if len(found) > 1 and len(matches) > len(names) / 2 else {}
+def _split_of(place: str) -> str:
+    return match[1].lower() if (match := _SPLIT.search(place)) else ""
+
+
+def _splits(places: Collection[str]) -> set[str]:
+    """Their splits, if most of `places` belong to one and there are several."""
+    found = list(filter(None, map(_split_of, places)))
+    return set(found) if len(set(found)) > 1 and len(found) > len(places) / 2 else set()
 
 
 def are_classes(folders: Collection[str]) -> bool:
@@ -32,24 +35,28 @@ def are_classes(folders: Collection[str]) -> bool:
     return not (_splits(folders) or (one_form and _SHARD.fullmatch(min(folders))))
 
 
-def check_one_split(path: str, base: str, places: Collection[str], tables: Collection[str]) -> None:
-    """Refuse data with several splits. `places` are its folders, shards or parquet files.
+def in_split(
+    path: str, places: Collection[str], options: ReadOptions, is_column: bool = False
+) -> set[str] | None:
+    """Those of `places` that --split chooses, or None if they do not name splits.
 
-    Their names, and those of the metadata `tables`, are relative to `base`.
+    `places` are folders, container files, or the values of a column. Several splits are refused
+    unless a flag says which to read.
     """
-    root = common_folder(list(places))
-    splits = _splits([place[len(root) :] for place in places])
-    if not splits:
-        return
-    match = splits.get("train") or splits[min(splits)]
-    depth = match.string.count("/", 0, match.start())
-    name = match.string.split("/")[depth]
-    if name.endswith((".tar", ".parquet")):
-        name = re.sub("[0-9]+", "*", name)
-    one = root + "*/" * depth + name
-    above = [table for table in tables if "/" not in table[len(root) :]]
-    one = "{" + ",".join([one, *above]) + "}" if above and os.path.isdir(base) else one
-    raise UserError(
-        f"{path} holds several splits ({some(sorted(splits))}). Give one of them, as in "
-        f"'{os.path.join(base, one)}', or add --all_splits to read them together."
-    )
+    start = 0 if is_column else len(common_folder(list(places)))
+    splits = set(places) if is_column else _splits([place[start:] for place in places])
+    if wanted := options.split:
+        chosen = {x for x in places if wanted in re.split(r"[/-]|\.[a-z]+$", x)}
+        if not chosen and _SPLIT.fullmatch(wanted):  # val is also validation, or val2017
+            chosen = {
+                x for x in places if _split_of(x[start if splits else 0 :]) == _split_of(wanted)
+            }
+        if chosen:
+            return chosen
+    if len(splits) > 1 and (wanted or not options.all_splits):
+        problem = f"has no split `{wanted}`, only" if wanted else "holds several splits:"
+        raise UserError(
+            f"{path} {problem} {some(sorted(splits))}. Choose one with --split NAME (for --val, "
+            "--val_split NAME), or add --all_splits to read them together."
+        )
+    return None

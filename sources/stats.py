@@ -1,6 +1,7 @@
 """Finds a dataset's non-empty classes and default size, from its labels and a few headers."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,7 @@ from cli.console import some
 from distributed.shares import spread
 from errors import UnreadableError, UserError
 
+from .base import Source
 from .listing import PROBES
 
 
@@ -61,6 +63,15 @@ def default_size(count: int, sides: Callable[[int], Sequence[int]], most: int) -
     side = shorter[len(shorter) // 10]
     side = most if side >= most else 2 ** (side.bit_length() - 1)
     return side, side
+
+
+def source_size(images: Source, size: tuple[int, int]) -> tuple[int, int] | None:
+    """The size of a source whose partner has `size`. Smaller sources keep their scale."""
+    if not (sources := images.sources):
+        return None
+    heights = _sizes(len(images), PROBES, lambda n: (sources.measure(n)[0], images.measure(n)[0]))
+    scale = min(1, statistics.median_low([own / other for own, other in heights] or [1]))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
 def enlarged(

@@ -1,16 +1,19 @@
-"""Lists and opens the files of a folder, at any depth. `Tree` is also the base of zips and tars."""
+"""Lists and opens the files of a folder, at any depth. `Tree` is also the base of `Archives`."""
 
+import bisect
 import heapq
 import io
 import itertools
+import json
 import os
 import posixpath
 import unicodedata
-import zlib
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
+
+import numpy as np
 
 import media
 from cli.console import counted, some
@@ -20,7 +23,10 @@ from .paths import expand
 
 _IMAGE_BYTES = 2**30  # more than any image within Pillow's pixel limit needs
 _TABLE_BYTES = 2**27  # about four million of NVlabs' rows
-_TABLES = ("dataset.json", "metadata.csv", "metadata.jsonl")
+_TABLES = ("dataset.json", "metadata.csv", "metadata.jsonl", "metadata.parquet")
+_SIDECARS = (".json", ".cls", ".txt", ".caption")  # files that describe the sample of their stem
+_SIDECAR_BYTES = 2**24
+_MAX_FIELDS = 32
 
 
 class Names(Sequence[str]):
@@ -43,6 +49,10 @@ class Names(Sequence[str]):
 
     def __iter__(self) -> Iterator[str]:
         return map(self._text.__getitem__, map(slice, self._bounds, self._bounds[1:]))
+
+    def empty(self) -> Sequence[int]:
+        """The indices of the empty strings."""
+        return np.flatnonzero(np.diff(self._bounds) == 0).tolist()
 
     def tables(self) -> list[str]:
         """The names for which `is_table` holds. One search of the text rules most datasets out."""
@@ -105,19 +115,63 @@ def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.D
                 yield name, entry
 
 
-def in_order(files: Iterable[str]) -> Names:
+def in_order(files: Iterable[str]) -> list[str]:
     # The inner sort orders names that differ only in their Unicode form.
-    return Names(sorted(sorted(files), key=path_order))
+    return sorted(sorted(files), key=path_order)
+
+
+def stem_of(name: str) -> str:
+    dot = name.rfind(".")
+    return name[:dot] if dot > name.rfind("/") else name
+
+
+def is_sidecar(name: str) -> bool:
+    return name.lower().endswith(_SIDECARS) and not is_table(name)
+
+
+def attach_sidecars(
+    names: list[str], key_of: Callable[[str], str] = stem_of
+) -> tuple[list[str], dict[str, list[str]]]:
+    """The files that are not another's sidecar, and for each field each one's sidecar, or "".
+
+    `a.txt` and `a.jpg.txt` are the field `txt` of `a.jpg`, and `a.en.txt` is its field `en.txt`.
+    """
+    if not (sidecars := list(filter(is_sidecar, names))):
+        return names, {}
+    mains = set(names).difference(sidecars)
+    bases = mains.union(map(key_of, mains), map(stem_of, mains))
+    fields: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in sidecars:
+        base = stem_of(name)
+        while base not in bases and base != stem_of(base):
+            base = stem_of(base)
+        if base in bases:
+            fields[name[len(base) + 1 :].lower()][base] = name
+        else:
+            mains.add(name)
+    files = [name for name in names if name in mains]
+    keys = [(file, stem_of(file), key_of(file)) for file in files]
+    commonest = sorted(fields.items(), key=lambda item: -len(item[1]))[:_MAX_FIELDS]
+    return files, {
+        field: [own.get(a) or own.get(b) or own.get(c, "") for a, b, c in keys]
+        for field, own in commonest
+    }
 
 
 class Tree:
     """The files that a path or a pattern names, with those in its folders at any depth.
 
-    `files` has their names relative to `folder`, in `path_order`.
+    `files` has their names relative to `folder`, in `path_order`. It leaves out the `tables`, and
+    the sidecars, which are the `row` of the file that they describe.
     """
 
+    in_split = False  # whether --split has chosen among its folders
+    has_fields = False  # whether several of `files` can be one sample, as in a shard
+
     def __init__(self, path: str) -> None:
-        self.path, self.notes, links = path, list[str](), list[str]()
+        self.path = path
+        self.notes: list[str] = []
+        links: list[str] = []
         tops = expand(path)
         if missing := [top for top in tops if not os.path.exists(top)]:
             is_link = os.path.islink(missing[0].rstrip("/"))
@@ -133,11 +187,38 @@ class Tree:
             for top in tops:
                 name = os.path.relpath(top, self.folder or ".")
                 files += [f"{name}/{x}" for x, _ in walk(top)] if os.path.isdir(top) else [name]
-        self.files = in_order(dict.fromkeys(files))
+        self.list_files(files)
         if links:
             self.notes.append(
                 f"{path}: skipping links to folders that are read already ({some(links, 1)})"
             )
+
+    def list_files(self, names: Iterable[str]) -> None:
+        files, sidecars = attach_sidecars(in_order(set(names)))
+        self._sidecars = {field: Names(own) for field, own in sidecars.items()}
+        self._set_names(Names(files))
+
+    def _set_names(self, names: Names) -> None:
+        self.files = self._names = names
+        self._last = 0
+        self.tables: dict[str, Tree] = dict.fromkeys(names.tables(), self)  # and who has each
+        if self.tables:
+            self.keep(lambda file: file not in self.tables)
+
+    def keep(self, wanted: Callable[[str], bool]) -> None:
+        self.files = Names(filter(wanted, self.files))
+
+    def _find(self, file: str) -> int:
+        """The file's number, or -1."""
+        for index in (self._last, self._last + 1):  # so that reading in order needs no search
+            if index < len(self._names) and self._names[index] == file:
+                break
+        else:
+            index = bisect.bisect_left(self._names, path_order(file), key=path_order)
+            if index == len(self._names) or self._names[index] != file:
+                return -1
+        self._last = index
+        return index
 
     def location(self, file: str) -> str:
         return os.path.join(self.folder, file)
@@ -145,24 +226,67 @@ class Tree:
     def size(self, file: str) -> int:
         return os.path.getsize(self.location(file))
 
+    def sizes(self, files: Sequence[str]) -> np.ndarray:
+        """The size of each file, or -1 if it cannot be had."""
+        sizes = np.full(len(files), -1)
+        numbered = enumerate(files)
+        for _ in counted(range(0, len(files), 1024)):
+            for index, file in itertools.islice(numbered, 1024):
+                try:  # noqa: SIM105 (`suppress` would take as long as the call)
+                    sizes[index] = self.size(file)
+                except OSError:
+                    pass
+        return sizes
+
     def stream(self, file: str) -> IO[bytes]:
         """The file, seekable, and with no check of its size."""
         return open(self.location(file), "rb")
 
-    def row(self, file: str) -> dict[str, Any]:
-        """The metadata that the container stores beside a sample, by column."""
-        return {}
+    def key(self, file: str) -> str:
+        """What the files of one sample share."""
+        return file
+
+    @property
+    def fields(self) -> list[str]:
+        """The kinds of sidecar that it has, such as `txt`."""
+        return list(self._sidecars)
+
+    def _open_sidecar(self, index: int, field: str) -> IO[bytes] | None:
+        return self.stream(name) if (name := self._sidecars[field][index]) else None
+
+    def row(self, file: str, column: str = "") -> dict[str, Any]:
+        """The file's sidecars as cells. If `column` is a sidecar's field, only that is read."""
+        index, fields = self._find(file), self.fields
+        cells: dict[str, Any] = {}
+        for field in [column] if column in fields else fields:
+            try:
+                with media.decoder_errors():
+                    if index < 0 or not (stream := self._open_sidecar(index, field)):
+                        continue
+                    with stream:
+                        data = stream.read(_SIDECAR_BYTES + 1)
+                    if len(data) > _SIDECAR_BYTES:
+                        raise ValueError("it is over the limit of 16 MiB")
+                text = data.decode(json.detect_encoding(data)).strip()
+                value = json.loads(text) if field.endswith("json") else text
+            except (ValueError, RecursionError) as error:
+                raise UserError(
+                    f"cannot read {stem_of(file)}.{field} in {self.path}: {error}. Correct it, "
+                    "and save it as UTF-8. Or give --label_column none --caption_column none."
+                ) from error
+            cells |= value if isinstance(value, dict) else {field: value}
+        return cells
 
     def column(self, name: str, files: Sequence[str]) -> list[Any]:
         """One column of `row` for many samples, with None where it is missing."""
-        return [self.row(file).get(name) for file in files]
+        return [self.row(file, name).get(name) for file in counted(files)]
 
     def open(self, file: str) -> IO[bytes]:
         """Raises ValueError for an image or a table that is over its size limit."""
         size = self.size(file)
         if size > _IMAGE_BYTES and media.is_image(file):
             raise ValueError(f"it has {size / 2**30:.1f} GiB, and the limit is 1; scale it down")
-        if size > _TABLE_BYTES and is_table(file):
+        if size > _TABLE_BYTES and file in self.tables:
             raise ValueError(f"it has {size / 2**20:,.0f} MiB, and the limit is 128 MiB")
         return self.stream(file)
 
@@ -170,11 +294,3 @@ class Tree:
         """A file, or its first `limit` bytes. Any failure is a ValueError with the reason."""
         with media.decoder_errors(), self.open(file) as stream:
             return stream.read(limit)
-
-    def signature(self, files: Iterable[str]) -> str:
-        """The total and a checksum of the sizes of `files`."""
-        sizes = array("q")
-        for file in counted(files):
-            with suppress(OSError):
-                sizes.append(self.size(file))
-        return f"{sum(sizes):,} bytes in files whose sizes hash to {zlib.crc32(sizes):08x}"

@@ -1,6 +1,5 @@
 """Find the videos at a path: one file, a folder, a zip, tar shards, or the generated `demo`."""
 
-import functools
 import os
 import posixpath
 import re
@@ -9,6 +8,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -20,14 +20,15 @@ from cli.console import counted, progress_bar
 from distributed.shares import shares
 from errors import UnreadableError, UserError
 
-from .base import Source
+from .base import Source, describe_sizes
 from .containers import open_data
 from .demo import Demo
-from .labels import Labels, lookalikes
+from .files import Files
+from .labels import lookalikes
 from .listing import Listing, probe
 from .options import DEFAULT_OPTIONS, ReadOptions
 from .pyav_reader import Movie
-from .tree import Tree, is_table, path_order, portable
+from .tree import Names, Tree, path_order, portable
 from .video_reader import ANIMATED, MOVIES, Animation, DemoVideo, Retimed, Stills, Video, at_rate
 
 _DEMO_VIDEOS, _DEMO_FRAMES = 256, 33
@@ -70,7 +71,12 @@ class Videos:
             self._data = open_data(path, size, is_sample, self._need_labels, held_out, options)
         if isinstance(self._data, Tree):
             self._search(self._data, stills, together)
-        elif not self.videos:
+            if self.videos:
+                self._table = self._choose_rows(self._data)
+                self.notes += self._table.notes
+        else:
+            self._table = self._data  # it gives each video's label and caption
+        if isinstance(self._data, Source) and not self.videos:
             if not stills:
                 raise UserError(f"{path} holds single images, not videos. Use it with --frames 1.")
             rows = self._data
@@ -81,17 +87,16 @@ class Videos:
         if labels and self.videos:
             table = self._table
             self.classes = table.classes
-            self.notes += [*table.notes, *lookalikes(path, self.classes)]
+            self.notes += lookalikes(path, self.classes)
             for index, video in enumerate(self.videos if self.classes else ()):
-                video.label = table[index] if isinstance(table, Labels) else table.label(index)
+                video.label = table.label(index)
 
-    @functools.cached_property
-    def _table(self) -> Source | Labels:
-        """The object that gives each video's label and caption."""
-        if isinstance(self._data, Source):
-            return self._data
-        names = [portable(video.name) for video in self.videos]
-        return Labels(self._data, names, self._need_labels, gaps=True, options=self._options)
+    def _choose_rows(self, tree: Tree) -> Source:
+        table = Files(tree, Names(video.name for video in self.videos), is_sample)
+        table.choose(self._need_labels, self._options, gaps=True)
+        by_name = {video.name: video for video in self.videos}
+        self.videos = [by_name[name] for name in table.files]
+        return table
 
     def caption(self, index: int) -> str:
         """The caption of `videos[index]`, or ""."""
@@ -100,8 +105,7 @@ class Videos:
     def _decode(self, file: Any, channels: int) -> Image.Image:
         if isinstance(self._data, Tree):
             data, options = self._data.read(file), self._options
-            # Opening every PNG to find the animated ones would make the start too slow.
-            if data.startswith(b"\x89PNG") and b"\0\0\0\x08acTL" in data[:4096]:
+            if _is_animated_png(data):
                 raise ValueError("it is an animated PNG; give it the extension .apng")
             return media.decode(data, channels, options.range, bool(options.raw_pixels))
         try:
@@ -125,11 +129,12 @@ class Videos:
     def _search(self, tree: Tree, stills: bool, together: bool) -> None:
         files, folders, others = sorted(tree.files), defaultdict(list), Counter[str]()
         candidates = [file for file in files if file.lower().endswith((*MOVIES, *ANIMATED))]
+        candidates += _animated_pngs(tree, files)
         movies = {os.path.splitext(file)[0] for file in candidates if file.lower().endswith(MOVIES)}
         headers = _read_headers(tree, candidates, self._options, together)
         # A bad TIFF among still ones is a bad frame. Leaving it out would make a jump in the video.
         of_frames = {posixpath.dirname(file) for file, video in headers.items() if video is None}
-        for file in (file for file in files if not is_table(file)):
+        for file in files:
             video, (stem, suffix) = headers.get(file), os.path.splitext(file)
             is_frame = suffix.lower() in (".tif", ".tiff") and posixpath.dirname(file) in of_frames
             if isinstance(video, str) and not is_frame:
@@ -165,7 +170,8 @@ class Videos:
                 f"{tree.path} holds no videos: {found}. Give movies, GIFs or folders of frames."
             )
         note = f"{tree.path}: skipping files that are neither videos nor frames ({skipped})"
-        self.notes += [note, *tree.notes] if skipped else tree.notes
+        if skipped:
+            self.notes.append(note)
 
     def listing(self) -> Listing:
         """Every movie and frame, in path order, with a digest of the first bytes of a few."""
@@ -184,7 +190,7 @@ class Videos:
         files, lengths, labels = map(list, zip(*rows))
         facts = {"number of frames": lengths} | ({"label": labels} if self.classes else {})
         digests = probe(len(files), lambda index: data.read(files[index], 2**16))
-        return Listing(list(map(portable, files)), facts, digests)
+        return Listing(list(map(portable, files)), facts, digests, data.sizes(files).tolist())
 
     def fingerprint(self) -> str:
         return (self._data if isinstance(self._data, Source) else self.listing()).fingerprint()
@@ -193,11 +199,29 @@ class Videos:
         """A phrase that differs for most copies of the data that have other files."""
         if isinstance(self._data, Source):
             return self._data.contents()
-        return self._data.signature(filter(is_sample, self._data.files))
+        return describe_sizes(self._data.sizes(list(filter(is_sample, self._data.files))))
 
 
 def is_sample(file: str) -> bool:
     return media.is_image(file) or file.lower().endswith(MOVIES)
+
+
+def _is_animated_png(data: bytes) -> bool:
+    return data.startswith(b"\x89PNG") and b"\0\0\0\x08acTL" in data[:4096]
+
+
+def _animated_pngs(tree: Tree, files: list[str]) -> list[str]:
+    """The PNGs of each folder whose first is animated. Opening all would make the start slow."""
+    folders = defaultdict(list)
+    for file in files:
+        if file.lower().endswith(".png"):
+            folders[posixpath.dirname(file)].append(file)
+    animated = []
+    for pngs in counted(folders.values()):
+        with suppress(ValueError):
+            if _is_animated_png(tree.read(pngs[0], 4096)):
+                animated += pngs
+    return animated
 
 
 def _several_series(frames: list[str]) -> str:

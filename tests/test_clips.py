@@ -94,8 +94,12 @@ def test_short_broken_and_stray_files_are_named(tmp_path):
     (tmp_path / "playlist.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
     (tmp_path / "empty.gif").touch()
     (tmp_path / "notes.txt").touch()
+    with pytest.raises(UserError, match=r"over 5% of it is unreadable[\s\S]*cut\.mp4"):
+        ClipTensors(tmp_path, (8, 8), frames=5)
+    for n in range(80):
+        (tmp_path / f"more{n}.mp4").write_bytes((tmp_path / "a.mp4").read_bytes())
     data = ClipTensors(tmp_path, (8, 8), frames=5)
-    assert [data.name(index) for index in range(len(data))] == ["a.mp4", "b.mp4", "c.mp4", "d.mp4"]
+    assert [data.name(index) for index in range(5)] == ["a.mp4", "b.mp4", "c.mp4", "d.mp4", "more0.mp4"]
     for name in ("short.mp4", "cut.mp4", "streamed.mp4", "playlist.mp4", "empty.gif", ".txt"):
         assert sum(name in note for note in data.notes) == 1, data.notes
 

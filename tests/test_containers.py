@@ -1,6 +1,5 @@
 """Shards, parquet, arrays and metadata files as DATA, with their labels, captions and splits."""
 
-import io
 import json
 import os
 import pickle
@@ -10,111 +9,41 @@ import tarfile
 import tracemalloc
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
-from PIL import Image
+from support.containers import (
+    CAPTIONS,
+    HUGGING_FACE,
+    LABELS,
+    PIXELS,
+    PNGS,
+    captions_of,
+    container,
+    labels_of,
+    load,
+    parquet,
+    pixels_of,
+    refused,
+    save,
+    shard,
+    shards,
+    tar_bytes,
+)
 from support.images import label, names
 from support.jobs import assert_same_bits, log_rows
 from support.videos import ClipTensors, counting, write
 
 from dataset import Pictures, default_size
 from errors import UnreadableError, UserError
-from sources import shards as shard_reader
-from sources.options import ReadOptions
+from sources import archives as shard_reader
 from sources.passes import check_readable
 from training.logger import Means
-
-PIXELS = np.random.default_rng(0).integers(0, 256, (8, 16, 16, 3), dtype=np.uint8)
-LABELS, CAPTIONS = [0, 1] * 4, [f'café, "no. {n}"' for n in range(8)]
-HUGGING_FACE = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": ["red", "blue"]}}
 
 
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / ".cache"))
-
-
-def png(pixels):
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-PNGS = list(map(png, PIXELS))
-
-
-def tar_bytes(files, format=tarfile.PAX_FORMAT):
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=format) as archive:
-        for name, data in files.items():
-            member, data = tarfile.TarInfo(name), data.encode() if isinstance(data, str) else data
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
-    return file.getvalue()
-
-
-def save(files, folder="data"):
-    for name, data in files.items():
-        os.makedirs(os.path.dirname(path := f"{folder}/{name}"), exist_ok=True)
-        with open(path, "wb") as file:
-            file.write(data.encode() if isinstance(data, str) else data)
-    return folder
-
-
-def shard(numbers, **sidecars):
-    sidecars = sidecars or {"cls": [f"{x}\n" for x in LABELS], "txt": CAPTIONS}
-    return tar_bytes({f"{n:04d}.{key}": x[n] for n in numbers for key, x in ({"png": PNGS} | sidecars).items()})
-
-
-def shards(**sidecars):
-    return save({f"train-00000{n}.tar": shard(range(4 * n, 4 * n + 4), **sidecars) for n in (0, 1)}, "shards")
-
-
-def parquet(part=slice(None), features=HUGGING_FACE, **columns):
-    columns = {"image": [{"bytes": x, "path": None} for x in PNGS], "label": LABELS, "text": CAPTIONS} | columns
-    table = pa.table({name: values[part] for name, values in columns.items() if values})
-    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
-    pq.write_table(table, file := io.BytesIO(), row_group_size=3, write_page_checksum=True)
-    return file.getvalue()
-
-
-def with_metadata(text=None, name="metadata.jsonl"):
-    rows = [{"file_name": f"{n}.png", "label": LABELS[n], "text": CAPTIONS[n]} for n in range(8)]
-    return save({f"{n}.png": x for n, x in enumerate(PNGS)} | {name: text or "\n".join(map(json.dumps, rows))})
-
-
-def container(kind):
-    if kind in ("folder", "zip", "tar"):
-        return with_metadata() if kind == "folder" else shutil.make_archive("all", kind, ".", with_metadata())
-    if kind == "parquet":
-        return save({"data/train-0.parquet": parquet(slice(5)), "data/train-1.parquet": parquet(slice(5, 8))}, "repo")
-    if kind in ("savez", "savez_compressed"):
-        getattr(np, kind)("a.npz", PIXELS, np.array(LABELS), mu=np.zeros(5), sigma=np.zeros((5, 5)))
-        return "a.npz"
-    return shards() + kind.removeprefix("shards")
-
-
-def load(path, labels=True, held_out=None, **options):
-    return Pictures(path, (16, 16), labels=labels, held_out=held_out, options=ReadOptions(**options))
-
-
-def labels_of(data):
-    return [data.label(n) for n in range(len(data))]
-
-
-def captions_of(data):
-    return [data.caption(n) for n in range(len(data))]
-
-
-def pixels_of(data):
-    return np.stack([image.permute(1, 2, 0) for image, _ in data])
-
-
-def refused(words, path, **options):
-    with pytest.raises(UserError, match=words) as error:
-        captions_of(load(path, **options))
-    return str(error.value)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +131,7 @@ def test_other_faults_of_shards(monkeypatch):
     refused(r"\*\.tgz does not exist", "shards/*.tgz")
     refused("100,000", "shards/{0..99999999999999999999}.tar")
     refused(r"\.tar\.gz.*gunzip", save({"a.tar.gz": b"", "b.tar.gz": b""}, "packed"))
-    refused(r"0001\.json in shards/train-000000\.tar", shards(json=["{}", "{", *["{}"] * 6]))
+    refused(r"train-000000\.tar/0001\.json in shards", shards(json=["{}", "{", *["{}"] * 6]))
     refused(r"0002\.png has no label \(1 of 8", shards(cls=[*"01", "", *"10101"]))
     with tarfile.open("link.tar", "w") as archive:
         (member := tarfile.TarInfo("a.png")).type, member.linkname = tarfile.SYMTYPE, "b.png"
@@ -243,7 +172,7 @@ def test_faults_of_parquet(monkeypatch):
         return save({"a.parquet": data}, "repo")
 
     refused(r"a\.parquet is damaged or cut short.*Copy it again", one(parquet()[:-20]))
-    refused("no column of encoded images; its columns are label, text", one(parquet(image=None)))
+    refused("no column of images; its columns are label, text", one(parquet(image=None)))
     refused("has no labels", one(parquet(label=[-1] * 8)))
     refused("000002 has no label", one(parquet(label=[0, 1, None, 1, 0, 1, 0, 1])))
     refused(
@@ -257,7 +186,7 @@ def test_faults_of_parquet(monkeypatch):
     damaged[300] ^= 1
     with pytest.raises(UserError, match=r"a\.parquet is damaged"):
         load(one(damaged))[0]
-    monkeypatch.setattr("sources.parquet._MAX_GROUP_BYTES", 100)
+    monkeypatch.setattr("sources.arrow._MAX_GROUP_BYTES", 100)
     refused("row group over the limit", one(parquet()))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     refused(r"a\.parquet needs .* pip install pyarrow", "repo")
@@ -277,7 +206,7 @@ def test_layouts_and_types_of_arrays():
     np.savez("a.npz", x_train=PIXELS, x_test=PIXELS[:2], y_train=np.array(LABELS)[:, None])
     refused("--image_column", "a.npz")
     assert labels_of(load("a.npz", image_column="x_train", label_column="y_train")) == LABELS
-    refused("y_train is not one label for each image", "a.npz", image_column="x_test", label_column="y_train")
+    refused("y_train is not one value for each image", "a.npz", image_column="x_test", label_column="y_train")
 
 
 def test_faults_of_arrays_are_named_and_run_nothing():
@@ -331,9 +260,9 @@ def test_metadata_as_spreadsheets_save_it(text):
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
-        ("csv", "name,label\n0.png,a", "no column named file_name"),
+        ("csv", "name,label\n0,a", "no column named file_name"),
         ("csv", "file_name,label\n0.png,a\n1.png,a,b", "line 3 has too many cells"),
-        ("csv", "file_name,label\n0.png,a\n0.png,b", "line 3 is a second"),
+        ("csv", "file_name,label\n0.png,a\n0.png,b", "line 3 of .* is a second label"),
         ("csv", 'file_name,text\n0.png,"open\n1.png,b', "line 2 has a misplaced quote"),
         ("csv", CSV.encode("cp1252"), "save it as UTF-8"),
         ("csv", "file_name,label\n0.png,a", r"1\.png has no label"),
@@ -342,9 +271,10 @@ def test_metadata_as_spreadsheets_save_it(text):
         ("jsonl", '{"file_name": "0.png"}\n[1]', "line 2 has no file_name"),
     ],
 )
-def test_a_fault_in_metadata_stops_only_a_run_that_needs_it(name, text, words):
+def test_a_fault_in_metadata_is_named(name, text, words):
     refused(words, path := save({"0.png": PNGS[0], "1.png": PNGS[1], f"metadata.{name}": text}))
-    assert len(load(path, labels=False)) == 2
+    if "label" in words or "second" in words or "no column" in words:  # the rest could hide a split or a mask
+        assert len(load(path, labels=False)) == 2
 
 
 def test_metadata_in_each_shard_folder():
@@ -354,9 +284,10 @@ def test_metadata_in_each_shard_folder():
     assert (data.classes, labels_of(data), captions_of(data)) == (["blue", "red"], [1, 0], ["a red", "a blue"])
 
 
-def cure(path):
-    """The DATA that the refusal of several splits suggests."""
-    return refused("several splits.*--all_splits", path, labels=False).split("'")[1]
+def one_split(path, split="train"):
+    refused("several splits.*--split NAME.*--all_splits", path, labels=False)
+    refused("has no split `trian`", path, split="trian")
+    return load(path, split=split)
 
 
 @pytest.mark.parametrize("packing", [None, "zip", "tar"])
@@ -365,7 +296,8 @@ def test_splits_are_refused_with_a_command_that_works(packing, layout):
     places = [layout.format(split=split, name=name) for split in ("train", "val") for name in ("cat", "dog")]
     path = save({f"{place}/0.png": x for place, x in zip(places, PNGS)})
     path = shutil.make_archive("all", packing, path) if packing else path
-    data = load(train := cure(path))
+    data, train = one_split(path), f"{path}/{layout.format(split='train', name='*').removesuffix('/*')}"
+    assert len(load(train)) == 2 and np.array_equal(pixels_of(one_split(path, "val")), PIXELS[2:4])
     assert data.classes == ["cat", "dog"] and np.array_equal(pixels_of(data), PIXELS[:2])
     assert np.array_equal(pixels_of(load(path, held_out=train.replace("train", "val"))), PIXELS[:2])
     both = load(path, all_splits=True)
@@ -376,12 +308,12 @@ def test_splits_of_shards_parquet_and_metadata():
     save({"validation-000000.tar": shard([0])}, shards())
     save({"data/test-0.parquet": parquet()}, container("parquet"))
     for path in ("shards", "repo"):
-        assert np.array_equal(pixels_of(load(cure(path))), PIXELS)
+        assert np.array_equal(pixels_of(one_split(path)), PIXELS)
     assert len(load("shards/train*", held_out="shards/train-000001.tar")) == 4
     assert len(load("repo", held_out="repo/data/test-*")) == 8
     table = "file_name,label\ntrain/0.png,a\ntrain/1.png,b\ntest/0.png,c"
     save({"train/0.png": PNGS[0], "train/1.png": PNGS[1], "test/0.png": PNGS[2], "metadata.csv": table})
-    assert load(cure("data")).classes == ["a", "b"]
+    assert one_split("data").classes == ["a", "b"]
 
 
 @pytest.mark.parametrize("folders", [("00000", "01000"), ("shard_0", "shard_1"), ("part-1", "part-10")])
@@ -442,10 +374,12 @@ def test_the_signature_covers_the_size_of_every_file(packing):
 def test_a_trainer_takes_its_size_from_the_data_and_one_split_of_it(jobs):
     places = [f"{split}/{name}/0.png" for split in ("train", "val") for name in ("cat", "dog")]
     shutil.make_archive("pets", "zip", save(dict(zip(places, PNGS))))
-    jobs.run("train_gan.py", "pets.zip", "--cond").refused("several splits", "'pets.zip/train'")
+    jobs.run("train_gan.py", "pets.zip", "--cond").refused("several splits", "--split")
     text = jobs.run("train_gan.py", "pets.zip/train", "--cond --val pets.zip/val --features none --dry_run").ok().text
     assert "2 samples at 16 px in 2 classes (cat, dog)" in text and "runs/gan-pets-train" in text
     assert "enlarged" not in text
+    flags = "--cond --split train --val_split val --features none --dry_run"
+    assert "in 2 classes (cat, dog), and 2 held out" in jobs.run("train_gan.py", "pets.zip", flags).ok().text
 
 
 def test_the_range_is_asked_for_and_then_stored_with_the_run(jobs):

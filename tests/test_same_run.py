@@ -155,7 +155,7 @@ def test_a_file_that_git_ignores_is_never_copied(jobs):
     for name, text in {".gitignore": "keys.py", "keys.py": "KEY = 'private'", "helper.py": "X = 1"}.items():
         jobs.script(text, name)
     jobs.run(minimal(jobs, ("import torch,", "import helper, keys, torch,")), "demo", "--out run").ok()
-    assert [path.name.partition("-")[0] for path in jobs.cwd.glob("run/code/*.py")] == ["helper"]
+    assert any(jobs.cwd.glob("run/code/helper*")) and not any(jobs.cwd.glob("run/code/keys*"))
     assert not any(b"private" in data for data in contents(jobs.cwd / "run").values())
 
 

@@ -158,8 +158,10 @@ def test_an_animated_png_is_a_video(tmp_path):
     data = ClipTensors(tmp_path, (8, 8), frames=5)
     assert numbers(data[0]) == list(range(5)) and data.frame_rate == 20
     (tmp_path / "a.apng").rename(tmp_path / "a.png")
-    with pytest.raises(UnreadableError, match=r"extension \.apng"):
-        ClipTensors(tmp_path, (8, 8), frames=1)[0]
+    assert numbers(ClipTensors(tmp_path, (8, 8), frames=5)[0]) == list(range(5))
+    first.save(tmp_path / "0.png")  # only a folder's first PNG is looked at before it is read
+    with pytest.raises(UnreadableError, match=r"an animated PNG"):
+        ClipTensors(tmp_path, (8, 8), frames=1)[1]
 
 
 def test_frames_beside_their_optical_flow_are_refused(cases):

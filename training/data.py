@@ -52,9 +52,16 @@ def open_data(
     )
     val = None
     if args.val:
+        split = (
+            getattr(args, "val_split", None) or (args.val == args.path and options.split) or None
+        )
+        source = getattr(args, "val_source", None) or options.source
+        options = options._replace(split=split, source=source)
         val = dataset.open_pixels(
             args.val, data.base_spec, options, None if data.classes else False
         )
+        if data.base_spec.source_size != val.base_spec.source_size:
+            raise UserError(f"only one of {data} and --val {val} has source images. Give both.")
     if captions:
         for own in filter(None, (data, val)):
             own.use_captions()
@@ -71,7 +78,8 @@ def open_codes(
     from cli.tokenizers import open_tokenizer
     from sources.codes import open_codes as read
 
-    data = read(args.path, _wants_labels(args), n_embed)
+    sources = getattr(args, "source_column", "none") != "none"
+    data = read(args.path, _wants_labels(args), n_embed, sources)
     # A flag that is restored on a resume may be out of date, so it is only a place to look.
     given = args.start.typed.get(flag)
     if given and not os.path.exists(given) and not given.startswith("hf://"):
@@ -106,7 +114,9 @@ def open_codes(
 
     val = None
     if args.val:
-        val = read(args.val, bool(data.classes), data.base_spec.n_embed)
+        val = read(args.val, bool(data.classes), data.base_spec.n_embed, sources)
+        if data.base_spec.source_size != val.base_spec.source_size:
+            raise UserError(f"--val {val} and {data} differ in their sources. Extract both alike.")
         if difference := val.base_spec.difference(data.base_spec, CODE_FIELDS):
             raise UserError(
                 f"--val {val} and {data} differ in their {difference}. Extract both in the "
@@ -178,6 +188,8 @@ def describe_data(data: Data) -> str:
         text += f" at {media.format_size(spec.size)} px"
     if spec.content == "pixels" and spec.fps:
         text += f" and {spec.fps:g} frames a second"
+    if spec.source_size:
+        text += f", with sources of {media.format_size(spec.source_size)} px"
     if spec.vectors:
         text += f", with label vectors of {len(spec.classes)}"
     elif spec.classes:

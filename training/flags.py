@@ -162,6 +162,17 @@ class TrainingParser(Parser):
         add("--resample", choices=media.FILTERS, default=resample, help="the resize filter")
         add("--mirror", action=Switch, default=mirror, help="random horizontal flips")
 
+    def add_data_flags(self, video: bool = False, source: bool = False) -> None:
+        super().add_data_flags(video, source)
+        add = self.add_argument_group("reading the validation data").add_argument
+        add("--val_split", metavar="NAME", help="validate on this split of --val, or else of DATA")
+        if source:
+            add(
+                "--val_source",
+                metavar="DATA",
+                help="the source images of --val (default: --source)",
+            )
+
     def add_schedule_flags(self, warmup: int = 0, decay: str | None = None) -> None:
         """The flags of `training.learning_rate`. `--decay_lr` picks the schedule `decay`."""
         add = self.recipe.add_argument

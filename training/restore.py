@@ -145,6 +145,8 @@ def check_same_data(start: Start, data: Data, spec: DataSpec, record: Mapping[st
         example = None
         with dist.extra_time(), suppress(OSError):
             example = data.difference(start.folder.listing.read_bytes())
+        if not resumed.run.get("code"):  # it is from an earlier release
+            example = "; ".join(filter(None, [example, "CHANGELOG.md lists data that was misread"]))
         flag = "--finetune" if resumed.spec.difference(spec, CODE_FIELDS) else "--ckpt"
         raise UserError(
             f"{start.folder.path} belongs to other data: {before['length']} samples at "

@@ -68,6 +68,9 @@ def setup(parser: TrainingParser, argv: list[str] | None = None) -> Namespace:
     merged, start.defaults = _merged_flags(parser, vars(args), start)
     vars(args).update(merged)
     args.start = start
+    if getattr(args, "val_split", None) and "val" not in typed:
+        is_own = args.val in (None, start.resumed and start.resumed.data.get("path"))
+        args.val = args.path if is_own else args.val
     args.architecture = {x.dest: merged[x.dest] for x in parser.architecture._group_actions}
     check_architecture(start, args.architecture, merged)
 

@@ -67,7 +67,7 @@ class Dialect:
     signs: Sequence[str]  # a command with any of these flags is meant for it
     flags: dict[str, Any]  # a flag's spellings, separated by spaces, and its options for argparse
     native: Callable[[Command], Native]
-    shadows: Sequence[str] = ()  # flags that take a value there, and are switches in our script
+    shadows: Sequence[str] = ()  # flags that mean something else in our script
 
     def matches(self, parser: Parser, argv: list[str]) -> bool:
         """Never, if a user's edited script has taken one of upstream's signs as its own flag."""
@@ -77,7 +77,7 @@ class Dialect:
     def translate(self, parser: Parser, argv: list[str]) -> list[str]:
         command, reader = Command(parser=parser, passed={}, own={}), _Reader(self.name)
         for flag, action in parser._option_string_actions.items():
-            if action.nargs != 0 or flag not in self.shadows:
+            if flag not in self.shadows:
                 reader.add_argument(
                     flag,
                     action=_PassOn,

@@ -213,7 +213,7 @@ CALC_METRICS = Dialect(
 )
 DATASET_TOOL = Dialect(
     "NVlabs' dataset_tool.py",
-    ["--source", "--dest"],
+    ["--dest"],
     {
         "--source": PATH | REQUIRED,
         "--dest": PATH | REQUIRED,
@@ -224,4 +224,5 @@ DATASET_TOOL = Dialect(
         "--height": {"type": flags.up_to(8192)},
     },
     _dataset_tool,
+    shadows=["--source"],
 )

@@ -21,6 +21,7 @@ def write_movie(path, frames, codec="libx264", times=None, muxer=None, prepare=l
         stream.height, stream.width, stream.pix_fmt, stream.gop_size = *frames[0].shape[:2], pixels, 10
         stream.codec_context.qmin, stream.codec_context.qmax = 1, 4
         stream.options = {"lossless": "1", "qmin": "0", "qmax": "40"} if "vp9" in codec else {}
+        stream.options = {"qmin": "0", "qmax": "40", "b": "1M"} if codec == "libvpx" else stream.options
         prepare(stream)
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels)
