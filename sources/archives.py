@@ -17,7 +17,7 @@ from errors import UserError
 
 from . import tars, zips
 from .disk_cache import cached_value, make_room
-from .tree import Names, Tree, attach_sidecars, in_order, is_sidecar, portable, stem_of
+from .tree import Names, Tree, attach_sidecars, is_sidecar, portable, stem_of
 
 _MAX_MEMBERS = 5_000_000  # in one archive
 _FIELD = re.compile(r"((?:.*/)?[^./]*)\.([a-zA-Z][^/]*\.[^/]*)", re.DOTALL)  # 0001.mask.png
@@ -78,7 +78,7 @@ class Archives(Tree):
     def sizes(self, files: Sequence[str]) -> np.ndarray:
         if files is not self._names:
             return super().sizes(files)
-        return np.concatenate([numbers[:, 0, 0] for *_, numbers in self._indexes], dtype=np.int64)
+        return np.concatenate([numbers[:, 0, 0] for *_, numbers in self._indexes])
 
     def stream(self, file: str) -> IO[bytes]:
         archive, number = self._place(self._find(file))
@@ -94,21 +94,21 @@ class Archives(Tree):
     def fields(self) -> list[str]:
         return list(dict.fromkeys(field for fields, *_ in self._indexes for field in fields))
 
-    def _open_sidecar(self, index: int, field: str) -> IO[bytes] | None:
+    def _read_sidecar(self, index: int, field: str, limit: int) -> bytes | None:
         archive, number = self._place(index)
         path, (fields, _, numbers) = self._paths[archive], self._indexes[archive]
         own = numbers[number, 1 + fields.index(field)].tolist() if field in fields else []
-        return _format(path).open_member(path, own) if any(own) else None
+        return _format(path).read_member(path, own, limit) if any(own) else None
 
     def column(self, name: str, files: Sequence[str]) -> list[Any]:
         @functools.cache
         def of_archive(archive: int) -> list[Any]:
-            members = map(self._names.__getitem__, range(*self._starts[archive : archive + 2]))
+            members = range(*self._starts[archive : archive + 2])
             with dist.extra_time():
                 values = cached_value(
                     self._paths[archive],
                     f"column {name}",
-                    lambda: [self.row(file, name).get(name) for file in members],
+                    lambda: [self._row(index, name).get(name) for index in members],
                 )
             return [sys.intern(x) if type(x) is str else x for x in values]  # one copy of a label
 
@@ -123,9 +123,11 @@ def _shard_keys(names: list[str]) -> Callable[[str], str]:
 
     Other dots are part of a name: that of `shop.item_7.png`, or of one with its own sidecar.
     """
+    dotted = (_FIELD.fullmatch(name) for name in names if name.count(".") > 1)
+    if not (matches := [x for x in dotted if x and not is_sidecar(x[0])]):
+        return stem_of
     stems = set(map(stem_of, names))
     described = {stem_of(name) for name in names if is_sidecar(name)}
-    matches = [x for x in map(_FIELD.fullmatch, names) if x and not is_sidecar(x[0])]
     is_series = len({x[2] for x in matches}) > len({x[1] for x in matches})
     keys = {}
     for name, key, field in ((x[0], x[1], x[2]) for x in matches):
@@ -150,7 +152,7 @@ def _index(path: str) -> dict[str, Any]:
                 raise ValueError(f"it is over the limit of {_MAX_MEMBERS:,} files. Split it")
     except ValueError as error:
         raise UserError(f"cannot read {path}: {error}.") from error
-    names = in_order(members)
+    names = sorted(members, key=lambda name: name.replace("/", "\0"))  # they are portable
     key_of = _shard_keys(names) if is_tar else stem_of
     files, sidecars = attach_sidecars(names, key_of)
     keys = list(map(key_of, files)) if is_tar else files

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -76,10 +77,11 @@ class Source(ABC):
         return np.zeros(0, np.int64)
 
     def listing(self) -> Listing:
-        facts = {"label": list(map(self.label, range(len(self))))} if self.classes else {}
-        sizes = self.sizes().tolist()
-        own = sizes if len(sizes) == len(self) else []
-        return Listing(self.names(), facts, probe(len(self), self.read), own)
+        facts = {}
+        if self.classes:
+            facts["label"] = self.labels.tolist() or list(map(self.label, range(len(self))))
+        sizes: Any = self.sizes() if len(self.sizes()) == len(self) else []
+        return Listing(self.names(), facts, probe(len(self), self.read), sizes)
 
     def index_text(self) -> Iterable[str]:
         """What the fingerprint covers besides the probes, in pieces. Stored runs depend on it."""
@@ -107,4 +109,5 @@ class Source(ABC):
 
 
 def describe_sizes(sizes: np.ndarray) -> str:
-    return f"{sizes.sum():,} bytes in files whose sizes hash to {zlib.crc32(sizes.data):08x}"
+    checksum = zlib.crc32(sizes.astype(np.uint32).data)
+    return f"{sizes.sum():,} bytes in files whose sizes hash to {checksum:08x}"

@@ -43,6 +43,11 @@ def read_frames(
         raise UnreadableError(f"cannot read {video.name}{where}: {error}") from error
 
 
+def _stacked(frames: list[Tensor]) -> Tensor:
+    """A clip [C, T, H, W]. Its channels stay last in memory, which makes this a plain copy."""
+    return torch.stack([frame.movedim(0, -1) for frame in frames]).movedim(-1, 0)
+
+
 class _Cursor:
     """An open video. It keeps the frames that a later, overlapping clip can use."""
 
@@ -82,13 +87,13 @@ class ClipReader:
     def read(self, video: Video, numbers: range) -> Tensor:
         """The clip [C, T, H, W] of the frames with these numbers."""
         if self._cache.size and not video.can_seek:
-            return torch.stack([self._cached_frame(video, number) for number in numbers], 1)
+            return _stacked([self._cached_frame(video, number) for number in numbers])
         # The result must not depend on what was read before, so any doubt means a fresh start.
         if (cursor := self._cursors.pop(os.getpid(), None)) and cursor.video is video:
             with suppress(UnreadableError):
                 if len(clip := cursor.read(numbers)) == len(numbers) and not video.drifts:
                     self._cursors[os.getpid()] = cursor
-                    return torch.stack(clip, 1)
+                    return _stacked(clip)
         for start in back_off(numbers.start):  # a movie may decode to fewer frames than it lists
             cursor = _Cursor(video, self._fitting, self._where)
             clip = cursor.read(range(start, start + numbers.stop - numbers.start, numbers.step))
@@ -96,7 +101,7 @@ class ClipReader:
                 self._cursors = (
                     {os.getpid(): cursor} if self._keep_open and not video.drifts else {}
                 )
-                return torch.stack(clip, 1)
+                return _stacked(clip)
         raise UnreadableError(f"{video.name}{self._where} has fewer frames than a clip spans")
 
     def _cached_frame(self, video: Video, number: int) -> Tensor:

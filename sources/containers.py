@@ -12,8 +12,8 @@ from .held_out import HeldOut
 from .metadata import LISTS, Metadata
 from .options import ReadOptions
 from .paths import is_inside, split_archive
-from .splits import in_split
-from .tree import Tree, portable
+from .splits import has_splits, in_split
+from .tree import Names, Tree, portable
 
 _ARCHIVE = re.compile(r"(?i:\.tar\.gz|\.tgz)$|images[-.]idx3-ubyte(\.gz)?$")
 _ARRAYS = (".npy", ".npz")
@@ -124,7 +124,10 @@ def _open(
         tree.keep(lambda file: is_inside(file, inner))
         tree.path = path
     held_out.remove_members(tree, is_sample)
-    folders = {x[: x.rfind("/") + 1] for x in filter(is_sample, tree.files.portable())}
+    names = tree.files.portable()
+    folders = (
+        Names(filter(is_sample, names)).folders if has_splits(names.folders) else names.folders
+    )
     if chosen := in_split(path, folders, options):
         tree.keep(lambda file: (name := portable(file))[: name.rfind("/") + 1] in chosen)
         tree.in_split = True

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from cli.outputs import cache_folder
-from distributed.checkpoint import CheckpointError, replacing
+from distributed.checkpoint import CheckpointError, replacing, staged
 from errors import UserError, as_user_error
 
 _VERSION = 2  # of what the readers store
@@ -77,6 +77,6 @@ def cached_value(source: str, what: str, compute: Callable[[], Any]) -> Any:
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     value = compute()
-    with suppress(CheckpointError), replacing(path) as file:
-        file.write(json.dumps(value, separators=(",", ":")).encode())
+    with suppress(OSError, TypeError), staged(path) as file:
+        file.write_text(json.dumps(value, separators=(",", ":")))
     return value

@@ -1,5 +1,7 @@
 """A tree of files as a table: its samples, with their sidecars, metadata and folders as columns."""
 
+import functools
+import itertools
 import json
 import os
 import re
@@ -29,7 +31,7 @@ _ARCHIVE = re.compile(r"[^/]*\.(?:tar|zip)/")
 
 
 def open_images(tree: Tree, need_labels: bool | None, options: ReadOptions) -> "Files":
-    rest = [file for file in tree.files if not media.is_image(file)]
+    rest = list(itertools.filterfalse(media.is_image, tree.files))
     suffixes = Counter(os.path.splitext(file)[1].lower() or "no extension" for file in rest)
     others = ", ".join(f"{count} {suffix}" for suffix, count in suffixes.most_common(4))
     if len(rest) == len(tree.files):
@@ -122,6 +124,7 @@ class Files(Table):
         return portable(self._files[column][row])
 
     def _read(self, column: str, row: int) -> bytes:
+        self._tree.guess = row
         return self._tree.read(self._files[column][row])
 
     def _check_conflict(self, column: str) -> None:
@@ -135,6 +138,7 @@ class Files(Table):
     def _cell(self, column: str, row: int) -> Any:
         if column in self._metadata:
             return self._metadata[column][row]
+        self._tree.guess = row
         return self._tree.row(self._keys[row], column).get(column)
 
     @property
@@ -146,6 +150,7 @@ class Files(Table):
     def names(self) -> Names:
         return self.files.portable()
 
+    @functools.cache  # noqa: B019
     def sizes(self) -> np.ndarray:
         return self._tree.sizes(self.files)
 
@@ -158,7 +163,7 @@ class Files(Table):
     def _find_labels(self) -> Numbered:
         """From a dataset.json, or else from a column, or else from class folders."""
         names, given = self.names(), self._options.label_column
-        folders = {name[: name.rfind("/") + 1] for name in names}
+        folders = names.folders
         self._root = common_folder(list(folders))
         top = {folder: folder[len(self._root) :].partition("/")[0] for folder in folders}
         in_archives = all(_ARCHIVE.fullmatch(f"{name}/") for name in top.values())

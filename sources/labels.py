@@ -135,7 +135,7 @@ def _number_labels(labels: Sequence[Any], names: Any = None) -> Numbered:
         for number, name in enumerate(unicodedata.normalize("NFC", x) for x in names):
             taken[f"{name} ({number})" if name in taken else name] = None  # ImageNet has two cranes
         classes = list(taken)
-    return np.fromiter(map(int, labels), np.int64), classes
+    return np.fromiter(map(int, labels), np.int32, len(labels)), classes
 
 
 def _kind(label: Any) -> str | None:

@@ -41,9 +41,10 @@ class Listing(NamedTuple):
     def pack(self) -> bytes:
         """The listing as compressed JSON."""
         names = joined(", ", map(json.encoder.encode_basestring_ascii, self.names))
-        rest = "], " + json.dumps([self.facts, self.digests, self.sizes])[1:]
+        middle = f"], {json.dumps([self.facts, self.digests])[1:-1]}, ["
+        texts = itertools.chain(["[["], names, [middle], joined(",", map(str, self.sizes)), ["]]"])
         packer = zlib.compressobj(1)
-        parts = [packer.compress(text.encode()) for text in itertools.chain(["[["], names, [rest])]
+        parts = [packer.compress(text.encode()) for text in texts]
         return b"".join([*parts, packer.flush()])
 
     def fingerprint(self) -> str:
@@ -82,7 +83,8 @@ class Listing(NamedTuple):
                 )
                 if then != now:
                     return f"the {fact} of {name} has changed from {then!s:.40} to {now!s:.40}"
-            resized = before.sizes and self.sizes and before.sizes[index] != self.sizes[index]
+            both_have_sizes = len(before.sizes) and len(self.sizes)
+            resized = both_have_sizes and before.sizes[index] != self.sizes[index]
             if resized or old_digests.get(index) != new_digests.get(index):
                 return f"{name} has changed"
         return None

@@ -32,7 +32,9 @@ def writing_pngs(
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_bytes(data)
 
-        def add(index: int, png: bytes, label: Label, caption: str = "", source: bytes = b"") -> None:
+        def add(
+            index: int, png: bytes, label: Label, caption: str = "", source: bytes = b""
+        ) -> None:
             name = f"{index // 1000:05d}/img{index:08d}.png"
             write(name, png)
             rows.append((name, label))

@@ -89,9 +89,10 @@ class Movie(Video):
                 if target:
                     # Only the first packet names the x264 version, and FFmpeg needs that to
                     # decode the 4:4:4 of old versions.
-                    next(container.demux(stream)).decode()
+                    if "420" not in str(stream.codec_context.pix_fmt):
+                        next(container.demux(stream)).decode()
                     container.seek(self._time(target), stream=stream)
-                frames = self._numbered(container, stream, after_seek=target > 0)
+                frames = self._numbered(container, stream, start, after_seek=target > 0)
                 if (first := next(frames, None)) and (not target or first[0] <= start):
                     aspect = stream.sample_aspect_ratio or 1
                     frames = itertools.chain([first], frames)
@@ -99,24 +100,31 @@ class Movie(Video):
                     return
 
     def _numbered(
-        self, container: Any, stream: Any, after_seek: bool
+        self, container: Any, stream: Any, start: int, after_seek: bool
     ) -> Iterator[tuple[float, Any]]:
         """Each frame with its number. Where a timestamp is missing or repeated, count instead."""
         number, previous = math.inf if after_seek else -1, None
-        for frame in self._decode(container, stream):
+        has_times = after_seek and container.format.name.startswith(("mov", "matroska"))
+        needed = self._time(start) - self._ticks / 2 if has_times else -math.inf
+        for frame in self._decode(container, stream, needed):
             # An AVI's timestamps follow the order of decoding, so only a key frame's is right.
             trusted = after_seek and (container.format.name != "avi" or number == math.inf)
             has_time = trusted and frame.pts not in (None, previous)
             number, previous = self._number(frame.pts) if has_time else number + 1, frame.pts
             yield number, frame
 
-    def _decode(self, container: Any, stream: Any) -> Iterator[Any]:
+    def _decode(self, container: Any, stream: Any, needed: float) -> Iterator[Any]:
+        """Before the time `needed`, it skips the frames that no other frame refers to."""
+        decoder = stream.codec_context
         has_alpha = any(key.lower() == "alpha_mode" for key in stream.metadata)
-        if not (has_alpha and (codec := _ALPHA_DECODERS.get(stream.codec_context.name))):
-            return container.decode(stream)
-        decoder = self._av.CodecContext.create(codec, "r")
-        decoder.options, decoder.thread_count = _decoder_options(), 1
-        return (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
+        if has_alpha and (codec := _ALPHA_DECODERS.get(decoder.name)):
+            decoder = self._av.CodecContext.create(codec, "r")
+            decoder.options = _decoder_options()
+            decoder.thread_count = 1
+        for packet in container.demux(stream):
+            is_early = packet.pts is not None and packet.pts < needed
+            decoder.skip_frame = "NONREF" if is_early else "DEFAULT"
+            yield from decoder.decode(packet)
 
     def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
         scaler, position = self._av.video.reformatter.VideoReformatter(), math.inf

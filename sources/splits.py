@@ -23,6 +23,10 @@ def _split_of(place: str) -> str:
     return match[1].lower() if (match := _SPLIT.search(place)) else ""
 
 
+def has_splits(places: Collection[str]) -> bool:
+    return any(map(_split_of, places))
+
+
 def _splits(places: Collection[str]) -> set[str]:
     """Their splits, if most of `places` belong to one and there are several."""
     found = list(filter(None, map(_split_of, places)))

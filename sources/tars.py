@@ -23,6 +23,18 @@ def open_member(path: str, numbers: Sequence[int]) -> IO[bytes]:
     return _Slice(path, numbers[1], numbers[0])  # type: ignore[return-value]
 
 
+def read_member(path: str, numbers: Sequence[int], limit: int) -> bytes:
+    return _read(path, min(numbers[0], limit), numbers[1])
+
+
+def _read(path: str, size: int, offset: int) -> bytes:
+    file = os.open(path, os.O_RDONLY)  # a fifth of the time of `open`
+    try:
+        return os.pread(file, size, offset)
+    finally:
+        os.close(file)
+
+
 class _Slice(io.RawIOBase):
     """A part of a file on disk, as a file of its own."""
 
@@ -40,9 +52,8 @@ class _Slice(io.RawIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         left = max(0, self._size - self._position)
-        with open(self._path, "rb", buffering=0) as file:
-            size = left if size is None or size < 0 else min(size, left)
-            data = os.pread(file.fileno(), size, self._offset + self._position)
+        size = left if size is None or size < 0 else min(size, left)
+        data = _read(self._path, size, self._offset + self._position)
         self._position += len(data)
         return data
 

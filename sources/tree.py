@@ -1,6 +1,7 @@
 """Lists and opens the files of a folder, at any depth. `Tree` is also the base of `Archives`."""
 
 import bisect
+import functools
 import heapq
 import io
 import itertools
@@ -50,9 +51,15 @@ class Names(Sequence[str]):
     def __iter__(self) -> Iterator[str]:
         return map(self._text.__getitem__, map(slice, self._bounds, self._bounds[1:]))
 
+    @functools.cached_property
+    def folders(self) -> set[str]:
+        """The folder of each name, with its slash."""
+        return {name[: name.rfind("/") + 1] for name in self}
+
     def empty(self) -> Sequence[int]:
         """The indices of the empty strings."""
-        return np.flatnonzero(np.diff(self._bounds) == 0).tolist()
+        bounds = np.asarray(self._bounds)
+        return np.flatnonzero(bounds[1:] == bounds[:-1]).tolist()
 
     def tables(self) -> list[str]:
         """The names for which `is_table` holds. One search of the text rules most datasets out."""
@@ -69,9 +76,8 @@ def is_hidden(name: str) -> bool:
 
 
 def is_visible(member: str) -> bool:
-    """Whether an archive's member is a file, and neither it nor a folder above it is hidden."""
-    parts = portable(member).split("/")
-    return bool(parts[-1]) and not any(map(is_hidden, parts))
+    """Whether this portable name is a file's, and neither it nor a folder above it is hidden."""
+    return not ("/." in (path := f"/{member}/") or "/__MACOSX/" in path or path.endswith("//"))
 
 
 def is_table(file: str) -> bool:
@@ -139,7 +145,8 @@ def attach_sidecars(
     if not (sidecars := list(filter(is_sidecar, names))):
         return names, {}
     mains = set(names).difference(sidecars)
-    bases = mains.union(map(key_of, mains), map(stem_of, mains))
+    keys = {name: (name, stem_of(name), key_of(name)) for name in mains}
+    bases = set(itertools.chain.from_iterable(keys.values()))
     fields: dict[str, dict[str, str]] = defaultdict(dict)
     for name in sidecars:
         base = stem_of(name)
@@ -148,12 +155,13 @@ def attach_sidecars(
         if base in bases:
             fields[name[len(base) + 1 :].lower()][base] = name
         else:
-            mains.add(name)
-    files = [name for name in names if name in mains]
-    keys = [(file, stem_of(file), key_of(file)) for file in files]
+            keys[name] = ("", "", "")
+    files = [name for name in names if name in keys]
     commonest = sorted(fields.items(), key=lambda item: -len(item[1]))[:_MAX_FIELDS]
     return files, {
-        field: [own.get(a) or own.get(b) or own.get(c, "") for a, b, c in keys]
+        field: [
+            own.get(a) or own.get(b) or own.get(c, "") for a, b, c in map(keys.__getitem__, files)
+        ]
         for field, own in commonest
     }
 
@@ -200,7 +208,7 @@ class Tree:
 
     def _set_names(self, names: Names) -> None:
         self.files = self._names = names
-        self._last = 0
+        self.guess = 0  # at the number of the file that is asked for next, to save a search
         self.tables: dict[str, Tree] = dict.fromkeys(names.tables(), self)  # and who has each
         if self.tables:
             self.keep(lambda file: file not in self.tables)
@@ -210,14 +218,14 @@ class Tree:
 
     def _find(self, file: str) -> int:
         """The file's number, or -1."""
-        for index in (self._last, self._last + 1):  # so that reading in order needs no search
+        for index in (self.guess, self.guess + 1):
             if index < len(self._names) and self._names[index] == file:
                 break
         else:
             index = bisect.bisect_left(self._names, path_order(file), key=path_order)
             if index == len(self._names) or self._names[index] != file:
                 return -1
-        self._last = index
+        self.guess = index
         return index
 
     def location(self, file: str) -> str:
@@ -251,28 +259,28 @@ class Tree:
         """The kinds of sidecar that it has, such as `txt`."""
         return list(self._sidecars)
 
-    def _open_sidecar(self, index: int, field: str) -> IO[bytes] | None:
-        return self.stream(name) if (name := self._sidecars[field][index]) else None
+    def _read_sidecar(self, index: int, field: str, limit: int) -> bytes | None:
+        return self.read(name, limit) if (name := self._sidecars[field][index]) else None
 
     def row(self, file: str, column: str = "") -> dict[str, Any]:
         """The file's sidecars as cells. If `column` is a sidecar's field, only that is read."""
-        index, fields = self._find(file), self.fields
+        return self._row(index, column) if (index := self._find(file)) >= 0 else {}
+
+    def _row(self, index: int, column: str) -> dict[str, Any]:
         cells: dict[str, Any] = {}
-        for field in [column] if column in fields else fields:
+        for field in [column] if column in self.fields else self.fields:
             try:
-                with media.decoder_errors():
-                    if index < 0 or not (stream := self._open_sidecar(index, field)):
-                        continue
-                    with stream:
-                        data = stream.read(_SIDECAR_BYTES + 1)
-                    if len(data) > _SIDECAR_BYTES:
-                        raise ValueError("it is over the limit of 16 MiB")
+                if (data := self._read_sidecar(index, field, _SIDECAR_BYTES)) is None:
+                    continue
+                if len(data) == _SIDECAR_BYTES:
+                    raise ValueError("it is over the limit of 16 MiB")
                 text = data.decode(json.detect_encoding(data)).strip()
                 value = json.loads(text) if field.endswith("json") else text
-            except (ValueError, RecursionError) as error:
+            except (OSError, ValueError, RecursionError) as error:
                 raise UserError(
-                    f"cannot read {stem_of(file)}.{field} in {self.path}: {error}. Correct it, "
-                    "and save it as UTF-8. Or give --label_column none --caption_column none."
+                    f"cannot read {stem_of(self._names[index])}.{field} in {self.path}: {error}. "
+                    "Correct it, and save it as UTF-8. Or give --label_column none "
+                    "--caption_column none."
                 ) from error
             cells |= value if isinstance(value, dict) else {field: value}
         return cells

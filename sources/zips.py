@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import IO
 
+import media
+
 from .tree import is_visible, portable
 
 _FIELDS = ("file_size", "header_offset", "compress_type", "compress_size", "CRC", "flag_bits")
@@ -27,8 +29,8 @@ def members(path: str) -> Iterator[tuple[str, list[int]]]:
         if not member.flag_bits & _UTF8:
             with suppress(UnicodeError):  # macOS writes UTF-8 without setting the flag
                 name = name.encode("cp437").decode()
-        if is_visible(name):
-            yield portable(name), [getattr(member, field) for field in _FIELDS]
+        if is_visible(name := portable(name)):
+            yield name, [getattr(member, field) for field in _FIELDS]
 
 
 def skip_header(archive: IO[bytes], offset: int) -> int:
@@ -47,3 +49,8 @@ def open_member(path: str, numbers: Sequence[int]) -> IO[bytes]:
     archive = open(path, "rb")  # noqa: SIM115 (ZipExtFile closes it)
     skip_header(archive, member.header_offset)
     return zipfile.ZipExtFile(archive, "r", member, close_fileobj=True)  # type: ignore[return-value]
+
+
+def read_member(path: str, numbers: Sequence[int], limit: int) -> bytes:
+    with media.decoder_errors(), open_member(path, numbers) as file:
+        return file.read(limit)

@@ -225,9 +225,9 @@ def test_the_cache_drops_what_is_superseded_and_keeps_to_its_bound(monkeypatch):
     for time in (1, 2):
         os.utime(save({"a.parquet": parquet()}) + "/a.parquet", (time, time))
         assert np.array_equal(pixels_of(load("data")), PIXELS) and entries() == 1
+    (next(Path(".cache/data").iterdir()) / "more").write_bytes(bytes(2**20))
     load(shards())
     assert entries() == 3
-    (max(Path(".cache/data").iterdir(), key=lambda x: len(os.listdir(x))) / "more").write_bytes(bytes(2**20))
     monkeypatch.setenv("LOCKSTEP_CACHE_GB", str(2**20 / 2**30))
     load(save({"a.parquet": parquet()}, "other"))
     assert entries() == 3  # the first parquet file was the longest unused
