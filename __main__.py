@@ -16,6 +16,7 @@ _SCRIPTS = (
     "train_vqgan",
     "train_pixelsnail",
     "train_transformer",
+    "train_diffusion",
     "train_gan",
     "train_magvit",
     "sample",

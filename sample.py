@@ -9,6 +9,7 @@ Examples:
   python sample.py --ckpt GAN.pt --seeds 0-7,85 --truncation 0.7 out.png
   python sample.py --ckpt GAN.pt --latents projected --direction 0-2 out.png
   python sample.py --ckpt MAGVIT.pt --input clip.mp4 out.mp4
+  python sample.py --ckpt DIFFUSION.pt --label cat --guidance 1.5 --sampler heun --steps 20 out.png
   python sample.py --ckpt TRANSFORMER.pt --label cat --guidance 2 out.png
   python sample.py --ckpt TRANSFORMER.pt --prompt "a green bag" --guidance 2 out.png
   python sample.py --ckpt TRANSFORMER.pt --input clip.mp4 --keep_frames 5 --frames 33 out.mp4
@@ -52,6 +53,7 @@ def plan_samples(
     typed = parser.typed()
     if typed.keys() & {"prompt", "prompts"} and "prompt" not in model.options:
         raise UserError(f"{model} takes no prompt. Text needs a model trained with --text_encoder.")
+    parser.refuse({"strength"} - model.options.keys(), f"to {model}")
     mode = sampling.choose_mode(model, typed)
     own = keywords(mode, 2)
     options = read_options(model, typed) if sampling.takes_options(mode) else {}
@@ -104,6 +106,7 @@ def add_mode_flags(parser: flags.Parser) -> set[str]:
     add("--codes", metavar="DIR", help="tokenizer: decode this output of extract_code.py")
     add("--stills", action="store_true", help="video tokenizer: take each image on its own")
     add("--mask", metavar="FILE", help="inpaint --input where this is white")
+    add("--strength", type=flags.fraction, help="diffusion: how much of --input to redo, up to 1")
     add("--keep_frames", type=count, help="video prediction from N frames of --input")
     add("--frames", type=count, help="frames in a clip (default: as in training)")
     add("--decoded", action="store_true", help="show --input as it is reconstructed")

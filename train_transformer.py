@@ -114,7 +114,7 @@ def train(
 ) -> Run:
     scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
     ema = make_average(model)
-    for_muon = model.blocks if args.muon else None
+    for_muon = list(model.blocks.parameters()) if args.muon else []
     optimizer = make_optimizer(model, for_muon, args.lr, args.weight_decay, args.amp == "bf16")
     ema.precision = DTYPES[args.amp]
     if text:

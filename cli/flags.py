@@ -87,6 +87,13 @@ betas = _number(
 )
 
 
+interval = _number(
+    list_of(float),
+    lambda x: len(x) == 2 and 0 <= x[0] < x[1] <= 1,
+    "two rising times from 0 (noise) to 1 (data), such as 0.2,1",
+)
+
+
 def ranges(text: str) -> list[int]:
     """The type of a flag such as `--seeds 0-7,85`."""
     spans = [

@@ -25,7 +25,26 @@ from .tokenizers import attach_tokenizer, sized_for
 
 # Each goes to the keyword of that name in a network's `generate`: (spellings, type, help).
 OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
-    "guidance": ("--guidance", flags.weight, "classifier-free guidance scale (default: 1, none)"),
+    "guidance": (
+        "--guidance",
+        flags.weight,
+        "classifier-free guidance scale (default: mostly 1, none)",
+    ),
+    "guidance_interval": (
+        "--guidance_interval",
+        flags.interval,
+        "diffusion: guide only between these times, as in 0.2,1; 0 is noise",
+    ),
+    "negative_prompt": (
+        "--negative_prompt",
+        str,
+        "diffusion: the text that guidance moves away from",
+    ),
+    "sampler": (
+        "--sampler",
+        str,
+        "diffusion: euler, heun or sde; ddim for DiT (default: the model's)",
+    ),
     "steps": ("--steps", flags.samples, "sampling steps (default: the model's)"),
     "truncation": ("--truncation --trunc", flags.real, "GAN: truncation psi (default: 1, none)"),
     "noise": ("--noise", str, "GAN: noise maps, const (default; random in scores), random or none"),
@@ -44,7 +63,7 @@ OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     ),
 }
 # The keywords of `generate` that a mode fills in for each batch.
-_CONDITIONS = ("prompt", "input", "given", "mask", "turn")
+_CONDITIONS = ("prompt", "input", "given", "mask", "turn", "strength")
 
 
 def add_option_flags(parser: flags.Parser) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .attention import Words
 from .decoding import labels_for
 from .text import TextEncoder
 
@@ -18,8 +19,7 @@ class Condition(NamedTuple):
     """Labels or captions, as the blocks take them."""
 
     vector: Tensor  # [N, width]
-    words: Sequence[Tensor] = ()  # each block's keys and values [2, N, heads, tokens, head width]
-    mask: Tensor | None = None  # [N, 1, 1, tokens], false for padding
+    words: Sequence[Words] = ()  # for each block
 
 
 class Conditioned(nn.Module):
@@ -62,7 +62,7 @@ class Conditioned(nn.Module):
             mean = (words * kept).sum(1) / mask.sum(1, keepdim=True)
             pairs = (self.word_kv(words) * kept).unflatten(2, (config.depth, 2, config.heads, -1))
             by_block = pairs.permute(2, 3, 0, 4, 1, 5).unbind()
-            return Condition(none + mean, by_block, mask[:, None, None])
+            return Condition(none + mean, [Words(x, mask[:, None, None]) for x in by_block])
         if not config.n_class:
             return Condition(none)
         if labels.dim() == 2:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from . import exporters
 from .checkpoint import Checkpoint
 from .decoding import default_labels
+from .diffusion import Diffusion
+from .diffusion_config import DiffusionConfig
 from .magvit import MagViT, MagViTConfig
 from .pixelsnail import PixelSNAIL, PriorConfig
 from .pixelsnail_sampler import PriorPair
@@ -68,6 +70,7 @@ KINDS = {
         scores=["bits_per_code"],
         on_load=_note_grids,
     ),
+    "diffusion": Kind(DiffusionConfig, Diffusion, modes=["inpaint", "predict", "extend", "vary"]),
     "gan": Kind(
         GANConfig,
         Generator,

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -48,10 +48,18 @@ def accelerate(network: nn.Module, dtype: torch.dtype, compiled: bool) -> None:
                 _wrap(layer, dtype, compiled)
 
 
+def compile_layers(layers: Iterable[nn.Module]) -> None:
+    """Compile each on its own, also for use inside `eval_context`.
+
+    Blocks of one shape then share a compilation, and their gradients arrive one block at a time.
+    """
+    for layer in layers:
+        layer.forward = torch.compiler.set_stance("default")(torch.compile(layer.forward))
+
+
 def _wrap(layer: nn.Module, dtype: torch.dtype, compiled: bool) -> None:
-    forward: Callable[..., Any] = layer.forward
-    if compiled:
-        forward = torch.compiler.set_stance("default")(torch.compile(forward))
+    compile_layers([layer] if compiled else [])
+    forward = layer.forward
     device = next(layer.parameters()).device
 
     @functools.wraps(forward)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .attention import Rotation, SwiGLU, Words, attend
 from .conditioning import Condition, Conditioned, Labels
 from .decoding import check_options, streams
 from .dropout import Dropout
@@ -68,19 +69,13 @@ def _linear(config: TransformerConfig, inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=config.style != "llamagen")
 
 
-class _SwiGLU(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        gate, value = x.chunk(2, -1)
-        return F.silu(gate) * value
-
-
 def _mlp(config: TransformerConfig) -> nn.Sequential:
     width, gated = config.width, config.style == "llamagen"
     inner = 256 * math.ceil(8 * width // 3 / 256) if gated else 4 * width
     return nn.Sequential(
         _norm(config),
         _linear(config, width, 2 * inner if gated else inner),
-        _SwiGLU() if gated else nn.GELU(),
+        SwiGLU() if gated else nn.GELU(),
         _linear(config, inner, width),
     )
 
@@ -91,43 +86,24 @@ class _Block(nn.Module):
         width = config.width
         self.heads = config.heads
         self.causal = config.objective == "ar"
-        # LlamaGen rotates neighbouring channels together. We pair a head's two halves.
-        self.pairs, self.pair_axis = ((-1, 2), 5) if config.style == "llamagen" else ((2, -1), 4)
         self.norm = _norm(config)
-        self.qkv, self.out = _linear(config, width, 3 * width), _linear(config, width, width)
+        self.qkv = _linear(config, width, 3 * width)
+        self.out = _linear(config, width, width)
         self.mlp = _mlp(config)
-        self.out_dropout, self.mlp_dropout = Dropout(dropout), Dropout(dropout)
+        self.out_dropout = Dropout(dropout)
+        self.mlp_dropout = Dropout(dropout)
 
     def forward(
         self,
         x: Tensor,
-        rotation: tuple[Tensor, Tensor],
+        rotation: Rotation,
         span: slice | Tensor,
         cache: Tensor | None,
-        words: Tensor | None,
-        word_mask: Tensor | None,
+        words: Words | None,
     ) -> Tensor:
-        """`cache` [2, N, heads, length, head width] holds the keys and values before `span`."""
-        qkv = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, *self.pairs))
-        pair, value = qkv.split([2, 1], 2)
-        cos, sin = rotation
-        rotated = torch.addcmul(pair * cos, pair.flip(self.pair_axis), sin).to(value.dtype)
-        query, key, value = (
-            part.flatten(3).transpose(1, 2) for part in (*rotated.unbind(2), value.squeeze(2))
-        )
-        causal = self.causal and isinstance(span, slice) and span.start == 0
-        mask = None
-        if cache is not None:
-            cache[:, :, :, span] = torch.stack([key, value])
-            key, value = cache[:, :, :, : span.stop] if isinstance(span, slice) else cache
-        if isinstance(span, Tensor):  # static shapes: the whole cache, with its future masked
-            mask = torch.arange(key.shape[2], device=x.device) <= span[:, None]
-        mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
-        if words is not None:
-            # Cross-attention that shares the block's query and output layer, so it costs little.
-            query = pair[:, :, 0].flatten(3).transpose(1, 2)
-            mixed = mixed + F.scaled_dot_product_attention(query, words[0], words[1], word_mask)
-        x = x + self.out_dropout(self.out(mixed.transpose(1, 2).flatten(2)))
+        query_key, value = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, -1)).split([2, 1], 2)
+        mixed = attend(query_key, value, rotation, words, self.causal, cache, span)
+        x = x + self.out_dropout(self.out(mixed))
         return x + self.mlp_dropout(self.mlp(x))
 
 
@@ -241,9 +217,13 @@ class Transformer(Conditioned):
         else:
             place = self.place(positions % cells) + self.time(positions // cells)
             x = torch.where(missing, self.unknown, x) + place + condition.vector[:, None]
-        x, rotation = self.token_dropout(x), (self.cos[span], self.sin[span])
+        x = self.token_dropout(x)
+        # LlamaGen rotates neighbouring channels together. We pair a head's two halves.
+        rotation = Rotation(
+            self.cos[span], self.sin[span], 5 if self.config.style == "llamagen" else 4
+        )
         for block, cache, words in itertools.zip_longest(self.blocks, caches, condition.words):
-            x = block(x, rotation, span, cache, words, condition.mask)
+            x = block(x, rotation, span, cache, words)
         return x
 
     def predict_digits(

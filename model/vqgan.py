@@ -15,6 +15,7 @@ from .spec import Levels
 from .tokenizer import Tokenizer
 
 STYLES = ("vqgan", "open_magvit2", "maskbit")  # docs/published.md lists the differences
+LATENT_OPTIONS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class VQGANConfig(QuantizerConfig):
     stem: int = 0  # the width of the first convolution; 0 is that of level 0
     n_res_block: int = 2
     attn_levels: tuple[int, ...] = (4,)
+    decoder_attention: bool = True  # MAR has it on those levels only in the encoder
     mid_attention: bool = True
     groups: int = 32  # of each group norm
     z_channels: int = 256  # the encoder's output, and the decoder's input
@@ -33,6 +35,8 @@ class VQGANConfig(QuantizerConfig):
     post_quant_conv: bool = True  # and whether one leads back
     embed_dim: int = 8
     quantizer: str = "cosine"
+    unit_range: bool = False  # whether its layers take and give pixels in [0, 1]
+    latent_options: tuple[tuple[str, Any], ...] = ()  # from diffusers, for the export back to it
 
     def __post_init__(self) -> None:
         check_size(self.size, self.stride, "a code")
@@ -164,14 +168,15 @@ class _Level(nn.Module):
         return self.resample(x)
 
 
-def _levels(config: VQGANConfig, inputs: Sequence[int], depth: int, resample: Sequence[Any]) -> Any:
+def _levels(
+    config: VQGANConfig, inputs: Sequence[int], depth: int, resample: Sequence[Any], attention: bool
+) -> nn.ModuleList:
     """The levels, finest first, from each one's input width and resampling layer."""
-    return nn.ModuleList(
-        _Level(
-            config, [inputs[n], *[width] * depth], depth * (n in config.attn_levels), resample[n]
-        )
-        for n, width in enumerate(config.widths)
-    )
+    levels = nn.ModuleList()
+    for n, width in enumerate(config.widths):
+        n_attention = depth if attention and n in config.attn_levels else 0
+        levels.append(_Level(config, [inputs[n], *[width] * depth], n_attention, resample[n]))
+    return levels
 
 
 def _middle(config: VQGANConfig) -> _Level:
@@ -186,7 +191,7 @@ class _Encoder(nn.Module):
         inputs = [config.stem or widths[0], *widths]
         self.conv_in = _conv(config.channels, inputs[0], 3, bias=plain)
         resample = [*[_Downsample] * (len(widths) - 1), None]
-        self.levels = _levels(config, inputs, config.n_res_block, resample)
+        self.levels = _levels(config, inputs, config.n_res_block, resample, True)
         self.middle, self.norm_out = _middle(config), _Norm(config, widths[-1])
         self.conv_out = _conv(widths[-1], out_width, 3 if plain else 1)
 
@@ -205,7 +210,8 @@ class _Decoder(nn.Module):
         self.conv_in, self.middle = _conv(config.z_channels, widths[-1]), _middle(config)
         adapted = inputs if config.style == "open_magvit2" else []
         self.adaptive = nn.ModuleList(_AdaptiveNorm(config, width) for width in adapted)
-        self.levels = _levels(config, inputs, depth, [None, *[_Upsample] * (len(widths) - 1)])
+        resample = [None, *[_Upsample] * (len(widths) - 1)]
+        self.levels = _levels(config, inputs, depth, resample, config.decoder_attention)
         self.norm_out, self.conv_out = _Norm(config, widths[0]), _conv(widths[0], config.channels)
 
     def forward(self, z: Tensor) -> Tensor:
@@ -224,6 +230,7 @@ class VQGAN(Tokenizer):
         super().__init__()
         self.config = config
         self.continuous = QUANTIZERS[config.quantizer].continuous
+        self.unit_range = config.unit_range or config.style == "maskbit"
         z, dim = config.z_channels, config.embed_dim
         halves = 2 if self.continuous else 1  # the mean and the log-variance
         self.encoder = _Encoder(config, halves * z)
@@ -240,12 +247,12 @@ class VQGAN(Tokenizer):
 
     def encode(self, image: Tensor) -> Tensor:
         """The quantiser's input."""
-        image = (image + 1) / 2 if self.config.style == "maskbit" else image  # it works in [0, 1]
+        image = (image + 1) / 2 if self.unit_range else image
         return self.quant_conv(self.encoder(image))
 
     def decode(self, values: Tensor) -> Tensor:
         out = self.decoder(self.post_quant_conv(values))
-        return 2 * out - 1 if self.config.style == "maskbit" else out
+        return 2 * out - 1 if self.unit_range else out
 
     def quantize(self, image: Tensor, **options: Any) -> dict[str, Quantized]:
         """The output of the quantiser, which receives the `options`."""

@@ -22,7 +22,8 @@ MODES: dict[str, Mode] = {
     for mode in (
         *(generator.generate, generator.one_prior, generator.both_priors),
         *(tokenizer.reconstruct, tokenizer.decode),
-        *(completion.translate, completion.inpaint, completion.predict, completion.extend),
+        *(completion.translate, completion.vary, completion.inpaint),
+        *(completion.predict, completion.extend),
         *(gan.mix_styles, gan.edit, gan.from_latents, gan.from_seeds),
     )
 }

@@ -57,6 +57,32 @@ def translate(
     )
 
 
+def vary(
+    model: LoadedModel,
+    job: Job,
+    *,
+    input: str,
+    strength: float,
+    seeds: Sequence[int] | None = None,
+    n_sample: int | None = None,
+    label: str | None = None,
+    prompt: Sequence[str] | None = None,
+    prompts: str | None = None,
+    **options: Any,
+) -> Samples:
+    """Add noise to each input, and remove it again (SDEdit: Meng et al. 2022)."""
+
+    def run(seeds: Sequence[int], labels: Tensor, clips: Tensor, **text: Any) -> Tensor:
+        given = model.encode(clips)
+        return model.generate(seeds, labels, given=given, strength=strength, **text, **options)
+
+    spec, texts = model.pixels, read_prompts(model, prompt, prompts)
+    inputs = _open(input, spec, job)
+    return _for_each(
+        model, job, run, inputs, spec.frames or 1, seeds, n_sample, label, texts, options
+    )
+
+
 def inpaint(
     model: LoadedModel,
     job: Job,
@@ -64,6 +90,7 @@ def inpaint(
     input: str,
     mask: str,
     decoded: bool = False,
+    strength: float | None = None,
     seeds: Sequence[int] | None = None,
     n_sample: int | None = None,
     label: str | None = None,
@@ -75,10 +102,11 @@ def inpaint(
     spec = model.pixels
     assert spec.size
     hole = _read_mask(mask, spec.size).to(model.device)
+    options |= {} if strength is None else {"strength": strength}
     check_same({"--mask": hole.cpu().numpy().tobytes()})
 
     def run(seeds: Sequence[int], labels: Tensor, clips: Tensor, **text: Any) -> Tensor:
-        given = model.encode(_painted_over(clips, hole))
+        given = model.encode(_painted_over(clips, hole) if strength is None else clips)
         touched = {
             level: F.adaptive_max_pool2d(hole[0, 0].float(), x.shape[-2:]).expand(
                 x.shape[1], -1, -1

@@ -168,9 +168,11 @@ def test_huge_frames(jobs):
     write_png_movie(data / "big.mov", [9500])
     write_png_movie(data / "grows.mov", [16, 16, 9500])
 
+    for n in range(100):  # so that the others are under 5%
+        shutil.copy(next(data.glob("fine*")), data / f"z{n}{next(data.glob('fine*')).suffix}")
     text = capped(jobs, "sample", "--ckpt", MAGVIT, "--input data out").ok().text
     assert text.count("larger than Pillow's limit") == 5 and "cannot read grows.mov" in text and "Warning" not in text
-    assert [path.name[7:] for path in (jobs.cwd / "out").iterdir()] == ["fine"]
+    assert [path.name[7:] for path in (jobs.cwd / "out").glob("*_[!z]*")] == ["fine"]
 
 
 @pytest.mark.parametrize(("grid", "shape"), [(4, (10**6, 10**3, 10**3)), (4, (1, 2000, 2000)), (5000, (1, 5000, 1))])

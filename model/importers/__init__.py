@@ -18,6 +18,7 @@ from ..checkpoint import Checkpoint
 # The weights that a folder or a repository stands for, in order of preference.
 _IN_FOLDER = (
     *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+    *("diffusion_pytorch_model.fp16.safetensors", "diffusion_pytorch_model.fp16.bin"),
     *("model.safetensors", "pytorch_model.bin"),
 )
 # Lightning's .ckpt files name these beside the weights. An inert class takes the place of each.
@@ -45,6 +46,8 @@ def _in_folder(folder: Path) -> Path:
     ]
     if saved:
         return max(saved, key=lambda file: int(file.stem))
+    if (folder / "model_index.json").is_file():  # a pipeline of diffusers
+        folder = folder / "transformer"
     for name in _IN_FOLDER:
         if (folder / name).is_file():
             return folder / name
@@ -62,10 +65,16 @@ def locate(path: str | os.PathLike[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     repo, revision, given = match[1], match[2], PurePosixPath(match[3])
-    for name in [given] * bool(given.name) + [given / name for name in _IN_FOLDER]:
-        beside = ["config.json", "*.yaml"] if name.suffix else []
+    names = [given / name for name in (*_IN_FOLDER, *(f"transformer/{x}" for x in _IN_FOLDER))]
+    for name in [given, *names] if given.name else names:
+        beside = ["config.json", "*.yaml", "latents_stats.pt"] if name.suffix else []
         folder = PurePosixPath(glob.escape(str(name.parent)))
         wanted = [str(folder / x) for x in (glob.escape(name.name), *beside)]
+        if name.parent.name == "transformer":  # of a pipeline
+            wanted += [
+                str(folder.parent / x)
+                for x in ("scheduler/*", "vae/config.json", f"vae/{name.name}")
+            ]
         try:
             file = Path(snapshot_download(repo, revision=revision, allow_patterns=wanted), name)
         except Exception as error:  # of the hub's client, or of its HTTP library
@@ -121,11 +130,12 @@ def _read(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
     if isinstance(content, dict) and isinstance(content.get("format"), int) and "kind" in content:
         return Checkpoint.from_dict(content)
 
-    from . import llamagen, pixelsnail, rosinality, vqgan, vqvae
+    from . import diffusion, llamagen, pixelsnail, rosinality, vqgan, vqvae
 
-    for importer in (vqvae, pixelsnail, rosinality, vqgan, llamagen):
+    for importer in (vqvae, pixelsnail, rosinality, vqgan, llamagen, diffusion):
         if isinstance(content, dict) and importer.matches(content):
-            return importer.convert(content, path)
+            asks = [settings] if importer in (vqgan, diffusion) else []
+            return importer.convert(content, path, *asks)
     raise ValueError(
         "it is neither a Lockstep checkpoint nor a format in docs/published.md or docs/upstream.md."
     )

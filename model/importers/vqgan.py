@@ -1,8 +1,8 @@
 """Imports published VQGAN-family tokenizers. docs/published.md lists the formats."""
 
-import functools
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from ..checkpoint import Checkpoint
-from ..vqgan import VQGAN, VQGANConfig
-from .weights import Weights, count, imported, unwrapped
+from ..spec import as_tuples
+from ..vqgan import LATENT_OPTIONS, VQGAN, VQGANConfig
+from .weights import Weights, count, imported, renamed, unwrapped
 
 # Applied in order, these substitutions turn any format's key into ours.
 _RENAMES = (
@@ -37,19 +38,26 @@ _CLASSES = {"IBQ": "dot", "VQModel": "nearest", "VQModelInterface": "nearest"}
 
 
 def _state_dict(content: dict[str, Any]) -> dict[str, Any]:
-    return unwrapped(content.get("state_dict", content.get("model", content)))
+    """A transformer's or a diffusion model's file has its tokenizer as the `first_stage_model`."""
+    state, prefix = (
+        unwrapped(content.get("state_dict", content.get("model", content))),
+        "first_stage_model.",
+    )
+    return {
+        key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)
+    } or state
 
 
 def matches(content: dict[str, Any]) -> bool:
     return "encoder.conv_in.weight" in _state_dict(content)
 
 
-def convert(content: dict[str, Any], path: Path) -> Checkpoint:
+def convert(content: dict[str, Any], path: Path, settings: Mapping[str, Any] = {}) -> Checkpoint:
     tensors = _state_dict(content)
     states = {"model": tensors}
     if "ema" in content:  # LlamaGen's
         states["ema"] = unwrapped(content["ema"])
-    elif "model_ema.decay" in tensors:  # Lightning's have each key without its dots
+    elif "model_ema.encoderconv_inweight" in tensors:  # Lightning's have each key without its dots
         states["ema"] = {key: tensors.get(f"model_ema.{key.replace('.', '')}") for key in tensors}
     weights = {name: _renamed(state) for name, state in states.items()}
 
@@ -62,20 +70,27 @@ def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     file = imported("vqgan", config, states, crop=crop)
     if config.quantizer == "nearest" and "encoder.down.0.block.0.conv1.weight" in tensors:
         file.architecture["quantizer"] = _taming_or_ibq(content, config, path)
+    is_vq_model = (
+        "encoder.down_blocks.0.resnets.0.conv1.weight" in tensors and config.quantizer != "kl"
+    )
+    is_known = config.unit_range or "unit_range" in settings
+    if is_vq_model and not is_known and _seems_unit_range(config, states["model"]):
+        raise ValueError(
+            "it seems to take pixels in [0, 1], as in diffusers' training example, but its files "
+            "do not say. If so, give --config unit_range=True, and otherwise unit_range=False."
+        )
     return file
 
 
 def _renamed(state: dict[str, Any]) -> Weights:
-    tensors, names = {key: x for key, x in state.items() if not _IGNORED.match(key)}, {}
-    for theirs in tensors:
-        ours = functools.reduce(lambda key, rule: re.sub(rule[0], rule[1], key), _RENAMES, theirs)
-        names[ours] = theirs
+    weights = renamed({key: x for key, x in state.items() if not _IGNORED.match(key)}, _RENAMES)
+    names = weights.names
     # Our decoder's level 0 is the finest, which never upsamples. Some formats count the other way.
     if "decoder.levels.0.resample.weight" in names:
         last = count(names, r"decoder\.levels\.(\d+)") - 1
         number = re.compile(r"(?<=^decoder\.levels\.)\d+")
         names = {number.sub(lambda n: str(last - int(n[0])), key): x for key, x in names.items()}
-    return Weights(tensors, names)
+    return Weights(weights.tensors, names)
 
 
 def _config(weights: Weights, tensors: dict[str, Any], path: Path) -> VQGANConfig:
@@ -93,6 +108,9 @@ def _config(weights: Weights, tensors: dict[str, Any], path: Path) -> VQGANConfi
         "attn_levels": tuple(
             n for n in levels if f"encoder.levels.{n}.attention.0.q.bias" in weights
         ),
+        "decoder_attention": any(
+            re.match(r"decoder\.levels\.\d+\.attention", x) for x in weights.names
+        ),
         "mid_attention": "encoder.middle.attention.0.q.bias" in weights,
         "z_channels": z_channels,
         "quant_conv": "quant_conv.weight" in weights,
@@ -100,6 +118,7 @@ def _config(weights: Weights, tensors: dict[str, Any], path: Path) -> VQGANConfi
         "embed_dim": weights.shape("post_quant_conv.weight", 4)[1] if to_decoder else z_channels,
         "quantizer": "kl",
     }
+    fields["decoder_attention"] |= not fields["attn_levels"]
     if "quantizer.codebook" in weights:
         llamagen = "encoder.conv_blocks.0.res.0.conv1.weight" in tensors
         fields["quantizer"] = "cosine" if llamagen else "nearest"
@@ -122,11 +141,26 @@ def _diffusers_fields(path: Path) -> dict[str, Any]:
             f"its config.json describes a {kind} with {activation}. Only VQModel and "
             "AutoencoderKL with silu are supported."
         )
-    size = options.get("sample_size", 256)
+    size = options.get("sample_size", 32)
+    size = 256 if size == 32 else size  # 32 is diffusers' default, which nothing there uses
     return {
         "groups": options.get("norm_num_groups", 32),
         "size": tuple(size) if isinstance(size, list) else (size, size),
+        "unit_range": options.get("lookup_from_codebook", False),  # only aMUSEd sets that
+        "latent_options": tuple(
+            (x, as_tuples(options[x])) for x in LATENT_OPTIONS if options.get(x) is not None
+        ),
     }
+
+
+def _seems_unit_range(config: VQGANConfig, state: dict[str, Any]) -> bool:
+    """Whether it reconstructs values above 0 and not those below, as if it was trained on [0, 1]."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        (network := VQGAN(config).eval()).load_state_dict(state)
+        wave = torch.linspace(0, 6, 4 * config.stride).sin()
+        image = (0.5 + 0.3 * wave.outer(wave)).expand(1, config.channels, -1, -1)
+        bright, dark = ((network(x)[0] - x).abs().mean() for x in (image, image - 1))
+    return bool(bright < 0.15 and dark > max(0.2, 3 * bright))
 
 
 def _taming_or_ibq(content: dict[str, Any], config: VQGANConfig, path: Path) -> str | None:

@@ -16,12 +16,14 @@ class Weights:
     """A foreign state dict. `names` maps our keys to its keys; any other key is used as it is."""
 
     def __init__(self, tensors: Mapping[str, Any], names: dict[str, str] | None = None) -> None:
-        self.tensors, self.names, self.unused = dict(tensors), names or {}, set(tensors)
+        self.tensors = dict(tensors)
+        self.names = names or {}
+        self.unused = set(tensors)
 
     def __contains__(self, key: str) -> bool:
         return self.names.get(key, key) in self.tensors
 
-    def _find(self, key: str) -> tuple[str, Tensor]:
+    def find(self, key: str) -> tuple[str, Tensor]:
         name = self.names.get(key, key)
         if not isinstance(tensor := self.tensors.get(name), Tensor):
             raise ValueError(f"it lacks the tensor {name}")
@@ -29,13 +31,13 @@ class Weights:
 
     def shape(self, key: str, ndim: int) -> tuple[int, ...]:
         """The last `ndim` axes of a tensor, from which the architecture is inferred."""
-        name, tensor = self._find(key)
+        name, tensor = self.find(key)
         if tensor.ndim < ndim or 0 in tensor.shape:
             raise ValueError(f"{name} has the shape {list(tensor.shape)}, which cannot be right")
         return tuple(tensor.shape[-ndim:])
 
     def take(self, key: str, shape: Sequence[int]) -> Tensor:
-        name, tensor = self._find(key)
+        name, tensor = self.find(key)
         self.unused.discard(name)
         return checked(name, tensor, shape)
 
@@ -53,6 +55,17 @@ class Weights:
         }
         self.check_all_used()
         return state
+
+
+def renamed(tensors: Mapping[str, Any], rules: Sequence[tuple[str, str]]) -> Weights:
+    """Each key gets our name from these substitutions, applied in order."""
+    names = {}
+    for theirs in tensors:
+        ours = theirs
+        for pattern, replacement in rules:
+            ours = re.sub(pattern, replacement, ours)
+        names[ours] = theirs
+    return Weights(tensors, names)
 
 
 def checked(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
