@@ -229,7 +229,9 @@ class Clips(Data):
         )
 
 
-def default_size(path: str, most: int, options: ReadOptions = DEFAULT_OPTIONS) -> tuple[int, int]:
+def default_size(
+    path: str, most: int = 256, options: ReadOptions = DEFAULT_OPTIONS
+) -> tuple[int, int]:
     """The size to use when none is given: `most`, or less if that would enlarge the videos."""
     if path == "demo":
         return most, most

@@ -6,32 +6,38 @@ Under torchrun the ranks share the work. The last line printed is JSON: the scor
 Examples:
   python evaluate.py --ckpt GAN_OR_TOKENIZER.pt photos.zip
   python evaluate.py --ckpt A.pt --ckpt B.pt photos.zip
+  python evaluate.py --ckpt DIFFUSION.pt photos.zip --guidance 1,1.5,2
   python evaluate.py --vqvae VQVAE.pt --top TOP.pt --bottom BOTTOM.pt photos.zip
   python evaluate.py --ckpt TOP.pt photos_codes
   python evaluate.py photos.zip samples/
   python evaluate.py VIRTUAL_imagenet256_labeled.npz samples.npz
+  python evaluate.py photos.zip --save_stats photos.npz
   python evaluate.py videos/ samples/ --frames 16 --features i3d=i3d_pretrained_400.pt
 """
 
+import importlib.util
 import io
+import itertools
 import json
-import math
+import os
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, redirect_stdout
-from typing import Any
+from pathlib import Path
 
 import torch
 
+import distributed as dist
 import media
-from cli import flags, upstream
+from cli import flags, outputs, upstream
 from cli.console import notice
 from cli.launch import add_kinds_early, join
 from cli.model_flags import add_model_flags, add_option_flags, open_models, read_options
 from cli.models import LoadedModel
 from cli.script import command
 from errors import UserError
-from metrics.models import Evaluation, scores_of, two_sets
+from metrics.models import Evaluation, save_statistics, scores_of, two_sets
+from metrics.report import Result, differing, plot_sweep, table
 from metrics.scorer import Scores
 from model.precision import amp_name, eval_context
 from model.spec import DataSpec
@@ -39,7 +45,6 @@ from model.tokenizer import tokenizer_id
 from sampling.inputs import adapt_to_data
 from sources.options import ReadOptions
 
-Result = tuple[Scores, dict[str, Any]]  # the scores, and the settings that they depend on
 READING_FLAGS = ("crop", "resample", "frames", "frame_stride")
 
 
@@ -48,6 +53,8 @@ def refuse_unused(
 ) -> None:
     networks = [name for name in ("features", "perceptual") if getattr(args, name) != "none"]
     perceptual = set(networks) - {"features"}
+    if not (model and model.spec.source_size):
+        parser.refuse(["source"], "here: only a model with a source image takes one")
     if model is None:
         if args.paired:
             parser.refuse(["n_sample"], "with --paired, where --n_real limits the pairs")
@@ -56,14 +63,14 @@ def refuse_unused(
         if not args.frames:
             parser.refuse(["frame_stride", "fps"], "without --frames")
         of_models = "seed state old_relu tokenizer config text_encoder amp compile match_classes"
-        parser.refuse([*option_flags, *of_models.split()], f"to the samples in {args.samples}")
+        parser.refuse([*option_flags, *of_models.split()], f"to {args.samples or args.save_stats}")
         return
 
     unused = {"paired", "channels", *option_flags}
     if model.generates and not model.is_tokenizer:
         unused |= {"frames", "frame_stride", "fps"}
         unused -= model.options.keys()
-        if "path_length" not in model.kind.scores:
+        if "path_length" not in model.kind.scores and not model.spec.source_size:
             unused |= perceptual
     else:
         unused |= {"seed", "n_sample"}
@@ -87,28 +94,45 @@ def new_evaluation(args: Namespace, reading: DataSpec, unfinished: ExitStack) ->
 
 def finished(task: Evaluation, scores: Scores) -> Result:
     settings = task.settings | (task.scorer.settings() if hasattr(task, "scorer") else {})
-    return scores, {name: value for name, value in settings.items() if value is not None}
+    return Result(scores, {name: value for name, value in settings.items() if value is not None})
+
+
+def sweep(model: LoadedModel, typed: Mapping[str, object]) -> list[dict[str, object]]:
+    """The sampling options of each column: every combination of the typed lists."""
+    lists: dict[str, Sequence[object]] = {k: [x] for k, x in model.kind.score_options.items()}
+    for name, default in model.options.items():
+        if isinstance(text := typed.get(name), str) and not name.endswith("prompt"):
+            lists[name] = text.split("/" if isinstance(default, tuple | list) else ",")
+        elif name in typed:
+            lists[name] = [text]
+    return [read_options(model, dict(zip(lists, x))) for x in itertools.product(*lists.values())]
 
 
 def score_model(
-    task: Evaluation, model: LoadedModel, ckpt: str | None, typed: dict[str, Any]
-) -> Result:
+    task: Evaluation, model: LoadedModel, ckpt: str | None, typed: Mapping[str, object]
+) -> Iterator[Result]:
     amp = None if model.dtype == torch.float32 else amp_name(model.dtype)
     task.settings |= {"kind": model.file.kind, "ckpt": ckpt and model.file.path, "amp": amp}
     task.settings |= {"step": model.file.step, "state": model.state}
     task.identity = [tokenizer_id(x.network) for x in (model, model.tokenizer) if x]
-    if model.generates:
-        task.sampling = read_options(model, {**model.kind.score_options, **typed})
-    scores: Scores = {}
-    for score in scores_of(model):
-        scores |= score(model, task)
-    return finished(task, scores)
+    for task.sampling in sweep(model, typed) if model.generates else [{}]:
+        scores: Scores = {}
+        for score in scores_of(model):
+            scores |= score(model, task)
+        yield finished(task, scores)
 
 
 def evaluate(parser: flags.Parser, args: Namespace, option_flags: Sequence[str]) -> list[Result]:
-    """A result for each --ckpt. The work is saved until the last one is finished."""
+    """A result for each --ckpt and sampling option. All work is saved until the last is done."""
     reading = DataSpec(**{x: getattr(args, x) for x in ("size", "channels", *READING_FLAGS)})
     with ExitStack() as unfinished, eval_context(args.device):
+        if args.save_stats:
+            refuse_unused(parser, args, option_flags, None)
+            parser.refuse(["frames", "paired", "n_sample"], "to a reference batch")
+            with outputs.writing(args.save_stats, [args.path], args.overwrite) as output:
+                task = new_evaluation(args, reading, unfinished)
+                save_statistics(task, output.path if dist.is_primary() else None)
+            return []
         if args.samples:
             refuse_unused(parser, args, option_flags, None)
             task = new_evaluation(args, reading, unfinished)
@@ -139,21 +163,16 @@ def evaluate(parser: flags.Parser, args: Namespace, option_flags: Sequence[str])
                     crop=args.crop or first.crop, raw_pixels=bool(first.raw_pixels) or None
                 )
             task = new_evaluation(args, reading, unfinished)
-            results.append(score_model(task, model, path, parser.typed()))
+            results += score_model(task, model, path, parser.typed())
         return results
 
 
-def table(results: list[Result]) -> str:
-    """A row for each score, and a column for each model. Settings that differ get rows too."""
-    columns = [{name: f"{x:.5g}" for name, x in scores.items()} for scores, _ in results]
-    for name in ("step", "size", "crop", "frames", "ckpt"):
-        values = [str(settings.get(name, "-")) for _, settings in results]
-        if len(set(values)) > 1:
-            columns = [{name: value} | column for value, column in zip(values, columns)]
-    names = list(dict.fromkeys(name for column in columns for name in column))
-    cells = [names, *([column.get(name, "-") for name in names] for column in columns)]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in cells]
-    return "\n".join("  ".join(row).rstrip() for row in zip(*padded))
+@dist.primary_only
+def save_plot(results: Sequence[Result], swept: Sequence[str]) -> None:
+    numbered = (f"{swept[0]}{f'-{n}' if n > 1 else ''}.png" for n in itertools.count(1))
+    out = Path(next(itertools.filterfalse(os.path.exists, numbered)))
+    plot_sweep(results, swept, out)
+    notice(f"Wrote {out}")
 
 
 def make_parser() -> tuple[flags.Parser, list[str]]:
@@ -163,6 +182,8 @@ def make_parser() -> tuple[flags.Parser, list[str]]:
     add("path", metavar="DATA", help="the real data: any dataset that training takes")
     add("samples", nargs="?", metavar="SAMPLES", help="images or videos, in place of a model")
     add("--paired", action="store_true", help="SAMPLES are reconstructions, named as in DATA")
+    add("--save_stats", metavar="FILE", help="write DATA's reference batch for ADM's evaluator")
+    outputs.add_flag(parser)
     add_model_flags(parser, several=True)
 
     title = "networks (NAME=FILE reads local weights; a timm NAME@96 runs at 96 px)"
@@ -170,12 +191,12 @@ def make_parser() -> tuple[flags.Parser, list[str]]:
     add(
         "--features",
         metavar="NAME",
-        help="for FID: none, inception, i3d=FILE or a timm name (default: inception)",
+        help="for FID: none, inception, i3d=FILE, or a timm or hub name (default: inception)",
     )
     add(
         "--perceptual",
         metavar="NAME",
-        help="none, lpips or a timm name (default: as --features, but lpips for inception and i3d)",
+        help="none, lpips or a timm name (default: a timm --features, or else lpips)",
     )
 
     add = parser.add_argument_group("the real data").add_argument
@@ -201,7 +222,7 @@ def make_parser() -> tuple[flags.Parser, list[str]]:
         type=flags.positive,
         help="video: take every nth frame (default: as in training)",
     )
-    parser.add_data_flags(video=True)
+    parser.add_data_flags(video=True, source=True)
 
     add = parser.add_argument_group("the samples").add_argument
     add(
@@ -221,7 +242,7 @@ def main() -> None:
     parser, option_flags = make_parser()
     upstream.translate(parser, "evaluate")
     args = parser.parse_intermixed_args()
-    if bool(args.ckpt or args.top or args.bottom) == bool(args.samples):
+    if sum(map(bool, (args.ckpt or args.top or args.bottom, args.samples, args.save_stats))) != 1:
         raise UserError(
             "give one thing to score: --ckpt FILE, a second path after DATA, or --top and --bottom "
             "with their --vqvae (see evaluate.py --help)"
@@ -229,12 +250,17 @@ def main() -> None:
     args.device, args.workers = join(args)
     results = evaluate(parser, args, option_flags)
 
-    notice(table(results))
-    records = [
-        {name: float(f"{x:.7g}") if math.isfinite(x) else None for name, x in scores.items()}
-        | {"settings": settings}
-        for scores, settings in results
-    ]  # JSON has no NaN
+    if args.save_stats:
+        notice(f"Wrote {args.save_stats}")
+        return
+
+    swept = [name for name in differing(results, option_flags) if name in parser.typed()]
+    notice(table(results, swept))
+    if swept and importlib.util.find_spec("matplotlib"):
+        save_plot(results, swept)
+    elif swept:
+        notice("For a plot too: pip install matplotlib")
+    records = [result.record() for result in results]
     notice(json.dumps(records if len(records) > 1 else records[0]))
 
 

@@ -19,7 +19,6 @@ from torch.nn.utils import clip_grad_norm_
 import distributed as dist
 import tokenizer_training as shared
 import training
-from clips import default_size
 from errors import as_user_error
 from model.average import make_average, update_average
 from model.magvit import MagViT, MagViTConfig
@@ -129,7 +128,7 @@ def train(args: Namespace, data: Data, val: Data | None, model: MagViT) -> Run:
 def make_parser() -> flags.TrainingParser:
     parser = flags.TrainingParser(__doc__, "magvit", DEMO, batch=32, lr=3e-4, iter=200_000)
     parser.add_presets(list(PRESETS), lambda args: PRESETS.get(args.cfg, {}))
-    parser.add_picture_flags(resample="bilinear", default_size=default_size)
+    parser.add_picture_flags(resample="bilinear")
     parser.add_data_flags(video=True)
     parser.add_schedule_flags(warmup=1000, decay="linear")
 

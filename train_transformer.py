@@ -12,8 +12,6 @@ import math
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,11 +20,10 @@ from torch.nn.utils import clip_grad_norm_
 import distributed as dist
 import training
 from cli import script
-from errors import UserError
 from metrics import Scorer
 from model.average import make_average, update_average
 from model.muon import make_optimizer
-from model.precision import DTYPES, amp_name, default_precision
+from model.precision import DTYPES, amp_name, compile_layers, default_precision
 from model.quantize import FSQ, LFQ
 from model.spec import Batch, DataSpec
 from model.text import TextEncoder
@@ -34,7 +31,7 @@ from model.tokenizer import Tokenizer, pixels_of
 from model.transformer import Transformer
 from model.transformer_config import TransformerConfig
 from sources.data import Data
-from training import Run, flags
+from training import Run, flags, generators
 
 # The flags' own defaults are LlamaGen's recipe. docs/transformer.md lists what still differs.
 MASKBIT = {"label_smoothing": 0.1, "weight_decay": 0.045, "sched": "cosine", "warmup": 5000}
@@ -44,7 +41,9 @@ SMALL = {
     **{"dropout": 0.0, "token_dropout": 0.0, "label_smoothing": 0.0, "weight_decay": 0.05},
     "ema_decay": 0.99,
 }
-PRESETS: dict[str, dict[str, Any]] = {  # the larger ones have LlamaGen's shapes; L is MaskBit's too
+PRESETS: dict[
+    str, dict[str, object]
+] = {  # the larger ones have LlamaGen's shapes; L is MaskBit's too
     "small": SMALL,
     "B": {"width": 768, "depth": 12, "heads": 12},
     "L": {"width": 1024, "depth": 24, "heads": 16},
@@ -90,20 +89,6 @@ def real_and_sampled(
     return torch.cat([pixels_of(tokenizer, batch.input), pixels_of(tokenizer, sampled)])
 
 
-def micro_batch_cap(args: Namespace, model: Transformer) -> int:
-    """How many samples fit in the smallest GPU, beside the weights and the optimiser's state."""
-    config = model.config
-    cells = config.length * config.width * config.depth
-    if args.device.type != "cuda" or args.deterministic:  # results must not depend on GPU memory
-        return 2**26 // cells  # 28 samples of 256 codes with --cfg B
-    memory = min(dist.all_gather(torch.cuda.get_device_properties(args.device).total_memory))
-    # Weights, their EMA and half-precision copy, gradients and their buffer, and two moments.
-    state = 26 * sum(p.numel() for p in model.parameters())
-    logits = config.length * len(config.levels) * sum(config.radices)
-    sample = cells * (90 if args.amp == "off" else 56) + 18 * logits  # bytes of activations
-    return int(0.8 * memory - state) // sample
-
-
 def train(
     args: Namespace,
     data: Data,
@@ -120,11 +105,12 @@ def train(
     if text:
         model.text_encoder = ema.text_encoder = text
     if args.compile:
-        model.compile()
+        compile_layers(model.blocks)
 
-    cap = micro_batch_cap(args, model)
-    state: dict[str, Any] = {"model": model, "ema": ema, "optimizer": optimizer}
-    run = Run(args, data, val=val, max_micro_batch=cap, **state)
+    config = model.config
+    cells = config.length * config.width * config.depth
+    cap = generators.micro_batch_cap(model, cells, args.amp, args.deterministic)
+    run = Run(args, data, val=val, max_micro_batch=cap, model=model, ema=ema, optimizer=optimizer)
     preview = run.preview(args.n_sample)
 
     for step in run.steps():
@@ -156,7 +142,7 @@ def train(
     return run
 
 
-def dependent_defaults(args: Namespace) -> dict[str, Any]:
+def dependent_defaults(args: Namespace) -> dict[str, object]:
     masked = MASKBIT | {"order": "confidence"} if args.objective == "masked" else {}
     return masked | {"amp": amp_name(default_precision(args.width, args.device))}
 
@@ -168,13 +154,10 @@ def make_parser() -> flags.TrainingParser:
     )
     parser.add_presets(list(PRESETS), lambda args: PRESETS.get(args.cfg, {}))
     parser.add_defaults(dependent_defaults)
-    parser.add_schedule_flags(decay="cosine")
+    generators.add_generator_flags(parser)
 
     add = parser.architecture.add_argument
     add("--objective", choices=("ar", "masked"), default="ar", help="autoregressive, or MaskGIT's")
-    add("--width", type=flags.width, default=768, help="embedding width")
-    add("--depth", type=flags.depth, default=12, help="blocks")
-    add("--heads", type=flags.width, default=12, help="attention heads")
     styles, orders = ("llamagen", "lockstep"), ("random", "confidence")
     add("--style", choices=styles, help="the network (default: LlamaGen's, if it fits the codes)")
     add("--order", choices=orders, default="random", help="a masked model's sampling order")
@@ -183,26 +166,10 @@ def make_parser() -> flags.TrainingParser:
         type=flags.positive,
         help="split a larger vocabulary into digits (default: 4096 for LFQ and FSQ, else no split)",
     )
-    add("--text_length", type=flags.up_to(4096, 2), default=120, help="tokens kept of a caption")
-
     add = parser.recipe.add_argument
-    add("--cond", action=flags.Switch, help="condition on labels (default: as the checkpoint)")
-    add("--text_encoder", metavar="NAME", help="condition on captions: a hub name or a folder")
-    add(
-        "--label_dropout",
-        type=flags.fraction,
-        default=0.1,
-        help="fraction of labels or captions to drop, for classifier-free guidance",
-    )
     add("--dropout", type=flags.fraction, default=0.1, help="on each block's outputs")
     add("--token_dropout", type=flags.fraction, default=0.1, help="on the input embeddings")
     add("--label_smoothing", type=flags.fraction, default=0.0, help="of the cross-entropy")
-    add("--muon", action=flags.Switch, default=False, help="use Muon for the blocks' matrices")
-    add("--weight_decay", type=flags.weight, default=0.05, help="on the matrices")
-    add("--ema_decay", type=flags.fraction, default=0.9999, help="decay of the weights' EMA")
-    add("--clip", type=flags.weight, default=1.0, help="gradient clipping norm; 0 does not clip")
-    add("--tokenizer", metavar="FILE", help="for codes that hold no copy of their tokenizer")
-    add("--n_sample", type=flags.samples, default=10, help="samples in each sample grid")
     return parser
 
 
@@ -210,8 +177,7 @@ def make_config(
     args: Namespace, spec: DataSpec, tokenizer: Tokenizer | None, text: TextEncoder | None
 ) -> TransformerConfig:
     """The architecture, with what the codes decide and the flags leave open."""
-    if not (spec.content == "codes" and spec.grids and spec.n_embed):
-        raise UserError(f"{args.path} holds continuous latents. Use train_diffusion.py.")
+    assert spec.grids and spec.n_embed
     grids = tuple(spec.grids.values())
     if args.style is None:
         plain = args.objective == "ar" and len(grids) == 1 and len(grids[0]) == 2
@@ -252,9 +218,7 @@ def main() -> None:
     run = train(args, data, val, model, tokenizer, text)
 
     if tokenizer is not None:
-        out = Path(args.out, "result.gif" if config.frames > 1 else "result.png")
-        prompt = ["--prompt", "YOUR TEXT"] if text else []
-        training.notice(f"To sample from it:\n  {run.sample_command(*prompt, out)}")
+        generators.suggest_sampling(run, video=config.frames > 1)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 All take images [N, C, H, W] in [-1, 1], with 1, 3 or 4 channels, at any size.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import media
 from errors import UserError
 
+_InputStatistics = Mapping[str, Sequence[float]]  # each channel's `mean` and `std`
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _MIN_SIDE = 32  # most classifiers halve an image five times
 _DIRECTIONS = 32  # few, so that some hundred clips are enough to estimate a covariance
@@ -66,7 +67,7 @@ def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
 class _Normalize(nn.Module):
     """From [-1, 1] to the input statistics in a timm config."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: _InputStatistics) -> None:
         super().__init__()
         self.mean = nn.Buffer(2 * torch.tensor(config["mean"])[:, None, None] - 1)
         self.std = nn.Buffer(2 * torch.tensor(config["std"])[:, None, None])
@@ -90,6 +91,17 @@ class Features(nn.Module):
                 f"these {found}. Score longer clips (--frames), or give an image network, "
                 "such as inception."
             )
+
+    def maps(self, images: Tensor) -> Tensor:
+        """The last layer's features at each place, [N, width, h, w]."""
+        raise UserError(f"{self.name} has no feature maps. Try facebook/dinov2-small.")
+
+    @torch.no_grad()
+    def frame_maps(self, samples: Tensor) -> Tensor:
+        return self.maps(frames(samples))
+
+    def map_width(self) -> int:
+        return self.frame_maps(next(self.parameters()).new_zeros(1, 3, 8, 8)).shape[1]
 
     def extract(self, samples: Tensor, logits: bool = False) -> dict[str, Tensor]:
         """The vectors of a batch: `images` and perhaps `logits`, or `frames` and `clips`."""
@@ -153,22 +165,60 @@ class InceptionFeatures(Features):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return self.network(media.to_uint8(rgb(images)))
 
+    def extract(self, samples: Tensor, logits: bool = False) -> dict[str, Tensor]:
+        """Images also get sFID's `spatial` features: 7 channels of TensorFlow's mixed_6/conv."""
+        spatial: list[Tensor] = []
 
-class TimmFeatures(Features):
-    """The input of a timm model's last linear layer. The whole image is resized, with no crop."""
+        def keep(layer: nn.Module, inputs: object, maps: Tensor) -> None:
+            spatial.append(maps[:, :7].permute(0, 2, 3, 1).flatten(1).clone())
 
-    def __init__(self, name: str, network: Any, size: Sequence[int]) -> None:
+        with self.network.get_submodule("Mixed_6d.branch1x1").register_forward_hook(keep):
+            vectors = super().extract(samples, logits)
+        return vectors | {"spatial": torch.cat(spatial)} if "images" in vectors else vectors
+
+
+class _Resizing(Features):
+    """The whole image is resized for the network, with no crop."""
+
+    def __init__(
+        self, name: str, network: Any, size: Sequence[int], statistics: _InputStatistics
+    ) -> None:
         super().__init__()
-        self.name, self.size = name, size
+        self.name = name
+        self.size = size
         self.resize = f"antialiased bicubic to {size[0]}x{size[1]}"
         self.network = network.to(memory_format=torch.channels_last)
-        self.normalize = _Normalize(network.pretrained_cfg)
+        self.normalize = _Normalize(statistics)
+
+    def prepared(self, images: Tensor) -> Tensor:
+        return self.normalize(resize(rgb(images), self.size).clamp(-1, 1))
+
+
+class TimmFeatures(_Resizing):
+    """The input of a timm model's last linear layer."""
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        images = self.normalize(resize(rgb(images), self.size).clamp(-1, 1))
-        maps = self.network.forward_features(images)
+        maps = self.network.forward_features(self.prepared(images))
         logits = self.network.forward_head(maps) if self.network.num_classes else None
         return self.network.forward_head(maps, pre_logits=True), logits
+
+    def maps(self, images: Tensor) -> Tensor:
+        options = {"indices": 1, "norm": True, "intermediates_only": True}
+        return self.network.forward_intermediates(self.prepared(images), **options)[0]
+
+
+class HubFeatures(_Resizing):
+    """The pooled output of a model from `transformers`. DINOv2's is its class token."""
+
+    def forward(self, images: Tensor) -> tuple[Tensor, None]:
+        return self.network(self.prepared(images)).pooler_output.flatten(1), None
+
+    def maps(self, images: Tensor) -> Tensor:
+        hidden = self.network(self.prepared(images)).last_hidden_state
+        if hidden.dim() == 4:
+            return hidden
+        side = self.size[0] // self.network.config.patch_size
+        return hidden[:, -side * side :].mT.unflatten(2, (side, side))  # without class tokens
 
 
 class Distance(nn.Module):
@@ -182,7 +232,7 @@ class Distance(nn.Module):
         self,
         name: str,
         stages: Callable[[Tensor], Sequence[Tensor]],
-        config: dict[str, Any] = _IMAGENET,
+        config: _InputStatistics = _IMAGENET,
         size: Sequence[int] | None = None,
         weights: Sequence[Tensor] = (),
     ) -> None:

@@ -1,13 +1,9 @@
 """Helpers for the data that `evaluate.py` opens: labels, sizes and reference statistics."""
 
 import io
-import zipfile
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -23,7 +19,6 @@ from sources.options import ReadOptions
 from sources.video_index import Videos
 from sources.video_reader import Video
 
-_INCEPTION_WIDTH = 2048
 _FULL_SIZE = (media.LONGEST_SIDE, media.LONGEST_SIDE)  # so that no frame is scaled down
 
 
@@ -46,14 +41,23 @@ def renumber(labels: Tensor, data: Data, classes: Sequence[str], by: str | None 
 
 
 def labels_like(
-    data: Data, classes: Sequence[str], count: int, by: str | None = None
+    data: Data,
+    classes: Sequence[str],
+    count: int,
+    by: str | None = None,
+    rows: Sequence[int] | None = None,
 ) -> Tensor | None:
-    """`count` labels in the data's own proportions, or None if the data or the model has none."""
+    """`count` labels in the data's own proportions, or those of its `rows`.
+
+    It returns None if the data or the model has none.
+    """
     if not classes:
         return None
     if not data.classes:
         notice(f"{data} has no labels, so the samples are spread evenly over the model's classes")
         return None
+    if rows:
+        return renumber(torch.tensor([data.label(row) for row in rows]), data, classes, by)
     labels = torch.tensor(sorted(data.label(index) for index in range(len(data))))
     quantiles = (2 * torch.arange(count) + 1) * len(labels) // (2 * count)
     return renumber(labels[quantiles], data, classes, by)
@@ -86,38 +90,11 @@ def recorded_crop(path: str, options: ReadOptions) -> str:
     return "center"
 
 
-class Reference(NamedTuple):
-    """The Inception statistics in an .npz, as ADM's evaluator and pytorch-fid store them."""
-
-    mean: Tensor
-    covariance: Tensor
-    has_images: bool
-
-
 class NoImages(Data):
     """The dataset of an .npz that holds only statistics."""
 
     def __len__(self) -> int:
         return 0
-
-
-def read_reference(path: str) -> Reference | None:
-    if not (path.lower().endswith(".npz") and zipfile.is_zipfile(path)):
-        return None
-    try:
-        with np.load(path) as arrays:  # reads only the arrays that are asked for
-            if not {"mu", "sigma"} <= set(arrays.files):
-                return None
-            mean, covariance = (torch.from_numpy(arrays[x].astype(float)) for x in ("mu", "sigma"))
-            has_images = "arr_0" in arrays.files
-    except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"cannot read the statistics in {path}: {error}") from error
-    if (mean.shape, covariance.shape) != ((_INCEPTION_WIDTH,), (_INCEPTION_WIDTH,) * 2):
-        raise UserError(
-            f"mu and sigma in {path} have the shapes {list(mean.shape)} and "
-            f"{list(covariance.shape)}, so they are not statistics of Inception's 2048 features."
-        )
-    return Reference(mean, covariance, has_images)
 
 
 def stride_of_samples(path: str, frames: int, stride: int, options: ReadOptions) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from cli.ranks import check_same
 from dataset import open_pixels
 from distributed.shares import Table
 from errors import UserError
+from model.precision import eval_context
 from model.spec import CODE_FIELDS, DataSpec, Levels
 from model.tokenizer import codes_of, digest
-from sources.data import Data, limited
+from sources.data import Data, Part, limited
 from sources.options import ReadOptions
 from sources.passes import check_readable
 
@@ -28,14 +30,14 @@ from .inputs import (
     NoImages,
     first_size,
     labels_like,
-    read_reference,
     recorded_crop,
     renumber,
     stride_of_samples,
 )
 from .pairs import paired
+from .reference import read_reference, write_reference
 from .scorer import FID_IMAGES, FVD_CLIPS, Scorer, Scores
-from .scores import moments_of_gaussian, score_name
+from .scores import score_name
 from .statistics import ScoringContext, gather_lists, hash_dataset
 
 # Real images are resized alike for all models, so that their scores can be compared.
@@ -123,8 +125,8 @@ def _generation_scorer(
         data = task.open(task.path, replace(spec, size=first_size(task.path, False, task.options)))
     scorer = task.score_against(data, spec, **options)
     if isinstance(scorer.features, InceptionFeatures):
-        scorer.reference = moments_of_gaussian(reference.mean, reference.covariance, FID_IMAGES)
-        task.settings["reference_statistics"] = digest([reference.mean, reference.covariance])
+        scorer.reference = reference.moments
+        task.settings["reference_statistics"] = digest(reference.moments.values())
         check_same({f"the statistics in {task.path}": task.settings["reference_statistics"]})
         notice(f"FID uses the statistics in {task.path}, and the other scores its images.")
     elif reference.has_images:
@@ -132,6 +134,20 @@ def _generation_scorer(
     else:
         raise UserError(f"{task.path} holds only Inception statistics. Give --features inception.")
     return scorer
+
+
+def save_statistics(task: Evaluation, out: Path | None) -> None:
+    """Writes a reference batch of the real data, on the rank that has an `out`."""
+    spec = task.spec(DataSpec(channels=3, crop="center", resample=_GENERATION_FILTER))
+    spec = spec.updated(size=spec.size or first_size(task.path, False, task.options))
+    scorer = task.score_against(task.open(task.path, spec), spec)
+    if not isinstance(scorer.features, InceptionFeatures):
+        raise UserError("a reference batch holds Inception's statistics. Drop --features.")
+    task.make_resumable()
+    with eval_context(task.device):
+        statistics = scorer.statistics
+    if out:
+        write_reference(scorer.data, statistics, out)
 
 
 def two_sets(task: Evaluation, samples: str, as_pairs: bool) -> Scores:
@@ -176,48 +192,61 @@ def reconstruction(model: LoadedModel, task: Evaluation) -> Scores:
 
 
 def generation(model: LoadedModel, task: Evaluation) -> Scores:
-    classes, takes_text = model.spec.classes, bool(load_text_encoder(model))
-    if takes_text and read_reference(task.path):
-        raise UserError(f"{model} takes text, and {task.path} has none. Give captioned data.")
-    takes_text |= "prompt" in model.options and model.options["prompt"] is not None
+    """A model with a source generates from the data's sources, and is compared with its targets."""
+    classes, source_size = model.spec.classes, model.spec.source_size
+    takes_text = bool(load_text_encoder(model)) or model.options.get("prompt") is not None
+    if (takes_text or source_size) and read_reference(task.path):
+        wanted = "sources. Give paired" if source_size else "text. Give captioned"
+        raise UserError(f"{task.path} has none of what {model} takes: {wanted} data.")
 
-    def generate(seeds: Sequence[int], labels: Tensor, **conditions: Any) -> Tensor:
+    def generate(seeds: Sequence[int], labels: Tensor, **conditions: object) -> Tensor:
         return model.at_score_size(model.generate(seeds, labels, **conditions, **task.sampling))
 
-    probe = {"prompt": ["a"]} if "prompt" in model.options else {}
+    probe: dict[str, object] = {"prompt": ["a"]} if "prompt" in model.options else {}
+    if source_size:
+        probe["input"] = torch.zeros(1, model.pixels.channels or 3, *source_size).to(task.device)
     _, channels, *frames, height, width = generate([0], model.default_labels([0]), **probe).shape
-    count = task.n_sample or (FVD_CLIPS if frames else FID_IMAGES)
+    if not hasattr(task, "scorer"):  # the columns of a sweep share it, with the real features
+        spec = task.spec(model.pixels, channels=channels, resample=_GENERATION_FILTER, frames=None)
+        if frames:
+            spec = replace(spec, frames=frames[0], frame_stride=model.spec.frame_stride or 1)
+        compares = source_size or "path_length" in model.kind.scores
+        perceptual = task.perceptual if compares else "none"
+        _generation_scorer(task, replace(spec, size=(height, width)), bool(classes), perceptual)
+    scorer, data = task.scorer, task.scorer.data
+    if source_size and not data.base_spec.source_size:
+        raise UserError(f"{model} needs a source for each image. Give --source or --source_column.")
+
+    count = task.n_sample or (len(data) if source_size else 0)
+    count = count or (FVD_CLIPS if frames else FID_IMAGES)
     task.seeds = seeds = range(task.seed * count, (task.seed + 1) * count)
     if seeds.stop > 2**32:
         raise UserError(
             f"--seed {task.seed} and --n_sample {count} pass the last seed, 2^32. Lower --seed."
         )
-
-    clip = (
-        {"frames": frames[0], "frame_stride": model.spec.frame_stride or 1}
-        if frames
-        else {"frames": None}
-    )
-    spec = task.spec(model.pixels, channels=channels, resample=_GENERATION_FILTER, **clip)
-    spec = replace(spec, size=(height, width))
-    perceptual = task.perceptual if "path_length" in model.kind.scores else "none"
-    scorer = _generation_scorer(task, spec, bool(classes), perceptual)
-    labels = labels_like(scorer.data, classes, count, task.match_classes)
+    rows = [n * len(data) // count for n in range(count)]  # whose captions and sources are used
+    labels = labels_like(data, classes, count, task.match_classes, rows if source_size else None)
     task.labels = labels = model.default_labels(seeds) if labels is None else labels
     prompts = []
-    if takes_text or ("prompt" in model.options and len(scorer.data) and scorer.data.caption(0)):
-        prompts = scorer.data.captions_at([n * len(scorer.data) // count for n in range(count)])
+    if takes_text or ("prompt" in model.options and len(data) and data.caption(0)):
+        prompts = data.captions_at(rows)
 
     task.settings |= task.sampling | {"seed": task.seed}
     if tokenizer := model.tokenizer:
         task.settings[tokenizer.file.kind] = tokenizer.file.path
         task.settings["old_relu"] = getattr(tokenizer.network.config, "old_relu", None)
-    task.make_resumable(digest([labels]), prompts)
+    task.make_resumable(digest([labels]), prompts, source_size and data.contents())
 
-    def make(part: slice) -> Tensor:
-        return generate(seeds[part], labels[part], **{"prompt": prompts[part]} if prompts else {})
+    def make(numbers: Sequence[int], **source: object) -> Tensor:
+        text = {"prompt": [prompts[n] for n in numbers]} if prompts else {}
+        return generate([seeds[n] for n in numbers], labels[list(numbers)], **text, **source)
 
-    return scorer.generated(count, make)
+    if not source_size:
+        return scorer.generated(count, lambda part: make(range(count)[part]), labels)
+    pairs = ((pair[0], pair) for pair in scorer.work.read(Part(data, rows), "samples"))
+    return scorer.samples(
+        count, pairs, lambda x: make(x[0], input=x[1].source), labels, lambda x: x[1].input
+    )
 
 
 def path_length(model: LoadedModel, task: Evaluation) -> Scores:

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from cli.console import notice
 from errors import UserError, import_extra
 from model.tokenizer import digest
 
-from .features import Distance, Features, InceptionFeatures, TimmFeatures, VGGStages
+from .features import Distance, Features, HubFeatures, InceptionFeatures, TimmFeatures, VGGStages
 from .i3d import I3D
 
 _INCEPTION_FILE = "weights-inception-2015-12-05-6726825d.pth"
@@ -40,6 +40,7 @@ _I3D_FILE = (
     "such as VideoGPT's i3d_pretrained_400.pt"
 )
 _DOWNLOAD_SECONDS = 3600
+_Network = TypeVar("_Network", Features, Distance)
 
 
 class _Choice(NamedTuple):
@@ -58,11 +59,13 @@ class _Choice(NamedTuple):
         return UserError(f"{self.flag} {self.label}: {text}")
 
 
-def load_features(text: str | None, device: torch.device) -> Features | None:
+def load_features(
+    text: str | None, device: torch.device, flag: str = "--features"
+) -> Features | None:
     """With no `text`, Inception."""
-    choice = _parse("--features", text or "inception")
-    build = {"inception": _inception, "i3d": _i3d}.get(choice.name, _timm_features)
-    return _load(choice, build, device)
+    choice = _parse(flag, text or "inception")
+    other = _hub_features if "/" in choice.name else _timm_features
+    return _load(choice, {"inception": _inception, "i3d": _i3d}.get(choice.name, other), device)
 
 
 def load_distance(text: str | None, device: torch.device) -> Distance | None:
@@ -75,9 +78,9 @@ def load_distance(text: str | None, device: torch.device) -> Distance | None:
 def load_networks(
     features: str | None, perceptual: str | None, device: torch.device
 ) -> tuple[Features | None, Distance | None]:
-    """By default the distance uses the feature network too, or LPIPS with Inception and the I3D."""
+    """By default the distance uses the feature network too if that is timm's, or else LPIPS."""
     network = load_features(features, device)
-    if perceptual is None and not isinstance(network, InceptionFeatures | I3D):
+    if perceptual is None and (network is None or isinstance(network, TimmFeatures)):
         perceptual = features
     return network, load_distance(perceptual, device)
 
@@ -87,7 +90,8 @@ def _parse(flag: str, text: str) -> _Choice:
         # A file that is named after its network, such as vgg16-397923af.pth, needs no NAME=.
         name = re.split(r"[.-]|(?<=^i3d)_", Path(text).name.removeprefix("weights-"))[0]
         return _Choice(flag, name, None, [text])
-    if not (match := re.fullmatch(r"(?:timm/)?([\w.-]+)(?:@([1-9]\d{0,3}))?(?:=(.+))?", text)):
+    pattern = r"(?:timm/)?((?:\w[\w.-]*/)?[\w.-]+)(?:@([1-9]\d{0,3}))?(?:=(.+))?"
+    if not (match := re.fullmatch(pattern, text)):
         raise UserError(f"{flag} {text}: give none, a network's name, or NAME=FILE. See --help.")
     name, size, files = match.groups()
     if size and name in ("inception", "lpips", "i3d"):
@@ -96,7 +100,9 @@ def _parse(flag: str, text: str) -> _Choice:
     return _Choice(flag, name, int(size) if size else None, [*map(os.path.expanduser, paths)])
 
 
-def _load(choice: _Choice, build: Callable[[_Choice], Any], device: torch.device) -> Any:
+def _load(
+    choice: _Choice, build: Callable[[_Choice], _Network], device: torch.device
+) -> _Network | None:
     """Builds the network on every rank. If that fails on any, it fails on all."""
     if choice.name == "none":
         return None
@@ -215,7 +221,7 @@ def _lpips(choice: _Choice) -> Distance:
     return Distance("other_vgg16", VGGStages(layers), weights=weights)
 
 
-def _timm(choice: _Choice, **options: Any) -> tuple[Any, tuple[int, int], bool]:
+def _timm(choice: _Choice, **options: object) -> tuple[Any, tuple[int, int], bool]:
     """Returns the model, its input size, and whether it can take no other size."""
     timm = import_extra("timm", "timm", f"{choice.flag} {choice.label}")
     try:
@@ -241,7 +247,7 @@ def _timm(choice: _Choice, **options: Any) -> tuple[Any, tuple[int, int], bool]:
     return network, size, config.fixed_input_size
 
 
-def _check_runs(choice: _Choice, network: Any, *inputs: Tensor) -> Any:
+def _check_runs(choice: _Choice, network: _Network, *inputs: Tensor) -> _Network:
     """A network that cannot take its input size must fail now, not at the first score."""
     try:
         with torch.no_grad():
@@ -253,7 +259,26 @@ def _check_runs(choice: _Choice, network: Any, *inputs: Tensor) -> Any:
 
 def _timm_features(choice: _Choice) -> Features:
     network, size, _ = _timm(choice)
-    return _check_runs(choice, TimmFeatures(choice.label, network, size), torch.zeros(1, 3, 8, 8))
+    features = TimmFeatures(choice.label, network, size, network.pretrained_cfg)
+    return _check_runs(choice, features, torch.zeros(1, 3, 8, 8))
+
+
+def _hub_features(choice: _Choice) -> Features:
+    """At 224 px by default, as in published FD-DINOv2."""
+    transformers = import_extra("transformers", "transformers", f"{choice.flag} {choice.name}")
+    transformers.logging.disable_progress_bar()
+    (place,) = choice.files or [choice.name]
+    with _expecting(choice, "an image encoder on the Hugging Face hub, or NAME=FOLDER"):
+        network, report = transformers.AutoModel.from_pretrained(
+            place, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+        if report["missing_keys"]:  # they would be random
+            raise ValueError(f"it lacks {min(report['missing_keys'])}")
+        inputs, _ = transformers.ImageProcessingMixin.get_image_processor_dict(place)
+        statistics = {"mean": inputs["image_mean"], "std": inputs["image_std"]}
+        size = (choice.size or 224,) * 2
+        features = HubFeatures(choice.label.rpartition("/")[2], network, size, statistics)
+        return _check_runs(choice, features, torch.zeros(1, 3, 8, 8))
 
 
 def _timm_distance(choice: _Choice) -> Distance:

@@ -20,12 +20,13 @@ from model.tokenizer import Tokenizer, codes_of, pixels_of, psnr
 from sources.data import Data, as_data
 from sources.loader import Samples
 
-from .features import Perceptual, Thumbnails, clip_length, frames
+from .features import Features, Perceptual, Thumbnails, clip_length, frames
 from .scores import (
     NEIGHBOUR,
     SPLITS,
     count_of,
     frechet_distance,
+    frechet_error,
     inception_scores,
     kernel_distances,
     manifold_share,
@@ -56,6 +57,13 @@ def load_perceptual(name: str, device: torch.device) -> Perceptual | None:
 
     distance = load_distance(name, device)
     return None if distance is None else Perceptual(distance)
+
+
+def load_features(name: str, device: torch.device, flag: str) -> Features | None:
+    """The frozen feature network that `flag` names, or None for `none`."""
+    from . import networks
+
+    return networks.load_features(name, device, flag)
 
 
 def default_batch(spec: DataSpec) -> int:
@@ -99,7 +107,7 @@ class Scorer:
             self.features = Thumbnails()
         self.counts: dict[str, int] = {}  # of the samples behind the last scores
         self.originals: Statistics | None = None  # kept from the first pass of `reconstructions`
-        self.reference: Tensor | None = None  # published moments, to use in place of the data's
+        self.reference: dict[str, Tensor] = {}  # published moments, to use in place of the data's
         self._warned = False
         self._n_class = len(classes)
 
@@ -153,47 +161,72 @@ class Scorer:
         labels = labels_for(seeds, self._labels, self._n_class, getattr(g, "default_labels", None))
         labels = labels.to(self.work.device)
         scores = self.generated(
-            len(seeds), lambda part: g.generate(seeds[part], labels[part], **options)
+            len(seeds), lambda part: g.generate(seeds[part], labels[part], **options), labels
         )
         return _prefixed(prefix, scores)
 
-    def generated(self, count: int, make: Callable[[slice], Tensor]) -> Scores:
+    def generated(
+        self, count: int, make: Callable[[slice], Tensor], labels: Tensor | None = None
+    ) -> Scores:
         """Scores `count` samples. Each rank calls `make` for its own parts of them."""
-        parts = self.work.deal(count, "samples")
-        return self.samples(count, ((part, slice(part.start, part.stop)) for part in parts), make)
+        parts = ((part, slice(part.start, part.stop)) for part in self.work.deal(count, "samples"))
+        return self.samples(count, parts, make, labels)
 
     def samples(
         self,
         count: int,
         batches: Iterable[tuple[Sequence[int], Any]],
         make: Callable[[Any], Tensor] = lambda batch: batch,
+        labels: Tensor | None = None,
+        targets: Callable[[Any], Tensor] | None = None,
     ) -> Scores:
         """Scores `count` images or clips: `make(batch)` for this rank's (indices, batch) pairs.
 
+        With `targets`, each is also compared with the one that it should be.
         A score that needs more samples than there are is NaN. Clips have only Fréchet distances.
         """
-        assert self.features is not None
-        extract = partial(self.features.extract, logits=True)
-        work, name = self.work, partial(score_name, network=self.features.name)
+        work, features = self.work, self.features
+        assert features is not None
+        name = partial(score_name, network=features.name)
+
+        def measure(batch: object) -> tuple[dict[str, Tensor], dict[str, list[float]]]:
+            out = make(batch)
+            values = self.compare(out, targets(batch)) if targets else {}
+            return features.extract(out, logits=True), values
+
+        keep = ("images", "logits", "spatial", "frames", "clips")
+        collector, compared = Collector(count, keep, self.data.base_spec.frames or 1), []
         with eval_context(work.device):
-            real, collector = self._real, Collector(count)
-            for indices, vectors in work.map("samples", lambda x: extract(make(x)), batches):
+            own = self.statistics
+            for indices, (vectors, values) in work.map("samples", measure, batches):
                 collector.add(vectors, indices)
-            fake = collector.finish(work.device)
-            if self.reference is None:
-                scores = self.distances(real, fake)
-            else:
-                scores = self.distances(real._replace(moments=self.reference), fake)
-                self.counts["n_real"] = count_of(real.moments)  # behind the other scores
+                compared.append(values)
+            real, fake = own._replace(**self.reference), collector.finish(work.device)
+            scores = self.distances(real, fake)
+            if count_of(real.spatial_moments) and count_of(fake.spatial_moments):
+                scores[name("sfd")] = frechet_distance(real.spatial_moments, fake.spatial_moments)
+            scores = _with_errors(scores, name, real, fake, collector, labels)
+            scores |= _means(gather_lists(compared))
+            if self.reference:
+                self.counts["n_real"] = count_of(own.moments)  # behind the other scores
             if count_of(real.clip_moments):
                 return scores
             x, y = real.rows.to(work.device), fake.rows.to(work.device)
             scores |= mean_and_std(name("kd"), kernel_distances(x, y, work))
             scores[name("precision")] = manifold_share(y, x, work)
             scores[name("recall")] = manifold_share(x, y, work)
-        if len(fake.logits):
-            scores |= mean_and_std(name("score"), inception_scores(fake.logits))
+        if len(logits := collector.rows["logits"]):
+            scores |= mean_and_std(name("score"), inception_scores(logits))
         return scores
+
+    def compare(self, out: Tensor, image: Tensor) -> dict[str, list[float]]:
+        """The PSNR, SSIM and perceptual distance of each image or frame."""
+        out, image = frames(_as_saved(out)), frames(image)
+        values = {"psnr": psnr(out, image), "ssim": ssim(out, image)}
+        if distance := self.distance:
+            parts = list(map(distance, out.split(16), image.split(16)))
+            values[score_name("perceptual", distance.name)] = torch.cat(parts)
+        return {name: x.tolist() for name, x in values.items()}
 
     def prior(self, decode: Callable[[Batch, Sequence[int]], Tensor], prefix: str = "") -> Scores:
         """Scores a generator against a dataset of codes. Empty if there is no feature network.
@@ -227,7 +260,7 @@ class Scorer:
             self._warned = True
         return scores
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """What the last scores depend on."""
         networks = {"features": describe(self.features), "perceptual": describe(self.distance)}
         return {"data_hash": self._data_hash, **self.counts, **networks}
@@ -237,9 +270,45 @@ class Scorer:
         return hash_dataset(self.data, self.work)
 
     @cached_property
-    def _real(self) -> Statistics:
+    def statistics(self) -> Statistics:
+        """Of the data."""
         assert self.features is not None
         return dataset_statistics(self.data, self._data_hash, self.features, self.work)
+
+
+def _as_saved(out: Tensor) -> Tensor:
+    """Rounded to 8 bits as in a PNG, except that a NaN stays one."""
+    return (out.float() * 127.5 + 128).clamp(0, 255).floor() / 127.5 - 1
+
+
+def _means(values: dict[str, list[float]]) -> Scores:
+    """fsum is exact, so a mean does not depend on which rank had which batch."""
+    return {name: math.fsum(x) / len(x) for name, x in values.items()}
+
+
+def _with_errors(
+    scores: Scores,
+    name: Callable[[str], str],
+    real: Statistics,
+    fake: Statistics,
+    collector: Collector,
+    labels: Tensor | None,
+) -> Scores:
+    """Each Fréchet distance, followed by its standard error."""
+    rows = collector.rows
+    distances = {
+        "fd": (real.moments, fake.moments, fake.rows if len(fake.rows) else rows["frames"]),
+        "sfd": (real.spatial_moments, fake.spatial_moments, rows["spatial"]),
+        "fvd": (real.clip_moments, fake.clip_moments, rows["clips"]),
+    }
+    classes = None if labels is None or labels.dim() > 1 else labels.cpu()[list(collector.kept)]
+    both = {}
+    for metric, (first, second, own) in distances.items():
+        if (key := name(metric)) in scores:
+            whole = len(own) == len(collector.kept)  # an unreadable sample has no row
+            both[key] = scores[key]
+            both[f"{key}_se"] = frechet_error(first, second, own, classes if whole else None)
+    return both
 
 
 def _warn_if_few(real: Tensor, fake: Tensor, clips: bool) -> None:
@@ -278,23 +347,16 @@ class Reconstructions:
 
     def measure(self, out: Tensor, image: Tensor, codes: Levels) -> dict[str, Any]:
         """What `accumulate` needs of a batch. It is small enough to save."""
-        # Rounded to 8 bits as in a saved PNG, except that a NaN stays one.
-        out = (out.float() * 127.5 + 128).clamp(0, 255).floor() / 127.5 - 1
         scorer, real, fake = self._scorer, {}, {}
         with eval_context(image.device):
             # Even with no network, clips are compared as thumbnails: PSNR cannot see flicker.
             if network := scorer.features or (clip_length(image) > 1 and Thumbnails()):
-                fake = network.extract(out)
+                fake = network.extract(_as_saved(out))
                 real = network.extract(image) if scorer.originals is None else {}
-            out, image = frames(out), frames(image)
-            values = {"psnr": psnr(out, image), "ssim": ssim(out, image)}
-            if distance := scorer.distance:
-                parts = list(map(distance, out.split(16), image.split(16)))
-                values[score_name("perceptual", distance.name)] = torch.cat(parts)
+            values = scorer.compare(out, image)
         # Continuous latents have no codebook.
         discrete = {level: x.int() for level, x in codes.items() if not x.is_floating_point()}
-        lists = {name: x.tolist() for name, x in values.items()}
-        return {"values": lists, "real": real, "fake": fake, "codes": discrete}
+        return {"values": values, "real": real, "fake": fake, "codes": discrete}
 
     def accumulate(self, measured: dict[str, Any]) -> None:
         self._values.append(measured["values"])
@@ -308,8 +370,7 @@ class Reconstructions:
         scorer = self._scorer
         if not (values := gather_lists(self._values)):
             raise UserError(f"none of the samples in {scorer.data} can be read. Repair them.")
-        # fsum is exact, so the mean does not depend on which rank had which batch.
-        scores = {name: math.fsum(x) / len(x) for name, x in values.items()}
+        scores = _means(values)
         for level in max(dist.all_gather(list(self._code_counts)), key=len):
             counts: Any = summed(self._code_counts.get(level))
             entropy = torch.special.entr(counts.double() / counts.sum()).sum()

@@ -21,6 +21,7 @@ _MAX_DISTANCES = 2**24  # held at once: 64 MB
 _PUBLISHED_NAMES = {
     "fd_inception": "fid",
     "rfd_inception": "rfid",
+    "sfd_inception": "sfid",
     "kd_inception": "kid",
     "score_inception": "inception_score",
     "perceptual_lpips": "lpips",
@@ -73,23 +74,55 @@ def count_of(moments: Tensor) -> int:
     return round(float(moments[0, 0]))
 
 
-def _mean_and_covariance(moments: Tensor) -> tuple[Tensor, Tensor]:
+def mean_and_covariance(moments: Tensor) -> tuple[Tensor, Tensor]:
     count, mean = moments[0, 0], moments[0, 1:] / moments[0, 0]
     return mean, (moments[1:, 1:] - count * mean.outer(mean)) / (count - 1)
 
 
+def _root(covariance: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(covariance)
+    return vectors * values.clamp(min=0).sqrt()
+
+
 def frechet_distance(first: Tensor, second: Tensor) -> float:
     """Heusel et al. 2017, eq. 6, from the `moments` of two sets. NaN if one has under 2 samples."""
-    (mean_a, a), (mean_b, b) = _mean_and_covariance(first), _mean_and_covariance(second)
+    (mean_a, a), (mean_b, b) = mean_and_covariance(first), mean_and_covariance(second)
     if min(count_of(first), count_of(second)) < 2 or not (a + b).isfinite().all():
         return math.nan
     # With a = r rᵀ, the symmetric rᵀ b r has the eigenvalues of a b.
     # They stay real even if a or b is singular.
-    values, vectors = torch.linalg.eigh(a)
-    root = vectors * values.clamp(min=0).sqrt()
+    root = _root(a)
     cross = torch.linalg.eigvalsh(root.T @ b @ root).clamp(min=0).sqrt().sum()
     distance = (mean_a - mean_b).square().sum() + a.trace() + b.trace() - 2 * cross
     return float(distance.clamp(min=0))
+
+
+def frechet_error(real: Tensor, fake: Tensor, rows: Tensor, classes: Tensor | None) -> float:
+    """The standard error of `frechet_distance` over seeds, by the delta method.
+
+    `rows` has a row for some or all of the generated samples: its vector, or those of its frames.
+    Every seed has the same `classes`, so only the spread within a class counts.
+    """
+    (real_mean, a), (mean, b) = mean_and_covariance(real), mean_and_covariance(fake)
+    if len(rows) < 2 or not (a + b).isfinite().all():
+        return math.nan
+    # The distance's gradient by b is I - T, where T = r (rᵀ b r)^(-1/2) rᵀ carries b to a.
+    root = _root(a)
+    values, vectors = torch.linalg.eigh(root.T @ b @ root)
+    kept = values > 1e-12 * values.max().clamp(min=0)
+    half = root @ vectors[:, kept] / values[kept] ** 0.25
+    parts = []
+    for part in rows.split(2048):
+        x = part.double().unflatten(1, (-1, len(mean))) - mean
+        shift = 2 * x @ (mean - real_mean)
+        parts.append((shift + x.square().sum(2) - (x @ half).square().sum(2)).mean(1))
+    influence = torch.cat(parts)
+    variance = influence.var()
+    if classes is not None and len(found := classes.unique()) <= len(rows) / 2:
+        groups = (influence[classes == number] for number in found)
+        variance = torch.stack([len(x) * x.var(correction=0) for x in groups]).sum()
+        variance /= len(rows) - len(found)
+    return math.sqrt(variance * (rows.shape[1] // len(mean)) / count_of(fake))
 
 
 def mmd(x: Tensor, y: Tensor) -> Tensor:

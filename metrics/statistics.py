@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import PIL
 import torch
@@ -26,7 +26,9 @@ from .features import Distance, Features
 from .scores import moments
 
 MAX_VECTORS = 50_000  # feature vectors that are kept of a set; the moments cover all of it
-_CACHE_VERSION = 3  # raise it when the same key would give other numbers
+_CACHE_VERSION = 4  # raise it when the same key would give other numbers
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
 @dataclass
@@ -40,8 +42,11 @@ class ScoringContext(EvalContext):
     job: str = ""
 
     def map(
-        self, stage: str, compute: Callable[[Any], Any], batches: Iterable[tuple[Any, Any]]
-    ) -> Iterator[tuple[Any, Any]]:
+        self,
+        stage: str,
+        compute: Callable[[_In], _Out],
+        batches: Iterable[tuple[Sequence[int], _In]],
+    ) -> Iterator[tuple[Sequence[int], _Out]]:
         """(indices, compute(batch)) for each (indices, batch), on exactly one rank each."""
         if self.stack is None or not all(dist.all_gather(_cache_is_writable())):
             return ((indices, compute(batch)) for indices, batch in batches)
@@ -58,37 +63,45 @@ class ScoringContext(EvalContext):
 class Statistics(NamedTuple):
     moments: Tensor  # of the images, or of the clips' frames
     clip_moments: Tensor  # of whole clips. For images, their count is 0
+    spatial_moments: Tensor  # of sFID's features. For other networks, their count is 0
     rows: Tensor  # the feature vectors of up to MAX_VECTORS evenly spaced images
-    logits: Tensor  # of the same images, or empty
 
 
 class Collector:
-    """Accumulates this rank's share of a set of `count` samples. All ranks must call `finish`."""
+    """Accumulates this rank's share of a set of `count` samples. All ranks must call `finish`.
 
-    def __init__(self, count: int = 0) -> None:
-        self._places = {index: place for place, index in enumerate(spread(count, MAX_VECTORS))}
-        self._tables = {name: Table(len(self._places)) for name in ("images", "logits")}
-        self._sums: dict[str, Tensor] = {}  # the moments of the vectors that are not in a table
+    For the samples at `kept`, it also gathers the vectors that are named in `keep` into `rows`.
+    """
+
+    def __init__(self, count: int = 0, keep: Sequence[str] = ("images",), frames: int = 1) -> None:
+        self.kept = spread(count, MAX_VECTORS // frames)
+        self.rows: dict[str, Tensor] = {}
+        self._places = {index: place for place, index in enumerate(self.kept)}
+        self._tables = {name: Table(len(self._places)) for name in keep}
+        self._sums: dict[str, Tensor] = {}  # of all vectors but those of the kept images
 
     def add(self, vectors: dict[str, Tensor], indices: Sequence[int] = ()) -> None:
         """`vectors` are from `Features.extract`, for the samples at `indices`."""
         kept = [n for n, index in enumerate(indices) if index in self._places]
         for name, rows in vectors.items():
-            if kept and name in self._tables:
-                self._tables[name].put([self._places[indices[n]] for n in kept], rows[kept])
-                rows = rows[sorted(set(range(len(rows))) - set(kept))]
+            if kept and name in self._tables and rows.numel():
+                places = [self._places[indices[n]] for n in kept]
+                self._tables[name].put(places, rows.reshape(len(indices), -1)[kept])
+                if name == "images":
+                    rows = rows[sorted(set(range(len(rows))) - set(kept))]
             if len(rows) and name != "logits":
-                key = "clips" if name == "clips" else "images"
+                key = "images" if name == "frames" else name
                 self._sums[key] = moments(rows).add_(self._sums.get(key, 0))
 
     def finish(self, device: torch.device) -> Statistics:
-        rows, logits = (table.gather() for table in self._tables.values())
-        images, clips = (summed(self._sums.get(name)) for name in ("images", "clips"))
+        self.rows = {name: table.gather() for name, table in self._tables.items()}
+        rows = self.rows["images"]
+        images, *others = (summed(self._sums.get(name)) for name in ("images", "clips", "spatial"))
         # Summed in the samples' order, so that the number of ranks changes no bit.
         for part in rows.split(2048) if len(rows) else ():
             images = moments(part.to(device)).cpu().add_(0 if images is None else images)
-        images, clips = (torch.zeros(1, 1) if x is None else x for x in (images, clips))
-        return Statistics(images, clips, rows, logits)
+        images, clips, spatial = (torch.zeros(1, 1) if x is None else x for x in (images, *others))
+        return Statistics(images, clips, spatial, rows)
 
 
 def gather_lists(batches: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:

@@ -62,7 +62,9 @@ def _patches(images: Tensor, patch: int, overlap: int) -> Tensor:
 def _images(patches: Tensor, config: DiffusionConfig) -> Tensor:
     """The inverse. Where patches overlap, they add up."""
     side, cells = config.patch + 2 * config.overlap, math.prod(config.tokens[1:])
-    columns = patches.view(-1, cells, side * side, config.channels).permute(0, 3, 2, 1).flatten(1, 2)
+    columns = (
+        patches.view(-1, cells, side * side, config.channels).permute(0, 3, 2, 1).flatten(1, 2)
+    )
     frames = F.fold(columns, config.grid[-2:], side, padding=config.overlap, stride=config.patch)
     return frames.view(-1, *config.shape)
 
@@ -127,7 +129,7 @@ class Diffusion(Conditioned):
     latent_mean: Tensor
     latent_std: Tensor
 
-    def __init__(self, config: DiffusionConfig) -> None:
+    def __init__(self, config: DiffusionConfig, zero_init: bool = True) -> None:
         super().__init__()
         self.config = config
         width, values = config.width, (config.patch + 2 * config.overlap) ** 2 * config.channels
@@ -139,7 +141,8 @@ class Diffusion(Conditioned):
         if config.source_shape:
             channels, height, _ = config.source_shape
             self.source_patch = max(config.patch, math.ceil(height / config.tokens[1]))
-            self.embed_source = nn.Linear((self.source_patch + 2 * config.overlap) ** 2 * channels, width)
+            side = self.source_patch + 2 * config.overlap
+            self.embed_source = nn.Linear(side * side * channels, width)
         self.time = nn.Sequential(
             nn.Linear(_TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width)
         )
@@ -151,16 +154,18 @@ class Diffusion(Conditioned):
         self.norm = _Norm(config)
         self.head = nn.Linear(width, values)
         self.add_text_layers()
-        self._initialise()
+        self._initialise(zero_init)
 
         self.register_buffer("position", sine_table(config))  # a published EMA has its own
         for name, factor in zip(("cos", "sin"), _rotation(config)):
             self.register_buffer(name, factor, persistent=False)
         for name in ("latent_mean", "latent_std"):
-            values = torch.tensor(getattr(config, name))[:, None, None]
-            self.register_buffer(name, values, persistent=False)
+            by_channel = torch.tensor(getattr(config, name))[:, None, None]
+            self.register_buffer(name, by_channel, persistent=False)
 
-    def _initialise(self) -> None:
+    @torch.no_grad()
+    def _initialise(self, zero_init: bool) -> None:
+        """DiT's. A small model learns sooner without `zero_init`, which opens the blocks' gates."""
         for name, layer in self.named_modules():
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
@@ -168,6 +173,15 @@ class Diffusion(Conditioned):
                     nn.init.zeros_(layer.weight)
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
+        if self.config.source_shape:  # so that a trained model can be given a source
+            nn.init.zeros_(self.embed_source.weight)
+        nn.init.normal_(self.label.weight, std=0.02 if zero_init else 0.3)
+        if zero_init:
+            nn.init.normal_(self.get_parameter("time.0.weight"), std=0.02)
+            nn.init.normal_(self.get_parameter("time.2.weight"), std=0.02)
+        else:
+            for block in self.blocks:
+                block.get_parameter("modulation.bias").view(2, 3, -1)[:, 2] = 1
 
     def forward(
         self,
@@ -176,11 +190,10 @@ class Diffusion(Conditioned):
         condition: Condition,
         source: Tensor | None = None,
         route: Tensor | None = None,
-        tap: int = 0,
     ) -> tuple[Tensor, Tensor]:
-        """What it `predicts` at `time` [N], and the tokens after `tap` blocks.
+        """What it `predicts` at `time` [N], and the tokens of the block that REPA aligns.
 
-        With `route` [N, count], only those tokens go through the middle blocks (Krause et al. 2025).
+        With `route` [N, count], only those tokens pass the middle blocks (Krause et al. 2025).
         """
         config = self.config
         half = _TIME_FEATURES // 2
@@ -195,7 +208,7 @@ class Diffusion(Conditioned):
             source = F.interpolate(source, size, mode="bicubic")
             tokens = tokens + self.embed_source(_patches(source, self.source_patch, config.overlap))
         whole = rotation = Rotation(self.cos, self.sin) if config.rope else None
-        first, last = ROUTE(config.depth)
+        first, last = config.routed_blocks
         for number, (block, words) in enumerate(
             itertools.zip_longest(self.blocks, condition.words)
         ):
@@ -212,7 +225,7 @@ class Diffusion(Conditioned):
                     F.pad(self.cos, padding, value=1), F.pad(self.sin, padding)
                 )
             tokens = block(tokens, vector, rotation, words)
-            if number + 1 == tap:
+            if number == config.aligned_block:
                 tapped = tokens[:, -len(self.position) :]
 
         tokens = self.norm(tokens[:, config.class_tokens :], *self.modulation(vector).chunk(2, 2))
@@ -357,7 +370,7 @@ class Diffusion(Conditioned):
     ) -> Tensor | Levels:
         """Pixels, or a tokenizer's latents, for each seed. `options` are those of `sample`.
 
-        `input` is the source. `turn` gives the same seeds fresh noise, for a long clip's next window.
+        `input` is the source. `turn` gives the same seeds fresh noise, for a clip's next window.
         """
         defaults = {k: x for k, x in self.sampling_options.items() if k not in ("prompt", "input")}
         options = defaults | options
@@ -384,6 +397,3 @@ def _draw(generators: Sequence[torch.Generator], shape: Sequence[int]) -> Tensor
 def per_sample(values: Tensor, x: Tensor) -> Tensor:
     """`values` [N], shaped to multiply `x`."""
     return values.view(-1, *[1] * (x.dim() - 1))
-
-
-ROUTE = lambda d: (1, d - 1)

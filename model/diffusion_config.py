@@ -78,3 +78,13 @@ class DiffusionConfig:
     def tokens(self) -> tuple[int, int, int]:
         """Along the time, the height and the width."""
         return math.prod(self.grid[:-2]), self.grid[-2] // self.patch, self.grid[-1] // self.patch
+
+    @property
+    def routed_blocks(self) -> tuple[int, int]:
+        """The first block that tokens may skip in training, and the one at which they return."""
+        return min(2, self.depth // 4), self.depth - min(4, math.ceil(self.depth / 3))
+
+    @property
+    def aligned_block(self) -> int:
+        """REPA's eighth, or the one at a third of a shallower model."""
+        return min(7, (self.depth - 1) // 3)

@@ -25,6 +25,13 @@ if TYPE_CHECKING:
     from model.text import TextEncoder
 
 _VECTORS = 256  # label vectors that a checkpoint keeps, to sample with
+_OTHER_CONTENT = {
+    "codes": "continuous latents, and this model needs discrete codes. Use train_diffusion.py.",
+    "latents": (
+        "discrete codes, and diffusion needs continuous latents. Use train_transformer.py, or "
+        "extract with a KL autoencoder such as hf://stabilityai/sd-vae-ft-mse."
+    ),
+}
 
 
 def _wants_labels(args: Namespace) -> bool | None:
@@ -69,7 +76,7 @@ def open_data(
 
 
 def open_codes(
-    args: Namespace, flag: str = "tokenizer", n_embed: int | None = None
+    args: Namespace, flag: str = "tokenizer", n_embed: int | None = None, content: str = "codes"
 ) -> tuple[Data, Data | None, Tokenizer | None]:
     """The codes or latents of DATA and of --val, and their tokenizer if it is found.
 
@@ -80,6 +87,8 @@ def open_codes(
 
     sources = getattr(args, "source_column", "none") != "none"
     data = read(args.path, _wants_labels(args), n_embed, sources)
+    if data.base_spec.content != content:
+        raise UserError(f"{data} holds {_OTHER_CONTENT[content]}")
     # A flag that is restored on a resume may be out of date, so it is only a place to look.
     given = args.start.typed.get(flag)
     if given and not os.path.exists(given) and not given.startswith("hf://"):

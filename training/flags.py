@@ -67,7 +67,7 @@ class TrainingParser(Parser):
         self.demo = demo
         self.variant = variant
         self._rules: list[Defaults] = []
-        self._default_size: Callable[..., tuple[int, int]] | None = None
+        self._has_pictures = False
         self.add_argument("path", nargs="?", metavar="DATA", help="training data (default: a demo)")
         self.architecture = self.add_argument_group("architecture (taken from a checkpoint)")
         self.recipe = self.add_argument_group("recipe (taken from a checkpoint unless typed)")
@@ -138,21 +138,22 @@ class TrainingParser(Parser):
 
     def fit_size(self, args: argparse.Namespace) -> dict[str, Any]:
         """A smaller default for `--size`, if the one in `args` would enlarge the data."""
+        if not self._has_pictures:
+            return {}
+        default_size = dataset.default_size
+        if getattr(args, "frames", None):
+            import clips
+
+            default_size = clips.default_size
+        side = min(args.size)
         with suppress(UserError):  # the script may have its own reader; if not, it fails later
-            if self._default_size:
-                side = min(args.size)
-                found = self._default_size(args.path, side, ReadOptions.of(args))
-                return {} if found == (side, side) else {"size": found}
+            found = default_size(args.path, side, ReadOptions.of(args))
+            return {} if found == (side, side) else {"size": found}
         return {}
 
-    def add_picture_flags(
-        self,
-        resample: str,
-        mirror: bool = False,
-        default_size: Callable[..., tuple[int, int]] = dataset.default_size,
-    ) -> None:
-        """The flags that `dataset.Pictures` takes. For video, give `clips.default_size`."""
-        self._default_size = default_size
+    def add_picture_flags(self, resample: str, mirror: bool = False) -> None:
+        """The flags that `dataset.Pictures` takes."""
+        self._has_pictures = True
         add = self.architecture.add_argument
         text = "64, or 64x96 for height and width; smaller data lowers the default"
         add("--size", type=size, default="256", help=text)

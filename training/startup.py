@@ -124,6 +124,8 @@ def _file_architecture(start: Start) -> dict[str, Any]:
         and hasattr(kind and kind.network, "to_codes")
     ):
         return {k: x for k, x in architecture.items() if k != "size"}  # it runs at any size
+    if start.mode == "finetune" and start.file.spec.content == "pixels" and start.file.spec.size:
+        return {"size": start.file.spec.size} | architecture
     return architecture
 
 

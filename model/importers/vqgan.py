@@ -154,7 +154,7 @@ def _diffusers_fields(path: Path) -> dict[str, Any]:
 
 
 def _seems_unit_range(config: VQGANConfig, state: dict[str, Any]) -> bool:
-    """Whether it reconstructs values above 0 and not those below, as if it was trained on [0, 1]."""
+    """Whether it reconstructs values above 0 and not those below, as if trained on [0, 1]."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         (network := VQGAN(config).eval()).load_state_dict(state)
         wave = torch.linspace(0, 6, 4 * config.stride).sin()
