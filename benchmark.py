@@ -38,6 +38,7 @@ from distributed.watchdog import Watchdog
 from errors import UserError
 from model import Tokenizer, load
 from model.pixelsnail_sampler import sample_codes
+from model.precision import DTYPES
 from training import Run, flags
 
 WARM_UP = 2  # steps
@@ -80,6 +81,12 @@ CASES = {
         "--width 768 --depth 12 --heads 12 --batch 256",
         "--batch 4",
     ),
+    "diffusion": Case(
+        "--cfg small",
+        "--size 256 --patch 16 --overlap 0 --width 768 --depth 12 --heads 12 --batch 256 --rope "
+        "--swiglu --rms_norm --qk_norm --route 0.5",
+        "--size 8 --depth 1 --batch 4",
+    ),
     "pixelsnail": Case(
         "--channel 128 --n_res_channel 128", "--channel 256 --n_res_channel 256", "--batch 4"
     ),
@@ -90,6 +97,7 @@ ROWS = {
     "images/s": "{images_per_second:.1f}",
     "peak memory, MB": "{peak_mb:.0f}",
     "GFLOP/s on rank 0": "{gflops:.0f}",
+    "of the peak FLOP/s": "{mfu:.1%}",
     "data loading": "{shares[data]:.2%}",
     "compute": "{shares[compute]:.2%}",
     "communication": "{shares[communication]:.2%}",
@@ -131,6 +139,13 @@ def reset_peak(device: torch.device) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def peak_flops(device: torch.device, amp: str) -> float:
+    """The rate of a large matrix product in this precision, which is the most a model can reach."""
+    side = 8192 if device.type == "cuda" else 768
+    x = torch.randn(side, side, device=device, dtype=DTYPES[amp])
+    return 4 * 2 * side**3 / best_seconds(lambda: [x @ x for _ in range(4)], device)
+
+
 class FlopCounter(TorchDispatchMode):
     """torch's own counter puts hooks on the modules, and those fail under a gradient penalty."""
 
@@ -138,7 +153,9 @@ class FlopCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if formula := flop_registry.get(op.overloadpacket):
+        # An operator that works in place, or on a CPU only, counts as its plain form.
+        plain = op.overloadpacket.__name__.replace("_for_cpu", "").removesuffix("_")
+        if formula := flop_registry.get(getattr(torch.ops.aten, plain, None)):
             self.total += formula(*args, **(kwargs or {}), out_val=result)
         return result
 
@@ -250,6 +267,8 @@ def measure(name: str, args: Namespace, extra: list[str], out: str) -> dict[str,
 
     figures, path = {"flags": " ".join(words), **timer.figures}, timer.checkpoint
     if dist.is_primary():
+        figures["peak_gflops"] = peak_flops(device, figures["amp"]) / 1e9
+        figures["mfu"] = figures["gflops"] / figures["peak_gflops"]
         figures["load_seconds"] = best_seconds(partial(open_checkpoint, path), device)
         figures["checkpoint_mb"] = path.stat().st_size / 2**20
         figures["samples_per_second"] = SAMPLES / best_seconds(sampler(path, device), device)

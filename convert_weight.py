@@ -2,12 +2,13 @@
 
 The extension of OUT chooses the format. A .safetensors holds any model, with its tokenizer if it
 generates codes or latents. A .pkl is for NVlabs' stylegan2-ada-pytorch, and a .pt for rosinality's
-StyleGAN2 or VQ-VAE. CKPT is any model file, ours or upstream's.
+StyleGAN2 or VQ-VAE. A folder holds a VQGAN for diffusers. CKPT is ours or upstream's.
 
 Examples:
   python convert_weight.py runs/transformer_ar-codes/checkpoint/010000.pt photos.safetensors
   python convert_weight.py runs/gan-photos/checkpoint/010000.pt photos.pkl
   python convert_weight.py runs/vqvae-photos/checkpoint/010000.pt vqvae.pt
+  python convert_weight.py runs/vqgan-photos/checkpoint/010000.pt my-vae/
 """
 
 import warnings
@@ -27,7 +28,7 @@ from cli.script import command
 from errors import UserError, as_user_error, import_extra
 from model.kinds import keywords
 
-EXPORT_FLAGS = ("gen", "disc")  # for the exporters that have keywords of these names
+EXPORT_FLAGS = ("gen", "disc", "scaling_factor")  # for exporters with keywords of these names
 
 
 def write_weights_only(model: LoadedModel, out: Path) -> str:
@@ -43,8 +44,13 @@ def write_weights_only(model: LoadedModel, out: Path) -> str:
     return "sample.py, evaluate.py, --finetune and model.load"
 
 
+def suffix_of(out: str) -> str:
+    """It is empty for a folder."""
+    return "" if out.endswith("/") else Path(out).suffix.lower()
+
+
 def choose_writer(parser: flags.Parser, model: LoadedModel, out: str) -> Callable[[Path], str]:
-    suffix, exports = Path(out).suffix.lower(), model.kind.exports
+    suffix, exports = suffix_of(out), model.kind.exports
     if suffix == ".safetensors":
         parser.refuse(EXPORT_FLAGS, "to a .safetensors file")
         return partial(write_weights_only, model)
@@ -71,6 +77,7 @@ def main() -> None:
     add("--tokenizer", metavar="FILE", help="a generator's (default: the one it was trained with)")
     add("--gen", action="store_true", help="rosinality's format: also write `g`, without the EMA")
     add("--disc", action="store_true", help="rosinality's format: also write the discriminator")
+    add("--scaling_factor", type=flags.rate, help="diffusers' format (default: the model's own)")
     outputs.add_flag(parser)
     parser.add_kinds_flag()
     add_kinds_early()
@@ -84,8 +91,9 @@ def main() -> None:
     out = args.out or f"{Path(model.file.path).stem}-{name}.pt"
     write = choose_writer(parser, model, out)
     inputs = [model.file.path, *filter(None, [args.tokenizer])]
+    names = None if suffix_of(out) else ()
     with (
-        outputs.writing(out, inputs, args.overwrite, replace=False) as output,
+        outputs.writing(out, inputs, args.overwrite, replace=False, names=names) as output,
         as_user_error(args.path),
         warnings.catch_warnings(record=True) as remarks,
     ):

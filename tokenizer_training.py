@@ -157,9 +157,12 @@ class Adversary:
     """A tokenizer's discriminator and its updates. Without --gan_start it does nothing.
 
     `build()` makes the discriminator, whose forward returns logits and a list of features.
+    `last_layer` is the decoder's, if the adaptive weight is to be measured at its weights.
     """
 
-    def __init__(self, args: Namespace, build: Callable[[], nn.Module]) -> None:
+    def __init__(
+        self, args: Namespace, build: Callable[[], nn.Module], last_layer: nn.Conv2d | None = None
+    ) -> None:
         self.args = args
         self._fakes: list[Tensor] = []
         self.state: dict[str, Any] = {}  # to name in Run(...)
@@ -172,7 +175,7 @@ class Adversary:
         self.optimizer = Adam(self.discriminator.parameters(), args.lr, args.d_betas, fused=True)
         self.lecam = adversarial.LeCam(args.device)
         self.weight = adversarial.AdaptiveWeight(
-            args.device, args.gan_weight, args.gan_weight_max, bool(args.gan_fixed)
+            args.device, args.gan_weight, args.gan_weight_max, bool(args.gan_fixed), last_layer
         )
         self.state = {"discriminator": self.discriminator, "d_optimizer": self.optimizer}
         self.state |= {"lecam": self.lecam, "adaptive": self.weight}

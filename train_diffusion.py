@@ -11,7 +11,7 @@ Examples:
 
 import math
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -51,7 +51,7 @@ SMALL = PLAIN_BLOCKS | {
     **{"batch": 32, "iter": 5000, "lr": 1e-2, "sched": "linear", "warmup": 40},
     **{"ema_decay": 0.99, "zero_init": False},
 }
-PRESETS = {  # the larger ones have SiT's shapes
+PRESETS: dict[str, Mapping[str, object]] = {  # the larger ones have SiT's shapes
     "small": SMALL,
     "S": {"width": 384, "depth": 12, "heads": 6},
     "B": {"width": 768, "depth": 12, "heads": 12},
@@ -274,8 +274,9 @@ def make_config(args: Namespace, spec: DataSpec, text: TextEncoder | None) -> Di
     if args.route and args.class_tokens:
         raise UserError("--route and --class_tokens exclude each other. Give --route 0.")
 
-    known = text.settings(file.architecture if file else {}) if text else {"text_encoder": ""}
-    known["n_class"] = len(spec.classes)
+    known: dict[str, object] = {"n_class": len(spec.classes), "text_encoder": ""}
+    if text:
+        known |= text.settings(file.architecture if file else {})
     known["source_shape"] = (spec.channels, *spec.source_size) if spec.source_size else ()
     if spec.content == "pixels":
         frames = [spec.frames] if spec.frames else []

@@ -19,7 +19,7 @@ from torch.nn.utils import clip_grad_norm_
 import distributed as dist
 import tokenizer_training as shared
 import training
-from errors import as_user_error
+from errors import UserError, as_user_error
 from model.average import make_average, update_average
 from model.magvit import MagViT, MagViTConfig
 from model.magvit_gan import ClipDiscriminator
@@ -167,6 +167,12 @@ def main() -> None:
         training.warn_unused(args, f"with --quantizer {args.quantizer}", "embed_dim")
     if args.perceptual == "none":
         training.warn_unused(args, "without --perceptual", "every_frame")
+    slow_conv3d = torch.__version__.startswith("2.9.") and args.device.type == "cuda"
+    if slow_conv3d and args.amp != "off":  # pytorch#166122
+        raise UserError(
+            "torch 2.9 runs half-precision 3D convolutions without cuDNN, in several times the "
+            "time and memory. Install torch 2.10 or later, or give --amp off."
+        )
     config = training.make_config(MagViTConfig, args)
     with as_user_error():
         config.check_frames(args.frames)

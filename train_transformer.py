@@ -64,15 +64,13 @@ def random_mask(run: Run, config: TransformerConfig, count: int) -> Tensor:
 
 
 def code_loss(args: Namespace, run: Run, model: Transformer, batch: Batch) -> Tensor:
-    """Each sample's mean cross-entropy over the codes that it has to predict, in nats."""
+    """The mean cross-entropy in nats, over the codes that each sample has to predict."""
     codes = model.sequence(batch.input)  # [N, length], from the grids of all levels
     # Some samples lose their label or caption, which classifier-free guidance needs.
     condition = model.condition(batch.condition, run.rand(len(codes)) < args.label_dropout)
-    if model.config.objective == "ar":
-        return model(codes, condition, None, args.label_smoothing).mean(1)
-    mask = random_mask(run, model.config, len(codes))
-    nats = model(codes, condition, mask, args.label_smoothing)
-    return (nats * mask).sum(1) / mask.sum(1)
+    mask = None if model.config.objective == "ar" else random_mask(run, model.config, len(codes))
+    # `model(codes, condition, mask)` gives each code's own loss, but needs all logits at once.
+    return model.loss(codes, condition, mask, args.label_smoothing)
 
 
 def validate(run: Run, ema: Transformer) -> None:
@@ -108,7 +106,8 @@ def train(
         compile_layers(model.blocks)
 
     config = model.config
-    cells = config.length * config.width * config.depth
+    logits = len(config.levels) * sum(config.radices)  # which validation holds all at once
+    cells = config.length * max(config.width * config.depth, logits // 5)
     cap = generators.micro_batch_cap(model, cells, args.amp, args.deterministic)
     run = Run(args, data, val=val, max_micro_batch=cap, model=model, ema=ema, optimizer=optimizer)
     preview = run.preview(args.n_sample)
@@ -119,7 +118,7 @@ def train(
 
         for batch in run.micro_batches():
             with run.autocast():
-                nats = code_loss(args, run, model, batch).mean()
+                nats = code_loss(args, run, model, batch)
             run.backward(nats)
             run.log(loss=nats / math.log(2))  # in bits for each code
 

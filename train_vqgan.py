@@ -20,10 +20,11 @@ from torch.nn.utils import clip_grad_norm_
 import distributed as dist
 import tokenizer_training as shared
 import training
-from errors import as_user_error
+from errors import UserError, as_user_error
 from model.adversarial import PatchDiscriminator
 from model.average import make_average, update_average
-from model.quantize import QUANTIZERS, Quantized, Quantizer
+from model.quantize import QUANTIZERS, Nearest, Quantized, Quantizer
+from model.running import CodeRestarts, LatentScale
 from model.vqgan import VQGAN, VQGANConfig
 from sources.data import Data
 from training import Run, flags
@@ -31,10 +32,11 @@ from training import Run, flags
 # fmt: off
 SMALL = {  # for a few minutes on a CPU, with the VQ-VAE's gentler adversarial loss
     "size": (32, 32), "widths": (8, 16, 16), "n_res_block": 1, "attn_levels": (), "groups": 4,
-    "z_channels": 16, "quantizer": "vq", "n_embed": 512, "d_width": 32, "batch": 16, "iter": 2000,
+    "quantizer": "vq", "n_embed": 512, "d_width": 32, "batch": 16, "iter": 2000,
     "lr": 3e-3, "beta1": 0.9, "beta2": 0.99, "sched": "cycle", "perceptual": "none",
     "gan_start": 500, "gan_loss": "relativistic", "gan_weight": 2.0, "gan_weight_max": 1.0,
     "gan_ramp": 400, "adversarial_share": 0.03, "r1": 0.003, "lecam": 0.001,
+    "gan_weight_at": "pixels", "d_style": "fine", "crop": "center", "mirror": False,
 }
 # fmt: on
 
@@ -54,12 +56,23 @@ def train(args: Namespace, data: Data, val: Data | None, model: VQGAN) -> Run:
     optimizer = torch.optim.Adam(model.parameters(), args.lr, (args.beta1, args.beta2), fused=True)
     ema = make_average(model) if args.ema_decay else None
     adversary = shared.Adversary(
-        args, lambda: PatchDiscriminator(args.channels, args.size, args.d_width)
+        args,
+        lambda: PatchDiscriminator(args.channels, args.size, args.d_width, args.d_style),
+        model.decoder.conv_out if args.gan_weight_at == "last_layer" else None,
     )
+    frozen = args.freeze == "encoder"
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not frozen or name.startswith(model.decoder_layers))
+    restarts = latent_scale = None
+    if isinstance(model.quantizer, Nearest) and args.restart_after and not frozen:
+        restarts = CodeRestarts(model.n_embed, args.restart_after).to(args.device)
+    if model.continuous:
+        latent_scale = LatentScale().to(args.device)
     if args.compile:
         model.compile()
 
     state = {"model": model, "optimizer": optimizer, "ema": ema, **adversary.state}
+    state |= {"restarts": restarts, "latent_scale": latent_scale}
     cap = 2**26 // (args.size[0] * args.size[1] * args.widths[0])  # 8 images with the defaults
     run = Run(args, data, val=val, max_micro_batch=cap, watch="l1", **state)
     validate = shared.Validator(
@@ -89,10 +102,14 @@ def train(args: Namespace, data: Data, val: Data | None, model: VQGAN) -> Run:
         if args.clip:
             clip_grad_norm_(model.parameters(), args.clip)
         updated = run.step(optimizer)  # False if the gradient was not finite
-        if updated:
+        if updated and not frozen:
             usage = model.quantizer.update(outputs, run)
             check_codebook(step, usage)
             run.log(**usage, lr=lr)
+        if updated and restarts:
+            restarts.update(model.quantizer, outputs, run)
+        if updated and latent_scale:
+            latent_scale.update(outputs, run)
         adversary.update(run, step, lr, updated)
         if ema is not None:
             update_average(ema, model, args.ema_decay, step)
@@ -115,8 +132,18 @@ def dependent_defaults(args: Namespace) -> dict[str, Any]:
     defaults = {"attn_levels": (len(args.widths) - 1,), "commit_weight": 0.25 * cls.latent_weight}
     if cls.width_option != "embed_dim":  # LFQ takes one channel for each bit
         defaults["embed_dim"] = getattr(args, cls.width_option)
-    if args.finetune:  # without the adversarial loss, a trained decoder would learn to blur
-        defaults["gan_start"] = 1
+    if args.cfg or args.path == "demo":
+        defaults["z_channels"] = 16
+    if cls.continuous:
+        defaults["z_channels"] = args.embed_dim  # as in latent-diffusion and diffusers
+        # latent-diffusion weighs sums over latents and over pixels, where these losses are means.
+        pixels = args.channels * 4 ** (len(args.widths) - 1)
+        defaults["kl_weight"] = 1e-6 * args.embed_dim / pixels
+    if min(args.size) < 32:
+        defaults["d_style"] = "fine"
+    if args.finetune:
+        defaults["gan_start"] = 1  # without the adversarial loss, a trained decoder learns to blur
+        defaults["restart_after"] = 0  # a code that is rare in the new data keeps its meaning
     return defaults
 
 
@@ -124,7 +151,7 @@ def make_parser() -> flags.TrainingParser:
     demo = SMALL | {"iter": 200, "gan_start": 150, "sample_every": 100}
     parser = flags.TrainingParser(__doc__, "vqgan", demo, batch=128, lr=1e-4, epoch=40)
     parser.add_presets(["small"], lambda args: SMALL if args.cfg else {})
-    parser.add_picture_flags(resample="bicubic")
+    parser.add_picture_flags(resample="bicubic", mirror=True)
     parser.add_data_flags()
     parser.add_schedule_flags()
 
@@ -141,12 +168,23 @@ def make_parser() -> flags.TrainingParser:
     add("--beta2", type=flags.fraction, default=0.9, help="Adam's")
     add("--commit_weight", type=flags.weight, help="commitment weight (default: by quantiser)")
     add("--d_width", type=flags.up_to(2**16, 4), default=64, help="base width of the discriminator")
+    styles, places = ("patchgan", "fine"), ("last_layer", "pixels")
+    add("--d_style", choices=styles, default="patchgan", help="the discriminator's layers")
+    add("--gan_weight_at", choices=places, default="last_layer", help="where it is adapted")
+    add("--freeze", choices=("none", "encoder"), default="none", help="keeps codes and latents")
+    add(
+        "--restart_after",
+        type=flags.natural,
+        default=50,
+        help="nearest, cosine, dot: restart a code that misses so many expected uses; 0 never does",
+    )
 
     # LlamaGen's network and schedule, with VQGAN's losses.
     shared.add_tokenizer_flags(parser, continuous=True)
     parser.set_defaults(quantizer="cosine", n_embed=16384, perceptual="lpips", perceptual_weight=1)
     parser.set_defaults(gan_start=20_000, gan_loss="hinge", gan_weight=0.8, gan_weight_max=1e4)
     parser.set_defaults(adversarial_share=1.0, r1=0.0, lecam=0.0, gan_ramp=1000)
+    parser.set_defaults(crop="random")
     parser.add_defaults(dependent_defaults)
     return parser
 
@@ -154,6 +192,10 @@ def make_parser() -> flags.TrainingParser:
 @training.command
 def main() -> None:
     args = training.setup(make_parser())
+    if args.freeze != "none" and not args.start.file:
+        raise UserError("--freeze would keep a random encoder. Give --finetune FILE too.")
+    if args.d_style == "patchgan" and min(args.size) < 32:
+        raise UserError("--d_style patchgan needs images of 32 px or more. Give --d_style fine.")
     config = training.make_config(VQGANConfig, args)
     with as_user_error():
         model = VQGAN(config, **shared.quantizer_recipe(args))

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as c10d
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .collective import checked, sum_in_place
 from .job import get_world_size
@@ -25,7 +25,7 @@ class FlatGradients:
         self.buffer = torch.empty(length, dtype=dtype, device=parameters[0].device)
         self.values, self.flags = self.buffer[: sum(sizes)], self.buffer[sum(sizes) :]
         # Fused optimisers need a gradient with its parameter's strides, channels-last included.
-        self._views = [
+        self.views = [
             chunk.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
             for chunk, p in zip(self.values.split(sizes), parameters)
         ]
@@ -33,7 +33,7 @@ class FlatGradients:
     @torch.no_grad()
     def copy_gradients(self, gradients: Sequence[Tensor | None], first: int = 0) -> None:
         """Copies in the gradients of the parameters from number `first` on. None counts as zero."""
-        pairs = list(zip(self._views[first:], gradients))
+        pairs = list(zip(self.views[first:], gradients))
         if unused := [view for view, gradient in pairs if gradient is None]:
             torch._foreach_zero_(unused)
         if used := [(view, x.to_dense()) for view, x in pairs if x is not None]:
@@ -51,14 +51,14 @@ class FlatGradients:
 
     def assign(self, used: Sequence[float]) -> None:
         """Sets each `.grad` to its part of the buffer, or to None if no rank used the parameter."""
-        for parameter, view, count in zip(self.parameters, self._views, used):
+        for parameter, view, count in zip(self.parameters, self.views, used):
             parameter.grad = view.to(parameter.dtype) if count else None
 
 
 class BucketedGradients(FlatGradients):
     """Reduces in buckets, which can go out while the backward pass is still running.
 
-    The buckets go out in a fixed order, last layers first, so that all ranks agree on it.
+    The buckets go out from the end of `parameters`, whose order all ranks must agree on.
 
     They are copies. If a gradient changes after its bucket has gone, the last flag says so, and
     the caller reduces again. With or without overlap, the sums have the same bits.
@@ -73,10 +73,10 @@ class BucketedGradients(FlatGradients):
             if first == 0 or (end - start) * self.values.itemsize >= BUCKET_BYTES:
                 self._buckets.append((first, parameters[first:last], self.values[start:end]))
                 last, end = first, start
-        self._works: list[Any] = []  # one for each bucket that has gone out
+        self._works: list[c10d.Work] = []  # one for each bucket that has gone out
         self._sent: dict[Tensor, tuple[Tensor | None, int]] = {}  # each gradient, with its version
         self._ready: set[Tensor] = set()
-        self._hooks: list[Any] = []
+        self._hooks: list[RemovableHandle] = []
 
     def watch_backward(self) -> None:
         """Call before this rank's last micro-batch."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from .ops.convolution import apply_layer
 
@@ -55,13 +56,24 @@ class _Conv(nn.Conv2d):
 class PatchDiscriminator(nn.Module):
     """PatchGAN (Isola et al. 2017), without BatchNorm, so that samples stay independent."""
 
-    def __init__(self, channels: int, size: tuple[int, int], width: int = 32) -> None:
+    def __init__(
+        self, channels: int, size: tuple[int, int], width: int = 32, style: str = "fine"
+    ) -> None:
+        """The style `patchgan` has the paper's layers, and sees 70 px. `fine` sees 20 or 40."""
         super().__init__()
-        widths = [width // 4, *(width * 2**level for level in range(2 if min(size) <= 64 else 3))]
-        halving = (_Conv(a, b, 4, stride=2) for a, b in itertools.pairwise(widths))
-        # A first layer with a stride would overlook the speckles with which a decoder fools it.
-        first, last = _Conv(channels, widths[0], 3), _Conv(widths[-1], widths[-1], 3)
-        self.layers, self.head = nn.ModuleList([first, *halving, last]), _Conv(widths[-1], 1, 1)
+        if style == "patchgan":
+            widths = [channels, width, 2 * width, 4 * width]
+            layers = [_Conv(a, b, 4, stride=2) for a, b in itertools.pairwise(widths)]
+            self.layers = nn.ModuleList([*layers, _Conv(4 * width, 8 * width, 4)])
+            self.head = _Conv(8 * width, 1, 4)
+        else:
+            levels = range(2 if min(size) <= 64 else 3)
+            widths = [width // 4, *(width * 2**level for level in levels)]
+            # A first layer with a stride would overlook the speckles with which a decoder fools it.
+            first, last = _Conv(channels, widths[0], 3), _Conv(widths[-1], widths[-1], 3)
+            layers = [_Conv(a, b, 4, stride=2) for a, b in itertools.pairwise(widths)]
+            self.layers = nn.ModuleList([first, *layers, last])
+            self.head = _Conv(widths[-1], 1, 1)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -112,20 +124,35 @@ class LeCam(_RunningPair):
 class AdaptiveWeight(_RunningPair):
     """VQGAN's adaptive weight (Esser et al. 2021, eq. 7), as a running statistic.
 
-    It scales the adversarial gradient on the pixels to `share` times the other losses', and is at
-    most `limit`. Hooks measure both gradients in the one backward pass. It starts at 0.
-    If `fixed`, the weight is simply `share`.
+    It scales the adversarial gradient to `share` times the other losses', and is at most `limit`.
+    The two are compared at the weights of the decoder's `last_layer`, as in the paper, or else at
+    the pixels. Hooks measure them in the one backward pass, so the weight lags, and starts at 0.
+    If `fixed`, it is simply `share`.
     """
 
     def __init__(
-        self, device: torch.device, share: float, limit: float, fixed: bool = False
+        self,
+        device: torch.device,
+        share: float,
+        limit: float,
+        fixed: bool = False,
+        last_layer: nn.Conv2d | None = None,
     ) -> None:
         super().__init__(device, decay=0.9)
         self._share, self._limit = share, limit
         self._fixed = torch.tensor(share, device=device) if fixed else None
+        self._layer = None if fixed else last_layer
+        self._inputs: list[Tensor] = []  # of that layer, until `split` takes them
+        if self._layer:
+            self._layer.register_forward_pre_hook(self._keep_input)
+
+    def _keep_input(self, layer: nn.Module, inputs: Sequence[Tensor]) -> None:
+        self._inputs[:] = [inputs[0].detach()] if torch.is_grad_enabled() else []
 
     def _combine(self, parts: list[Tensor], total: _Sum) -> Tensor:
-        # The norms over the whole batch.
+        """The two norms, for the whole batch."""
+        if self._layer:
+            return total(parts, (2, self._layer.weight.numel())).norm(dim=1)
         return total([norms.square() for norms in parts], (2,)).sqrt()
 
     @property
@@ -138,15 +165,20 @@ class AdaptiveWeight(_RunningPair):
 
     def split(self, out: Tensor, ramp: float = 1) -> tuple[Tensor, Tensor]:
         """Two copies of `out`: for the other losses, and for D, with a weighted gradient."""
-        norms, weight = (
-            torch.zeros(2, device=out.device),
-            self.value if ramp == 1 else ramp * self.value,
-        )
-        self._parts.append(norms)
+        weight = self.value if ramp == 1 else ramp * self.value
+        layer = self._layer
+        inputs = self._inputs.pop() if layer else out.detach()
+        measured = torch.zeros((2, layer.weight.numel()) if layer else (2,), device=out.device)
+        self._parts.append(measured)
 
         def branch(index: int, factor: Tensor | None) -> Tensor:
             def measure(gradient: Tensor) -> Tensor:
-                norms[index] = gradient.norm()
+                if layer:
+                    measured[index] = conv2d_weight(
+                        inputs.float(), layer.weight.shape, gradient, padding=layer.padding
+                    ).flatten()
+                else:
+                    measured[index] = gradient.norm()
                 return gradient if factor is None else gradient * factor
 
             copy = out.to(torch.float32, copy=True)

@@ -55,7 +55,8 @@ def attend(
     if words:
         # Cross-attention that shares the block's query and output layer, so it costs little.
         query = query_key[:, :, 0].transpose(1, 2).to(value.dtype)
-        mixed = mixed + F.scaled_dot_product_attention(query, *words.pairs, words.mask)
+        key, value = words.pairs
+        mixed = mixed + F.scaled_dot_product_attention(query, key, value, words.mask)
     return mixed.transpose(1, 2).flatten(2)
 
 

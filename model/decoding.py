@@ -1,15 +1,21 @@
 """Samples codes from logits. Each seed has its own noise, so the batch cannot change a sample."""
 
+import functools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .spec import DataSpec
+
+_DIRECT_NOISE = 1024  # up to this vocabulary, each logit gets a random number of its own
+_WINDOWS = 2**22
 
 
 def labels_for(
@@ -70,6 +76,35 @@ def gumbel(
         np.stack([stream.random(tuple(shape), dtype=np.float32) for stream in streams])
     )
     return uniform.to(device, non_blocking=True).clamp_(min=2**-25).log_().neg_().log_().neg_()
+
+
+def code_noise(
+    streams: Sequence[np.random.Generator], positions: int, vocabulary: int, device: torch.device
+) -> Tensor:
+    """Gumbel noise [N, positions, vocabulary].
+
+    A large vocabulary's takes one random number for each position, which picks a window in a long
+    table. Probabilities are then right down to about 1e-6.
+    """
+    if vocabulary <= _DIRECT_NOISE:
+        return gumbel(streams, (positions, vocabulary), device)
+    offsets = torch.from_numpy(np.stack([x.integers(_WINDOWS, size=positions) for x in streams]))
+    return _gumbel_windows(vocabulary, device)[offsets.to(device, non_blocking=True)]
+
+
+@functools.lru_cache(2)
+def _gumbel_windows(width: int, device: torch.device) -> Tensor:
+    """Evenly spaced quantiles in a random order, on a ring. NumPy never changes this stream."""
+    uniform = (np.random.RandomState(0).permutation(_WINDOWS) + 0.5) / _WINDOWS
+    table = np.resize(-np.log(-np.log(uniform)), _WINDOWS + width)
+    return torch.from_numpy(table).float().to(device).unfold(0, width, 1)
+
+
+def stepwise_attention() -> AbstractContextManager[object]:
+    """For decoding. cuDNN's attention would build a plan for each length of the KV cache."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 def truncate(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:

@@ -315,9 +315,8 @@ class Diffusion(Conditioned):
         def velocity(x: Tensor, time: float, start: float) -> Tensor:
             guided = guidance != 1 and is_guided(family, guidance_interval, time, start)
             own_time, scale = ddim.get(time, (time, 1))
-            rows, sources = (
-                torch.cat([y, y]) if guided and y is not None else y for y in (x * scale, source)
-            )
+            rows = torch.cat([x * scale] * 2) if guided else x * scale
+            sources = torch.cat([source] * 2) if guided and source is not None else source
             with autocast(device, self.precision):
                 at = torch.full((len(rows),), float(own_time), device=device)
                 out, _ = self(rows, at, both if guided else plain, sources)

@@ -9,10 +9,14 @@ from pathlib import Path
 
 import torch
 
+from errors import import_extra
+
 from .checkpoint import Checkpoint
+from .running import LatentScale
 from .spec import class_numbers
 from .stylegan2 import Discriminator, Generator
 from .stylegan2_presets import stddev_group
+from .vqgan import VQGAN
 from .vqvae import VQVAE
 
 
@@ -88,3 +92,20 @@ def rosinality_vqvae(network: VQVAE, file: Checkpoint, out: Path) -> str:
         "VQVAE(in_channel={channels}, channel={channel}, n_res_block={n_res_block}, "
         "n_res_channel={n_res_channel}, embed_dim={embed_dim}, n_embed={n_embed})"
     ).format_map(vars(network.config))
+
+
+def diffusers(
+    network: VQGAN, file: Checkpoint, out: Path, scaling_factor: float | None = None
+) -> str:
+    """A model from diffusers keeps its scaling factor. A new one gets unit variance in training."""
+    writer = import_extra("model.importers.to_diffusers", "safetensors", "diffusers' format")
+    is_known = scaling_factor or "scaling_factor" in dict(network.config.latent_options)
+    if network.continuous and not is_known:
+        if "latent_scale" not in file.state:
+            raise ValueError(
+                "it does not record the spread of its latents. Give --scaling_factor, which is 1 "
+                "over their standard deviation (0.18215 for Stable Diffusion's)."
+            )
+        (scale := LatentScale()).load_state_dict(file.state["latent_scale"])
+        scaling_factor = 1 / scale.std
+    return writer.to_diffusers(network, out, scaling_factor)

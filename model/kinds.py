@@ -59,7 +59,7 @@ def _note_grids(network: Transformer, file: Checkpoint) -> None:
 
 KINDS = {
     "vqvae": Kind(VQVAEConfig, VQVAE, exports={".pt": exporters.rosinality_vqvae}),
-    "vqgan": Kind(VQGANConfig, VQGAN),
+    "vqgan": Kind(VQGANConfig, VQGAN, exports={"": exporters.diffusers}),
     "magvit": Kind(MagViTConfig, MagViT),
     "pixelsnail": Kind(PriorConfig, PixelSNAIL, modes=["one_prior"], scores=["stored_codes"]),
     "priors": Kind(dict, PriorPair, modes=["both_priors"], scores=["bits_per_code"]),

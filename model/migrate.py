@@ -88,6 +88,8 @@ def _from_format_2(file: dict[str, Any]) -> None:
     for stored in (flags, file.get("run", {}).get("defaults", {})):
         if "fooling" in stored:
             stored["adversarial_share"] = stored.pop("fooling")
+    if file["kind"] == "vqgan" and "run" in file:
+        flags |= {"d_style": "fine", "gan_weight_at": "pixels", "restart_after": 0}
     if run := file.get("run"):
         run["code"] = {}  # the upgrade changed every file, so these hashes would reveal no edit
         run["health"] = {}  # it watched another loss

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .decoding import check_options, gumbel, labels_for, streams, truncate
+from .decoding import check_options, gumbel, labels_for, stepwise_attention, streams, truncate
 from .pixelsnail import (
     N_HEAD,
     REACH,
@@ -198,7 +198,7 @@ def sample_codes(
     # An image's top and bottom codes share its seed, but must not share their noise.
     noises = streams(seeds, int(config.hier == "bottom"))
 
-    with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False), stepwise_attention():
         first = weight.new_empty(*config.grid, config.n_embed)
         for row, column, logits in _scan(prior, codes, condition, label):
             first[row, column] = logits[0]

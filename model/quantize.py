@@ -79,6 +79,9 @@ class Quantizer(nn.Module, ABC):
 
     def _learn(self, outputs: Sequence[Quantized], reducer: Reducer) -> Tensor:
         """Returns how often the step used each code."""
+        return self.count_codes(outputs, reducer)
+
+    def count_codes(self, outputs: Sequence[Quantized], reducer: Reducer) -> Tensor:
         return reducer.sum([self._count(output.codes) for output in outputs], (self.n_embed,))
 
     def _count(self, codes: Tensor) -> Tensor:
@@ -292,6 +295,10 @@ class Nearest(Quantizer):
     def choose(self, rows: Tensor, codebook: Tensor) -> Tensor:
         return nearest_codes(rows, codebook)
 
+    def restart(self, dead: Tensor, inputs: Tensor) -> None:
+        """Replace the `dead` entries with their rows of `inputs`."""
+        self.codebook.copy_(torch.where(dead[:, None], inputs, self.codebook))
+
     def forward(self, input: Tensor) -> Quantized:
         with torch.autocast(input.device.type, enabled=False):
             z, codebook = (
@@ -328,6 +335,10 @@ class Dot(Nearest):
 
     def choose(self, rows: Tensor, codebook: Tensor) -> Tensor:
         return torch.cat([(part @ codebook.T).argmax(1) for part in rows.split(1024)])
+
+    def restart(self, dead: Tensor, inputs: Tensor) -> None:
+        # An entry wins its own direction only if it is about as long as the longest.
+        super().restart(dead, F.normalize(inputs, dim=1) * self.codebook.norm(dim=1).max())
 
     def forward(self, input: Tensor) -> Quantized:
         hard = super().forward(input)
@@ -389,7 +400,7 @@ QuantizerConfig: Any = make_dataclass(
 )
 
 
-def make_quantizer(config: Any, embed_dim: int, **recipe: Any) -> Quantizer:
+def make_quantizer(config: Any, embed_dim: int, **recipe: object) -> Quantizer:
     """The quantiser that `config.quantizer` names."""
     row = quantizer_class(config.quantizer)
     return row(embed_dim, **{name: getattr(config, name) for name in row.architecture}, **recipe)

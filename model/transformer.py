@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from .attention import Rotation, SwiGLU, Words, attend
 from .conditioning import Condition, Conditioned, Labels
-from .decoding import check_options, streams
+from .decoding import check_options, stepwise_attention, streams
 from .dropout import Dropout
+from .ops.cross_entropy import linear_cross_entropy
 from .precision import autocast, default_precision
 from .spec import Levels
 from .transformer_config import TransformerConfig
@@ -243,9 +244,42 @@ class Transformer(Conditioned):
                 index = level.expand(logits.shape[:2])[..., None, None].expand(-1, -1, 1, radix)
                 logits = logits.gather(2, index)
             digit = choose(number, logits.squeeze(2).float())
-            if number < len(self.mix):
-                x = x + self.earlier[number](digit + level * radix)
-                x = x + self.mix[number](x)
+            x = self._with_digit(x, number, digit, level)
+
+    def _with_digit(self, x: Tensor, number: int, digit: Tensor, level: Tensor) -> Tensor:
+        """The features that predict the digit after this one."""
+        if number == len(self.mix):
+            return x
+        x = x + self.earlier[number](digit + level * self.radices[number])
+        return x + self.mix[number](x)
+
+    def loss(
+        self, codes: Tensor, condition: Condition, mask: Tensor | None = None, smoothing: float = 0
+    ) -> Tensor:
+        """The mean of `forward` over each sample's `mask`, and then over the samples.
+
+        It is quicker and takes far less memory, but has no second derivative.
+        """
+        x, total = self.features(codes, condition, mask), []
+        share = torch.ones_like(codes, dtype=self.cos.dtype)
+        if mask is not None:
+            share = share * mask / mask.sum(1, keepdim=True)
+
+        def by_level(y: Tensor) -> list[Tensor]:
+            parts = y.unflatten(1, (self.config.frames, -1)).split(self.cells, 2)
+            return [part.flatten(0, 2) for part in parts]
+
+        for number, (head, digit) in enumerate(zip(self.heads, self.digits(codes))):
+            norm, linear = head.children()
+            assert isinstance(linear, nn.Linear)
+            weights = linear.weight.chunk(len(self.cells))
+            biases = (
+                [None] * len(weights) if linear.bias is None else linear.bias.chunk(len(weights))
+            )
+            for parts in zip(by_level(norm(x)), weights, biases, by_level(digit), by_level(share)):
+                total.append(linear_cross_entropy(*parts, smoothing))
+            x = self._with_digit(x, number, digit, self.level)
+        return torch.stack(total).sum() / share.sum()
 
     def forward(
         self,
@@ -364,7 +398,8 @@ class Transformer(Conditioned):
             noise = streams(seeds, 2, turn)
             sampler = Sampler(self, codes, labels, noise, temperature, top_k, top_p, guidance)
             if config.objective == "ar":
-                x = sampler.autoregressive(config.length - count)
+                with stepwise_attention():
+                    x = sampler.autoregressive(config.length - count)
             else:
                 options = {k: defaults[k] if x is None else x for k, x in parallel.items()}
                 x = sampler.parallel(masked.to(device).repeat(len(codes), 1), count, **options)

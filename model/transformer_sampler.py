@@ -3,14 +3,17 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .conditioning import Labels
-from .decoding import gumbel, truncate
+from .decoding import code_noise, gumbel, truncate
+
+if TYPE_CHECKING:
+    from .transformer import Transformer
 
 _NOISE_CHUNK = 2**14  # random numbers generated at a time for each sample
 
@@ -29,7 +32,7 @@ class Sampler:
 
     def __init__(
         self,
-        model: Any,
+        model: "Transformer",
         codes: Tensor,
         labels: Labels,
         streams: list[np.random.Generator],
@@ -116,8 +119,8 @@ class Sampler:
         return x if self.guidance == 1 else torch.cat([x, x])
 
     def _noise(self, positions: int) -> Tensor:
-        shape = (positions, sum(self.model.radices))
-        return self.temperature * gumbel(self.streams, shape, self.codes.device)
+        noise = code_noise(self.streams, positions, sum(self.model.radices), self.codes.device)
+        return noise if self.temperature == 1 else noise.mul_(self.temperature)
 
     def _choose(
         self, x: Tensor, level: Tensor, noise: Tensor, guidance: float, scored: bool = False

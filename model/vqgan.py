@@ -1,21 +1,24 @@
 """The VQGAN autoencoder (Esser et al. 2021), with the variants that published tokenizers use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .ops.norm import group_norm
 from .quantize import QUANTIZERS, Quantized, QuantizerConfig, make_quantizer
 from .settings import SettingError, check_size
 from .spec import Levels
 from .tokenizer import Tokenizer
 
 STYLES = ("vqgan", "open_magvit2", "maskbit")  # docs/published.md lists the differences
-LATENT_OPTIONS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
+LATENT_OPTIONS = (
+    *("scaling_factor", "shift_factor", "latents_mean", "latents_std"),
+    *("force_upcast", "lookup_from_codebook"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class VQGANConfig(QuantizerConfig):
     embed_dim: int = 8
     quantizer: str = "cosine"
     unit_range: bool = False  # whether its layers take and give pixels in [0, 1]
-    latent_options: tuple[tuple[str, Any], ...] = ()  # from diffusers, for the export back to it
+    latent_options: tuple[tuple[str, object], ...] = ()  # from diffusers, for the export back to it
 
     def __post_init__(self) -> None:
         check_size(self.size, self.stride, "a code")
@@ -68,6 +71,9 @@ class VQGANConfig(QuantizerConfig):
         return 2 ** (len(self.widths) - 1)
 
 
+_Resample = Callable[[VQGANConfig, int], nn.Module] | None
+
+
 class _Norm(nn.GroupNorm):
     def __init__(self, config: VQGANConfig, width: int, affine: bool = True) -> None:
         super().__init__(config.groups, width, eps=1e-6, affine=affine)
@@ -76,7 +82,8 @@ class _Norm(nn.GroupNorm):
         self.exact = config.style == "open_magvit2"
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.contiguous() if self.exact else x)
+        out = group_norm(self, x.contiguous() if self.exact else x)
+        return out.contiguous(memory_format=torch.channels_last)  # CUDA's kernel returns NCHW
 
 
 def _conv(in_width: int, width: int, kernel: int = 3, bias: bool = True) -> nn.Conv2d:
@@ -155,7 +162,11 @@ class _Level(nn.Module):
     """Residual blocks, with attention after the first `n_attention`, and then resampling."""
 
     def __init__(
-        self, config: VQGANConfig, widths: Sequence[int], n_attention: int, resample: Any = None
+        self,
+        config: VQGANConfig,
+        widths: Sequence[int],
+        n_attention: int,
+        resample: _Resample = None,
     ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(_ResBlock(config, a, b) for a, b in pairwise(widths))
@@ -169,7 +180,11 @@ class _Level(nn.Module):
 
 
 def _levels(
-    config: VQGANConfig, inputs: Sequence[int], depth: int, resample: Sequence[Any], attention: bool
+    config: VQGANConfig,
+    inputs: Sequence[int],
+    depth: int,
+    resample: Sequence[_Resample],
+    attention: bool,
 ) -> nn.ModuleList:
     """The levels, finest first, from each one's input width and resampling layer."""
     levels = nn.ModuleList()
@@ -226,7 +241,7 @@ class VQGAN(Tokenizer):
 
     decoder_layers = ("decoder.", "post_quant_conv.")
 
-    def __init__(self, config: VQGANConfig, **quantizer_recipe: Any) -> None:
+    def __init__(self, config: VQGANConfig, **quantizer_recipe: object) -> None:
         super().__init__()
         self.config = config
         self.continuous = QUANTIZERS[config.quantizer].continuous
@@ -254,11 +269,11 @@ class VQGAN(Tokenizer):
         out = self.decoder(self.post_quant_conv(values))
         return 2 * out - 1 if self.unit_range else out
 
-    def quantize(self, image: Tensor, **options: Any) -> dict[str, Quantized]:
+    def quantize(self, image: Tensor, **options: object) -> dict[str, Quantized]:
         """The output of the quantiser, which receives the `options`."""
         return {"code": self.quantizer(self.encode(image), **options)}
 
-    def forward(self, image: Tensor, **options: Any) -> tuple[Tensor, dict[str, Quantized]]:
+    def forward(self, image: Tensor, **options: object) -> tuple[Tensor, dict[str, Quantized]]:
         levels = self.quantize(image, **options)
         return self.decode(levels["code"].values), levels
 

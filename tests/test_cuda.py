@@ -22,7 +22,8 @@ def reports(result):
 
 
 @pytest.mark.parametrize(
-    ("models", "amp"), [(["vqvae", "vqgan", "gan", "magvit"], "fp16"), (["transformer", "pixelsnail"], "bf16")]
+    ("models", "amp"),
+    [(["vqvae", "vqgan", "gan", "magvit"], "fp16"), (["transformer", "diffusion", "pixelsnail"], "bf16")],
 )
 def test_each_script_runs_on_two_gpus_and_a_rank_keeps_to_its_own(jobs, write_images, stand_in, models, amp):
     write_images(names=[f"{('circle', 'square')[n % 2]}/{n}.png" for n in range(4)])
@@ -63,7 +64,7 @@ def test_a_step_waits_for_the_device_once_for_each_update(jobs, stand_in):
     """)
     tour = [trainings(model, "run", "--iter 4 --log_every 9 --sample_every 0")[0] for model in MODELS]
     text = stand_in.start(jobs, script, tour).wait().ok().text
-    assert list(map(int, re.findall(r"waits (\d+)", text))) == [2, 2, 2, 2, 1, 1, 1, 1]
+    assert list(map(int, re.findall(r"waits (\d+)", text))) == [2, 2, 2, 2, 1, 1, 1, 1, 1, 1]
 
 
 def test_half_precision_nearly_halves_magvits_activations_and_a_rank_uses_its_cores(jobs, stand_in):
@@ -87,6 +88,38 @@ def test_half_precision_nearly_halves_magvits_activations_and_a_rank_uses_its_co
     """)
     workers, share = re.search(r"figures (\d+) (\S+)", stand_in.start(jobs, script).wait().ok().text).groups()
     assert int(workers) == 23 and float(share) < 0.65
+
+
+def test_a_vqgan_keeps_one_layout_and_precision_and_decoding_avoids_cudnns_attention(jobs, stand_in):
+    script = jobs.script("""
+        import torch
+        from model.transformer import Transformer
+        from model.transformer_config import TransformerConfig
+        from model.vqgan import VQGAN, VQGANConfig
+
+        model, seen = VQGAN(VQGANConfig(size=(8, 8), widths=(8, 8), groups=2, attn_levels=(1,))).cuda(), set()
+        for layer in (x for x in model.modules() if isinstance(x, torch.nn.GroupNorm)):
+            layer.register_forward_hook(lambda _, __, out: seen.add((out.dtype, out.stride(1))))
+        with torch.autocast("cuda", torch.bfloat16):
+            model(torch.zeros(2, 3, 8, 8, device="cuda"))
+        assert seen == {(torch.bfloat16, 1)}, seen
+
+        config = TransformerConfig(levels=("a",), grids=((2, 2),), n_embed=8, width=32, depth=1, heads=2)
+        model, seen = Transformer(config).cuda().eval(), set()
+        model.blocks[0].register_forward_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
+        model.generate([0])
+        assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+    """)
+    stand_in.start(jobs, script).wait().ok()
+
+
+def test_magvit_refuses_half_precision_on_torch_2_9(jobs, stand_in):
+    script = jobs.script("""
+        import torch, train_magvit
+        torch.__version__ = type(torch.__version__)("2.9.1")
+        train_magvit.main()
+    """)
+    stand_in.start(jobs, script, "demo", "--amp bf16").wait().refused("torch 2.10", "--amp off")
 
 
 def test_a_rank_that_is_killed_under_nccl_is_named(jobs, stand_in):

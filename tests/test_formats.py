@@ -47,6 +47,7 @@ def test_windows_of_codes_and_their_arrays():
         ("0.2.0/vqvae", STORED / "pictures", "none"),
         ("010fa17/vqvae", STORED / "pictures", "none"),
         ("010fa17/gan", STORED / "pictures", "late_linear"),
+        ("0.3.0/diffusion", STORED / "0.3.0/latents", "none"),
         ("010fa17/magvit", "demo", "linear"),
         ("010fa17/transformer", STORED / "010fa17/windows", "cosine"),
     ],
@@ -86,9 +87,13 @@ def test_every_stored_checkpoint_opens_in_the_present_format_and_one_is_in_it():
     assert {torch.load(path)["format"] for path in paths} == set(range(1, FORMAT + 1))
 
 
-def test_a_snapshot_gives_the_image_that_it_gave(jobs):
-    jobs.run("sample.py", "--ckpt", STORED / "gan/snapshot/000002.pt", "--seeds 0-3 out.png").ok()
-    now, then = (np.asarray(Image.open(path), int) for path in (jobs.cwd / "out.png", STORED / "gan.png"))
+@pytest.mark.parametrize(
+    ("model", "flags", "expected"),
+    [("gan/snapshot/000002.pt", [], "gan.png"), ("0.3.0/diffusion", ["--guidance 2"], "0.3.0/diffusion.png")],
+)
+def test_a_generator_gives_the_image_that_it_gave(jobs, model, flags, expected):
+    jobs.run("sample.py", "--ckpt", STORED / model, flags, "--seeds 0-3 out.png").ok()
+    now, then = (np.asarray(Image.open(path), int) for path in (jobs.cwd / "out.png", STORED / expected))
     assert np.abs(now - then).max() <= 1
 
 

@@ -379,11 +379,12 @@ def test_only_the_erased_part_of_a_mask_is_inpainted(jobs, run, shared):
     assert changed.sum() == 16 and np.array_equal(changed, np.array(Image.open("m.png"))[..., 3] == 0)
 
 
-def test_continuous_latents_are_reconstructed_and_extraction_says_why_not(run, photos, monkeypatch):
+def test_continuous_latents_are_reconstructed_and_extracted(run, photos, monkeypatch):
     monkeypatch.setattr(VQVAE, "to_codes", lambda _, x: {"z": x[:, :, ::2, ::2]})
     monkeypatch.setattr(VQVAE, "from_codes", lambda _, codes: torch.nn.functional.interpolate(codes["z"], 8))
     assert "over 40 images" in run("sample", TOKENIZER, "--input data out").ok().text
-    run("extract_code", TOKENIZER, "data", "--name codes").refused("continuous latents", "quantiser")
+    run("extract_code", TOKENIZER, "data", "--name codes").ok()
+    assert Codes("codes")[0].input["z"].shape == (3, 4, 4)
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_from_images_to_new_samples_with_no_size_typed_twice(jobs, write_images)
     assert alone.shape == (24, 40, 3) and np.abs(fourth - alone).max() <= 1 < np.abs(third - alone).max()
 
     other = train_vqvae(jobs, "other", "--iter 1")
-    jobs.run("sample.py", files, "--vqvae", other, "no.png").refused("learnt the codes of", "000002.pt")
+    jobs.run("sample.py", files, "--vqvae", other, "no.png").refused("trained on the codes of", "000002.pt")
     jobs.run("sample.py", files, "--top", bottom, "--bottom", top, "no.png").refused("swapped")
     jobs.run("sample.py", files, "--label 9 no.png").refused("--label 9", "a, b")
     jobs.run("sample.py", "--ckpt", top, "no.png").refused("--top")

@@ -1,6 +1,7 @@
 """What the training scripts share: flags, `setup`, and `Run` with its parts (docs/editing.md)."""
 
 from cli.console import notice, progress_bar
+from cli.launch import join
 from cli.script import command, command_line
 
 from . import flags
@@ -15,6 +16,7 @@ __all__ = [
     "command_line",
     "cycle",
     "flags",
+    "join",
     "learning_rate",
     "make_config",
     "notice",

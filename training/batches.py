@@ -33,7 +33,10 @@ class Plan:
         return self.batch // self.micro_batch
 
     def indices(self, rank: int) -> range:
-        return range(rank, self.count, self.world_size)
+        """A rank's micro-batches are adjacent, so that it can add up their gradients pairwise."""
+        each, extra = divmod(self.count, self.world_size)
+        first = rank * each + min(rank, extra)
+        return range(first, first + each + (rank < extra))
 
     def __str__(self) -> str:
         ranks = f"{self.world_size} ranks" if self.world_size > 1 else "1 rank"

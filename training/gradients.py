@@ -1,5 +1,6 @@
 """Gradient accumulation, the all-reduce and loss scaling: one update, the same on every rank."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 import distributed as dist
 from cli.script import misuse
 from distributed.collective import sum_in_place
 from distributed.gradients import BucketedGradients, FlatGradients
+from distributed.pairwise import PairwiseSum, reduce_pairwise
 
 from .batches import Plan
 from .health import DivergedError
@@ -23,19 +26,25 @@ _MAX_SKIPS = 20
 
 class Updater:
     def __init__(
-        self, plan: Plan, deterministic: bool, amp: str, sync_norm: bool, saved: dict[str, Any]
+        self,
+        plan: Plan,
+        deterministic: bool,
+        amp: str,
+        sync_norm: bool,
+        saved: dict[str, dict[str, Any]],
     ) -> None:
         self._plan = plan
         self._deterministic = deterministic
         self._fp16 = amp == "fp16"
         # SyncBatchNorm has collectives of its own in the backward pass.
         self._may_overlap = plan.world_size > 1 and not (deterministic or sync_norm)
-        # For each phase: fp16's loss scale, the updates since it changed, and the skips in a row.
-        self.phases: dict[str, dict[str, float]] = saved
+        # For each phase: fp16's loss scale, the updates since it changed, the skips in a row, and
+        # the order of the buckets.
+        self.phases = saved
         self._phase: str | None = None  # the first phase of the current update
         self._touched: dict[Tensor, None] = {}  # parameters that may hold a gradient
-        # Under --deterministic, each micro-batch's own gradients.
-        self._stored: list[dict[Tensor, Tensor] | None] = []
+        # Under --deterministic, this rank's gradients from each loop of the update.
+        self._sums: list[PairwiseSum] = []
         self._finite: dict[Tensor, bool] = {}  # for each parameter whose gradient is averaged
         self._applied = False  # whether `step` has been called for the current update
         self.pending = False  # whether there are gradients that no `step` has used
@@ -44,6 +53,11 @@ class Updater:
         self._expected: dict[str, BucketedGradients | None] = {}
         self._overlapping: BucketedGradients | None = None
         self._last_phase = ""
+        # In each phase's first loop, rank 0 notes when each parameter's gradient arrives.
+        self._watched: set[str] = set()
+        self._hooks: list[RemovableHandle] = []
+        self._arrivals: dict[Tensor, int] = {}
+        self._clock = itertools.count()
 
     def begin(self, phase: str, parameters: Sequence[Tensor]) -> None:
         """Start a micro-batch loop. The gradients of two loops with no update between add up."""
@@ -55,23 +69,32 @@ class Updater:
             for parameter in self._touched:  # such as a critic's, from the generator's loss
                 parameter.grad = None
             self._phase = phase
-            self._stored = []
+            self._sums = []
             self._finite = {}
             self._applied = False
             self.phases.setdefault(phase, {"scale": _FIRST_SCALE, "good": 0, "skips": 0})
         self._touched.update(dict.fromkeys(parameters))
-        self._stored += [None] * self._plan.count
+        self._sums.append(PairwiseSum())
+        if self._may_overlap and phase not in self._watched and dist.is_primary():
+            self._watched.add(phase)
+            trained = (p for p in parameters if p.requires_grad)
+            self._hooks += [p.register_post_accumulate_grad_hook(self._note) for p in trained]
         if self._overlapping:  # the script did not ask for those gradients after all
             self._overlapping.wait()
             self._expected[self._last_phase] = None
         self._overlapping = self._expected.get(phase)
         self._last_phase = phase
 
+    def _note(self, parameter: Tensor) -> None:
+        self._arrivals[parameter] = next(self._clock)
+
     def before_last_micro_batch(self) -> None:
         if self._overlapping:
             self._overlapping.watch_backward()
 
     def end_loop(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
         if self._overlapping:
             self._overlapping.send_rest()
 
@@ -85,12 +108,8 @@ class Updater:
 
     def end_micro_batch(self, index: int) -> None:
         if self._deterministic:
-            gradients = {
-                parameter: parameter.grad
-                for parameter in self._touched
-                if parameter.grad is not None
-            }
-            self._stored[index - self._plan.count] = gradients
+            gradients = {p: p.grad for p in self._touched if p.grad is not None}
+            self._sums[-1].add(range(index, index + 1), gradients)
             for parameter in gradients:
                 parameter.grad = None
 
@@ -108,21 +127,19 @@ class Updater:
         flat = self._buffer(parameters)
         if flat is self._overlapping:
             self._overlapping = None
-        if self._deterministic:  # in global order; adding the other ranks' zeros rounds nothing
-            total = torch.zeros_like(flat.buffer)
-            for own in self._stored:
-                flat.all_reduce([(own or {}).pop(p, None) for p in parameters], [stop, False])
-                total += flat.buffer
-            flat.buffer.copy_(total)
+        if self._deterministic:
+            shares = [self._plan.indices(rank) for rank in range(self._plan.world_size)]
+            for own in self._sums:
+                own.skip_to(shares[dist.get_rank()])  # if the script left a loop early
+            reduce_pairwise(flat, self._sums, shares, [stop, False])
         else:
-            flat.all_reduce([parameter.grad for parameter in parameters], [stop, False])
+            flat.all_reduce([parameter.grad for parameter in flat.parameters], [stop, False])
         if self._fp16:
             flat.values /= self._scale()  # after the sum, so that all ranks see the same overflow
 
         bounds = [bound[None] for bound in flat.values.aminmax()]
-        *used, stops, stale, low, high = torch.cat(
-            [flat.flags, *bounds]
-        ).tolist()  # waits for a GPU
+        # The one place where an update waits for a GPU (docs/performance.md).
+        *used, stops, stale, low, high = torch.cat([flat.flags, *bounds]).tolist()
         if stale:  # as after two backward passes in one micro-batch
             self._expected[self._last_phase] = None
             return self.average(parameters, stop)
@@ -136,10 +153,19 @@ class Updater:
         key = tuple(map(id, parameters))
         if key not in self._buffers:
             large = sum(p.nbytes for p in parameters) > 2 * dist.gradients.BUCKET_BYTES
-            bucketed = large and self._may_overlap
-            kind = BucketedGradients if bucketed else FlatGradients
-            self._buffers[key] = kind(parameters, n_flags=2)
+            if large and self._may_overlap:
+                self._buffers[key] = BucketedGradients(self._latest_first(parameters), n_flags=2)
+            else:
+                self._buffers[key] = FlatGradients(parameters, n_flags=2)
         return self._buffers[key]
+
+    def _latest_first(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """By the arrival of their gradients. The order can change a sum's bits, so it is saved."""
+        record, name = self.phases[self._last_phase], f"order of {len(parameters)}"
+        if name not in record:
+            times = [self._arrivals.get(p, math.inf) for p in parameters]
+            record[name] = dist.broadcast(sorted(range(len(times)), key=lambda n: -times[n]))
+        return [parameters[n] for n in record[name]]
 
     def step(self, optimizer: Optimizer, update: Callable[[], object]) -> tuple[bool, bool]:
         """Returns whether it updated, and whether fp16 is still lowering its loss scale."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import distributed as dist
+from cli.ranks import check_same as check_same  # for users' scripts (docs/nodes.md)
 from cli.ranks import rank_name
 from distributed.checkpoint import replacing
 from distributed.job import job

@@ -147,7 +147,8 @@ def check_same_data(start: Start, data: Data, spec: DataSpec, record: Mapping[st
             example = data.difference(start.folder.listing.read_bytes())
         if not resumed.run.get("code"):  # it is from an earlier release
             example = "; ".join(filter(None, [example, "CHANGELOG.md lists data that was misread"]))
-        flag = "--finetune" if resumed.spec.difference(spec, CODE_FIELDS) else "--ckpt"
+        regrouped = len(resumed.spec.classes) != len(spec.classes)
+        flag = "--finetune" if regrouped or resumed.spec.difference(spec, CODE_FIELDS) else "--ckpt"
         raise UserError(
             f"{start.folder.path} belongs to other data: {before['length']} samples at "
             f"{before['path']}, which differ from the {len(data)} now at {data}"
@@ -171,6 +172,8 @@ def restore(start: Start, state: TrainingState, spec: DataSpec, command: Command
         for note in file.notes:
             notice(note)
     saved |= _published_weights(file, saved)
+    if start.mode == "finetune" and command.flags.get("freeze") == "encoder" and "ema" in saved:
+        saved["model"] = saved["ema"]  # whose codes are the ones to keep
     _match_classes(start, state, saved, spec.classes)
     if start.mode == "finetune":
         _finetune(

@@ -91,9 +91,8 @@ def convert(content: dict[str, Any], path: Path, settings: Mapping[str, Any] = {
         fields |= _diffusers_fields(path)
         own = path.parent.parent / "vae"
         vae = str(own) if own.is_dir() else vae
-    config = DiffusionConfig(
-        **fields | {"level": "code" if vae else "", "heads": fields["heads"] or 1}
-    )
+    fields["level"] = "code" if vae else ""
+    config = DiffusionConfig(**dict(fields, heads=fields["heads"] or 1))
 
     spec: dict[str, Any] = {"size": config.grid, "channels": config.channels}
     if vae:

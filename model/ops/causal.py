@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .convolution import manual_precision
+from .norm import group_norm
 
 Memory = dict[nn.Module, Tensor] | None
 
@@ -55,19 +55,9 @@ class FrameNorm(nn.GroupNorm):
         super().__init__(groups, channel, affine=affine)
 
     def forward(self, x: Tensor) -> Tensor:
-        # CUDA's autocast would save a float32 copy. The half kernel accumulates in float32 anyway.
-        weight, bias = (
-            y if y is None or x.is_cpu else y.to(x.dtype) for y in (self.weight, self.bias)
-        )
-        with manual_precision(x.device):
-            out = F.group_norm(
-                x.transpose(1, 2).flatten(0, 1), self.num_groups, weight, bias, self.eps
-            )
-        return (
-            out.unflatten(0, (len(x), -1))
-            .transpose(1, 2)
-            .contiguous(memory_format=torch.channels_last_3d)
-        )
+        out = group_norm(self, x.transpose(1, 2).flatten(0, 1))
+        clips = out.unflatten(0, (len(x), -1)).transpose(1, 2)
+        return clips.contiguous(memory_format=torch.channels_last_3d)
 
 
 class AdaptiveNorm(nn.Module):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -15,11 +16,14 @@ GPUS = torch.cuda.device_count()
 VQVAE = ROOT / "tests/formats/vqvae/checkpoint/000002.pt"
 _PRIOR = "--channel 16 --n_block 1 --n_res_block 1 --n_res_channel 8 --n_cond_res_block 1 --cond"
 _TRANSFORMER = "--width 32 --depth 1 --heads 2 --cond"
-# For each model: the data and flags of its one or two trainings, and how to sample from their checkpoints.
+# For each model: the data and flags of its trainings, and how to sample from their checkpoints.
 MODELS = {
     "vqvae": (["demo --size 16 --channel 8 --n_embed 16 --gan_start 2 --ema_decay 0.9"], "--ckpt {} --input demo"),
     "vqgan": (
-        ["demo --size 8 --widths 4,8 --groups 2 --attn_levels 1 --quantizer nearest --d_width 4 --gan_start 1"],
+        [
+            "demo --size 32 --widths 4,4,8 --groups 2 --attn_levels 2 --quantizer cosine --d_width 4 --gan_start 1 "
+            "--d_style patchgan --gan_weight_at last_layer --gan_loss hinge --adversarial_share 1 --crop random"
+        ],
         "--ckpt {} --input demo",
     ),
     "gan": (
@@ -34,8 +38,16 @@ MODELS = {
         "--ckpt {} --input demo",
     ),
     "transformer": (
-        [f"codes {_TRANSFORMER} --objective masked", f"codes {_TRANSFORMER} --muon"],
+        [
+            f"codes {_TRANSFORMER} --objective masked",
+            f"codes {_TRANSFORMER} --muon",
+            f"codes/top {_TRANSFORMER} --shard",  # one level gets the default style, LlamaGen's
+        ],
         "--ckpt {1} --guidance 2",
+    ),
+    "diffusion": (
+        [f"demo --size 8 --patch 2 {_TRANSFORMER} --rms_norm --swiglu --rope --qk_norm --route 0.5 --shard"],
+        "--ckpt {} --guidance 2 --steps 2",
     ),
     "pixelsnail": ([f"codes {_PRIOR} --hier top", f"codes {_PRIOR} --hier bottom"], "--top {} --bottom {}"),
 }
@@ -50,6 +62,10 @@ def write_codes(folder):
     np.save(folder / "label.npy", np.arange(8) % 2)
     meta = {"grids": tokenizer.grids, "n_embed": tokenizer.n_embed, "classes": ["circle", "square"]}
     (folder / "meta.json").write_text(json.dumps(meta))
+    (folder / "top").mkdir()
+    for name in ("top.npy", "label.npy"):
+        shutil.copy(folder / name, folder / "top")
+    (folder / "top/meta.json").write_text(json.dumps(meta | {"grids": {"top": tokenizer.grids["top"]}}))
 
 
 def trainings(model, out, *flags):

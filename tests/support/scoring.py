@@ -106,3 +106,12 @@ if __name__ == "__main__":
     sys.argv.pop(0)
     with small_networks():
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+
+
+def write_dinov2(folder):
+    """A tiny DINOv2 with random weights, as the hub stores one."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4, "image_size": 8}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.4] * 3, "image_std": [0.2] * 3}))
+    return folder

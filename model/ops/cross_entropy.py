@@ -1,0 +1,66 @@
+"""A linear layer and its cross-entropy together, so that the logits never exist all at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .convolution import manual_precision
+
+# Logits computed at once: 16 MB are reused by a CPU's allocator, and more save launches on a GPU.
+_CPU_LOGITS, _GPU_LOGITS = 2**22, 2**27
+
+
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, share: Tensor, smoothing: float
+) -> Tensor:
+    """The sum over the rows of `x` of their cross-entropy times their `share`, from 0 to 1."""
+    with manual_precision(x.device) as half:
+        x, weight = x.to(half or weight.dtype), weight.to(half or weight.dtype)
+        return _LinearCrossEntropy.apply(x, weight, bias, target, share, smoothing)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """The result is one number, so the forward pass can compute its gradients, chunk by chunk."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        share: Tensor,
+        smoothing: float,
+    ) -> Tensor:
+        exact = torch.promote_types(x.dtype, torch.float32)
+        rows = max(1, (_CPU_LOGITS if x.is_cpu else _GPU_LOGITS) // len(weight))
+        d_weight = torch.zeros_like(weight, dtype=exact)
+        d_bias = None if bias is None else torch.zeros_like(bias)
+        nats, d_x = [], []
+        for part, index, factor in zip(
+            *(y.split(rows) for y in (x, target[:, None], share[:, None]))
+        ):
+            logits = torch.nn.functional.linear(part, weight, None if bias is None else bias.to(x))
+            logs = logits.log_softmax(1, exact)
+            own = logs.gather(1, index)
+            nats.append(-factor * (own.lerp(logs.mean(1, True), smoothing) if smoothing else own))
+
+            # The logits' gradient is their softmax, minus the smoothed one-hot target.
+            slope = logs.exp_().scatter_(1, index, own.exp() - (1 - smoothing))
+            slope = (slope.sub_(smoothing / len(weight)) if smoothing else slope).to(x.dtype)
+            d_x.append(factor * (slope @ weight))
+            if x.dtype == exact:
+                d_weight.addmm_(slope.T, factor * part)
+            else:
+                d_weight += slope.T @ (factor * part).to(x.dtype)
+            if d_bias is not None:
+                d_bias += (factor.T.to(x.dtype) @ slope)[0]
+        ctx.save_for_backward(torch.cat(d_x), d_weight, d_bias)
+        return torch.cat(nats).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = (None if x is None else gradient * x for x in ctx.saved_tensors)
+        return *scaled, None, None, None
