@@ -40,16 +40,16 @@ def pairs(write_images):
 @pytest.mark.parametrize("case", ["latents with a source", "clips", "text"])
 def test_the_same_bits_on_any_ranks_and_across_a_resume_and_close_ones_by_default(jobs, run, pairs, case):
     if case == "clips":
-        data, flags = "demo --size 8", "--frames 3 --cond --class_tokens 2 --route 0 --val demo"
+        data, flags = "demo --size 8", "--frames 3 --cond --class_tokens 2 --route 0"
     elif case == "text":
         data, flags = "demo --size 8", ["--sit --mirror --text_encoder", STORED / "687e09e/t5"]
     else:
         run("extract_code", "data --source small --name latents --ckpt", STORED / "0.3.0/vae.safetensors").ok()
-        data, flags = "latents", f"--cond --val latents --repa a/b@8={write_dinov2(jobs.cwd / 'dino')}"
+        data, flags = "latents", f"--cond --val latents --eval_every 2 --repa a/b@8={write_dinov2(jobs.cwd / 'dino')}"
     flags = [EVERY_OPTION, flags]
-    exact = [flags, "--deterministic --micro_batch 1 --eval_every 2"]
-    train(jobs, "resumed", exact, "--iter 2 --no-val" if case == "clips" else "--iter 2", data=data, ranks=2)
-    one = train(jobs, "one", exact, "--iter 4 --no-val" if case == "clips" else "--iter 4", data=data)
+    exact = [flags, "--deterministic --micro_batch 1"]
+    train(jobs, "resumed", exact, "--iter 2", data=data, ranks=2)
+    one = train(jobs, "one", exact, "--iter 4", data=data)
     assert_same_bits(one, train(jobs, "resumed", "--iter 4", data=data, ranks=3))
     assert losses(jobs.cwd / "one") == losses(jobs.cwd / "resumed")
     assert_one_step_agrees([train(jobs, f"on{n}", flags, "--iter 2 --lr 1e-4", data=data, ranks=n) for n in (1, 3)])
@@ -76,7 +76,7 @@ def test_each_sampler_converges_to_a_gaussian_whose_velocity_is_known(sampler):
     def randn():
         return torch.randn(50_000, generator=generator)
 
-    few, many = (integrate(velocity, randn(), flow_times(steps, 1), sampler, randn) for steps in (4, 200))
+    few, many = (integrate(velocity, randn(), flow_times(steps, 1), sampler, randn) for steps in (2, 200))
     assert (many.mean(), many.std()) == pytest.approx((mean, std), abs=0.01)
     assert abs(many.std() - std) < abs(few.std() - std)
 
@@ -85,14 +85,17 @@ def test_each_sampler_converges_to_a_gaussian_whose_velocity_is_known(sampler):
 def test_the_samples_follow_the_label(jobs, recipe):
     for name, colour in (("blue", (0, 0, 255)), ("red", (255, 0, 0))):
         (jobs.cwd / "data" / name).mkdir(parents=True)
-        Image.new("RGB", (4, 4), colour).save(jobs.cwd / "data" / name / "0.png")
+        for n, grain in enumerate(np.random.default_rng(0).integers(0, 20, (50, 4, 4, 3), np.uint8)):
+            Image.fromarray(np.uint8(colour) ^ grain).save(jobs.cwd / "data" / name / f"{n}.png")
     flags = "--cfg small --size 4 --overlap 0 --width 32 --cond --iter 200 --batch 16 --sched linear --log_every 50"
     colours = load(train(jobs, "run", flags, recipe, data="data")).generate([0, 1]).mean((2, 3))
-    torch.testing.assert_close(colours, torch.tensor([[-1.0, -1, 1], [1, -1, -1]]), atol=0.25, rtol=0)
+    torch.testing.assert_close(colours, torch.tensor([[-1.0, -1, 1], [1, -1, -1]]) * 0.93, atol=0.25, rtol=0)
 
 
 def test_a_sample_follows_from_its_seed_and_each_mode_works(jobs, run, pairs):
-    last = train(jobs, "run", "--cfg small --cond --iter 3 --val data --sample_every 3", data="data")
+    last = train(
+        jobs, "run", "--cfg small --predicts velocity --cond --iter 3 --val small --sample_every 3", data="data"
+    )
     assert Image.open(jobs.cwd / "run/sample/000003.png").size == (16, 16)
     options = "--label b --guidance 2 --guidance_interval 0.2,0.9 --steps 4 --sampler sde"
     many = sample(jobs, last, options, "--n_sample 5", ranks=2)

@@ -340,7 +340,7 @@ def _match_classes(
     """
     assert start.file
     old = start.file.spec.classes
-    if not (old and new) or old == tuple(new):
+    if old == tuple(new):
         return
     with as_user_error(f"{start.file.path} and the data"):
         numbers = match_classes(new, old, start.typed.get("match_classes"))

@@ -166,12 +166,12 @@ class Jobs:
 
 
 def _words(arguments):
-    """Lists are spliced in, and a string that begins with a flag is split at its spaces."""
+    """Lists are spliced in, and a string that holds a flag is split at its spaces."""
     for argument in arguments:
         if isinstance(argument, list | tuple):
             yield from _words(argument)
         else:
-            yield from argument.split() if isinstance(argument, str) and argument[:2] == "--" else [str(argument)]
+            yield from argument.split() if isinstance(argument, str) and " --" in f" {argument}" else [str(argument)]
 
 
 def sources():
