@@ -6,12 +6,12 @@ import os
 import random
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 import media
 from errors import UnreadableError, UserError
+from model.settings import Settings
 from model.spec import Batch, DataSpec
 from sources import stats
 from sources.base import Source
@@ -235,7 +235,7 @@ def open_pixels(
     """
     assert spec.size and spec.channels and spec.resample
     crop = spec.crop or "center"
-    settings: dict[str, Any] = {
+    settings: Settings = {
         "crop": crop if training else media.fixed_crop(crop),
         "mirror": mirror,
         "resample": spec.resample,

@@ -18,7 +18,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +39,7 @@ from distributed.shares import shares, spread
 from errors import UserError
 from model.migrate import CODES_FORMAT
 from model.precision import eval_context
-from model.spec import DataSpec, Levels
+from model.spec import DataSpec, JsonObject, Levels
 from model.tokenizer import Tokenizer, stacked
 from sampling.inputs import Batched, Inputs, adapt_to_data, open_inputs
 from sources.arrays import rate_of, save_arrays, save_clip_arrays
@@ -72,7 +71,11 @@ def with_deviations(means: Levels, deviations: Levels) -> Levels:
 
 
 def encode(
-    tokenizer: Tokenizer, inputs: Inputs, views: Callable, batch: int, pieces: Pieces
+    tokenizer: Tokenizer,
+    inputs: Inputs,
+    views: Callable[[torch.Tensor], torch.Tensor],
+    batch: int,
+    pieces: Pieces,
 ) -> None:
     """Encode this rank's share of the batches that are not done yet. Each batch is one piece."""
     done = pieces.done
@@ -95,7 +98,9 @@ def encode(
             pieces.save(indices[0] // batch, (indices, codes, next(counter)))
 
 
-def store(pieces: Iterable[Any], inputs: Inputs, path: Path, meta: dict[str, Any]) -> int:
+def store(
+    pieces: Iterable[tuple[list[int], Levels, int]], inputs: Inputs, path: Path, meta: JsonObject
+) -> int:
     """Write an LMDB, with a sample's views in adjacent rows, and return its length."""
     used = set()
     moments = []  # of each channel of the latents: for each piece, the count and two sums
@@ -247,21 +252,14 @@ def main() -> None:
     meta = {"format": CODES_FORMAT, **spec.as_dict(), "tokenizer_path": model.file.path}
     meta |= {"views": views, "mirror": args.mirror}
     batch = context.batch if inputs.batched else 1
-    rules: dict[str, Any] = {
-        "inputs": input_files(model.file.path, args.path, args.source, args.kinds_file),
-        "overwrite": args.overwrite,
-        "names": (),
-    }
+    files = input_files(model.file.path, args.path, args.source, args.kinds_file)
+    new_folder = partial(outputs.writing, inputs=files, overwrite=args.overwrite, names=())
     job = (outputs.job_flags(vars(args)), meta, batch, inputs.count)
     with ExitStack() as stack:
-        out = stack.enter_context(
-            outputs.writing(args.name, replace=False, job=job, flag="--name", **rules)
-        )
+        out = stack.enter_context(new_folder(args.name, replace=False, job=job, flag="--name"))
         if args.npy:  # it is published first, so a resumed job may find its own there
             again = bool(out.pieces.names)
-            arrays = stack.enter_context(
-                outputs.writing(args.npy, replace=again, flag="--npy", **rules)
-            ).path
+            arrays = stack.enter_context(new_folder(args.npy, replace=again, flag="--npy")).path
         with eval_context(device):
             of_batch = partial(views_of, size=size, scales=args.crop_scales, mirror=args.mirror)
             encode(tokenizer, inputs, of_batch, batch, out.pieces)

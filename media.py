@@ -166,7 +166,7 @@ def decode_frame(
     image: Image.Image, channels: int, value_range: Range | None, raw: bool
 ) -> Image.Image:
     """As `decode`, for the current frame of an image from `open_image`."""
-    if image.format == "TIFF":
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
         _check_tiff(image, channels)
     frame = _to_8_bits(image, value_range)
     if not raw:
@@ -218,7 +218,7 @@ def check_colour_space(primaries: int, transfer: int) -> None:
         )
 
 
-def _check_tiff(image: Any, channels: int) -> None:
+def _check_tiff(image: TiffImagePlugin.TiffImageFile, channels: int) -> None:
     """Reject the layouts that Pillow opens and then decodes wrongly."""
     tags = image.tag_v2
     bits, kind = tags.get(_TAG.BitsPerSample, (1,))[0], tags.get(_TAG.SampleFormat, (1,))[0]
@@ -230,7 +230,7 @@ def _check_tiff(image: Any, channels: int) -> None:
         raise _unsupported_tiff(tags)
 
 
-def _unsupported_tiff(tags: Any) -> ValueError:
+def _unsupported_tiff(tags: TiffImagePlugin.ImageFileDirectory_v2) -> ValueError:
     kind = {2: "signed ", 3: "floating-point "}.get(tags.get(_TAG.SampleFormat, (1,))[0], "")
     planar = ", stored plane by plane" if tags.get(_TAG.PlanarConfiguration) == 2 else ""
     order = "big-endian " if tags.prefix == b"MM" else ""
@@ -310,7 +310,7 @@ def _rescale(values: np.ndarray, value_range: Range | None, white: int) -> np.nd
 
 def _to_srgb(image: Image.Image) -> Image.Image:
     """Apply the image's ICC profile, if it has one."""
-    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    mode = {"CMYK": "CMYK", "1": "L", "L": "L", "LA": "L"}.get(image.mode, "RGB")
     if not (profile := image.info.get("icc_profile")) or not (transform := _icc(profile, mode)):
         return image
     converted = transform.apply(image.convert(mode))

@@ -13,7 +13,7 @@ from array import array
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,11 @@ from cli import flags, outputs
 from cli.console import notice, some
 from cli.script import command
 from errors import UserError, import_extra
+from model.settings import Settings
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _POINTS, _PANELS = 500, 100  # the most in one line, and in one figure
 _FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
@@ -34,8 +39,9 @@ class _Log(NamedTuple):
     best: int | None
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e100  # not NaN, and no sum overflows
+def _is_number(value: object) -> bool:
+    """It is not NaN, and no sum of such numbers overflows."""
+    return (type(value) is int or type(value) is float) and abs(value) < 1e100
 
 
 def _read(run: str) -> _Log:
@@ -76,7 +82,7 @@ def _plain(text: str) -> str:
     return text if len(text) <= 80 else f"...{text[-77:]}"
 
 
-def _panel(axes: Any, name: str, logs: list[_Log], styles: list[dict[str, Any]]) -> None:
+def _panel(axes: "Axes", name: str, logs: list[_Log], styles: list[Settings]) -> None:
     plotted: list[float] = []
     for log, style in zip(logs, styles):
         if (curve := log.curves.get(name)) is None:
@@ -97,7 +103,7 @@ def _panel(axes: Any, name: str, logs: list[_Log], styles: list[dict[str, Any]])
         axes.set_yscale("log")  # or the first steps would flatten the rest
 
 
-def _figure(logs: list[_Log], names: list[str]) -> Any:
+def _figure(logs: list[_Log], names: list[str]) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
@@ -106,7 +112,7 @@ def _figure(logs: list[_Log], names: list[str]) -> Any:
     across = max(1, min(len(logs) + 1, int(50 * columns / (max(map(len, labels)) + 10))))
     height = 2.8 * rows + 0.25 * math.ceil((len(logs) + 1) / across)
     figure = Figure(figsize=(max(6, 4 * columns), height), layout="constrained")
-    styles: list[Any] = [
+    styles: list[Settings] = [
         {"color": f"C{n % 10}", "linestyle": ("-", "--", ":", "-.")[n // 10 % 4]}
         for n in range(len(logs))
     ]

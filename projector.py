@@ -10,7 +10,7 @@ import shutil
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,12 +35,13 @@ from metrics.networks import load_distance
 from metrics.statistics import describe
 from model.precision import eval_context
 from model.seeds import derive
+from model.settings import Settings
 from model.stylegan2 import Generator
 from model.tokenizer import digest, psnr, tokenizer_id
 from sampling.projection import Latents, Search, mean_and_std, project
 from sampling.prompts import parse_label
 from sources.base import numbered
-from sources.data import Data
+from sources.data import Data, Label
 from sources.options import ReadOptions
 from sources.passes import EvalContext, check_readable
 from sources.paths import input_files
@@ -51,7 +52,7 @@ _FRAMES = 50  # of a progress animation
 class _Task(NamedTuple):
     name: str
     file: Path
-    record: dict[str, Any]  # everything that the result depends on; it is saved too
+    record: Settings  # everything that the result depends on; it is saved too
 
 
 def own_label(data: Data, index: int, model: LoadedModel) -> int | list[float]:
@@ -78,9 +79,13 @@ def own_label(data: Data, index: int, model: LoadedModel) -> int | list[float]:
     return names.index(found[0])
 
 
-def all_labels(label: str | None, sets: list[Data], model: LoadedModel) -> list[Any]:
+def all_labels(
+    label: str | None, sets: list[Data], model: LoadedModel
+) -> list[int | tuple[float, ...] | None]:
     if label is None and model.spec.classes:
-        labels: list[Any] = [own_label(data, n, model) for data in sets for n in range(len(data))]
+        labels: list[Label | None] = [
+            own_label(data, n, model) for data in sets for n in range(len(data))
+        ]
     else:
         labels = [None if label is None else parse_label(label, model)] * sum(map(len, sets))
     return [tuple(x) if isinstance(x, list) else x for x in labels]  # they are used as keys

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -36,9 +36,18 @@ class _Bar(tqdm):
 def progress_bar(total: int, unit: str, done: int = 0, aside: str | None = None) -> tqdm:
     """A bar on rank 0. With `aside`, a secondary task's name, it appears only if that is slow."""
     pause = 0.2 if sys.stderr.isatty() else 30  # a batch job's log file needs few lines
-    style: dict[str, Any] = {"mininterval": pause, "maxinterval": 60, "dynamic_ncols": True}
-    style |= {"desc": aside, "delay": max(2, pause), "leave": False} if aside else {}
-    return _Bar(total=total, initial=done, unit=unit, disable=not dist.is_primary(), **style)
+    return _Bar(
+        desc=aside,
+        total=total,
+        initial=done,
+        unit=unit,
+        disable=not dist.is_primary(),
+        mininterval=pause,
+        maxinterval=60,
+        dynamic_ncols=True,
+        delay=max(2, pause) if aside else 0,
+        leave=not aside,
+    )
 
 
 def counted(items: Iterable[_T], bar: tqdm | None = None) -> Iterator[_T]:

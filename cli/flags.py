@@ -3,9 +3,10 @@
 import argparse
 import ast
 import difflib
+import functools
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn, TypeVar
 
 import media
@@ -15,12 +16,13 @@ from errors import UserError
 from .console import notice
 
 _T = TypeVar("_T")
+Flags = dict[str, Any]  # the value of each flag, by its name
 Switch = argparse.BooleanOptionalAction  # --flag and --no-flag
 _PATHS = ("DATA", "DIR", "FILE", "LMDB", "OUT", "CKPT", "SAMPLES", "PATHS", "FILES", "NAME")
 
 
 def _number(
-    convert: Callable[[str], _T], allowed: Callable[[Any], bool], wanted: str
+    convert: Callable[[str], _T], allowed: Callable[[_T], bool], wanted: str
 ) -> Callable[[str], _T]:
     def parse(text: str) -> _T:
         try:
@@ -117,7 +119,11 @@ class _Help(argparse.RawDescriptionHelpFormatter):
         super().__init__(prog, max_help_position=32, width=120)
 
     def add_usage(
-        self, usage: str | None, actions: Any, groups: Any, prefix: str | None = None
+        self,
+        usage: str | None,
+        actions: Iterable[argparse.Action],
+        groups: object,
+        prefix: str | None = None,
     ) -> None:
         needed = [action for action in actions if action.required or not action.option_strings]
         self._prog += " [flags]"
@@ -156,23 +162,19 @@ class Parser(argparse.ArgumentParser):
             message = "the shell has expanded DATA into several files. Put the pattern in quotes"
         raise UserError(f"{message.removeprefix('argument ')} (see {self.prog} --help)")
 
-    def _get_value(self, action: argparse.Action, text: str) -> Any:
+    def _get_value(self, action: argparse.Action, text: str) -> object:
         if not text and action.metavar in _PATHS and text is not action.default:
             raise argparse.ArgumentError(action, "it is empty. Is a shell variable not set?")
         return super()._get_value(action, text)
 
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> Flags:
         """Each flag's default, converted as a typed value would be."""
         values = {}
         for action in reversed(self._actions):
-            is_text = (
-                action.default
-                and type(action.default) is str
-                and action.default != argparse.SUPPRESS
-            )
-            values[action.dest] = (
-                self._get_value(action, action.default) if is_text else action.default
-            )
+            default = action.default
+            if type(default) is str and default not in ("", argparse.SUPPRESS):
+                default = self._get_value(action, default)
+            values[action.dest] = default
         return values
 
     def add_launch_flags(self, batch: int | None = 0) -> None:
@@ -209,14 +211,14 @@ class Parser(argparse.ArgumentParser):
         `video` adds `--fps`. With `source`, each image can have a source image as its condition.
         """
         add = self.add_argument_group("reading the data (docs/data.md)").add_argument
-        switch: dict[str, Any] = {"action": "store_true", "default": None}
+        switch = functools.partial(add, action="store_true", default=None)
         add("--image_column", metavar="NAME", help="which column or array holds the images")
         add("--label_column", metavar="NAME", help="the column of labels, or `folder` or `none`")
         add("--caption_column", metavar="NAME", help="the column of captions, or `none`")
         add("--split", metavar="NAME", help="read only this split of DATA, such as train")
-        add("--all_splits", **switch, help="read train, val and test splits as one dataset")
+        switch("--all_splits", help="read train, val and test splits as one dataset")
         add("--range", type=_range, metavar="LOW,HIGH", help="black and white values above 8 bits")
-        add("--raw_pixels", **switch, help="ignore colour profiles, EXIF rotation and alpha")
+        switch("--raw_pixels", help="ignore colour profiles, EXIF rotation and alpha")
         if source:
             add("--source", metavar="DATA", help="source images, with the same relative paths")
             add("--source_column", metavar="NAME", help="or their column, or `none`")
@@ -233,17 +235,14 @@ class Parser(argparse.ArgumentParser):
                     )
                 notice(f"warning: {flag} does nothing {why}")
 
-    def typed(self, argv: list[str] | None = None) -> dict[str, Any]:
+    def typed(self, argv: list[str] | None = None) -> Flags:
         """Only the flags that are on the command line."""
         defaults = {action: action.default for action in self._actions if action.option_strings}
         for action in defaults:
             action.default = argparse.SUPPRESS
         try:
-            return {
-                k: x
-                for k, x in vars(self.parse_intermixed_args(argv)).items()
-                if k not in self._defaults
-            }
+            parsed = vars(self.parse_intermixed_args(argv))
+            return {name: x for name, x in parsed.items() if name not in self._defaults}
         finally:
             for action, default in defaults.items():
                 action.default = default
@@ -254,14 +253,14 @@ def add_match_flag(add: Callable[..., object]) -> None:
     add("--match_classes", choices=("order", "name"), help=text)
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _setting(text: str) -> tuple[str, object]:
     key, equals, value = text.partition("=")
     if not (equals and key.isidentifier()):
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, as in heads=16, got {text!r}")
     return key, literal(value)
 
 
-def literal(text: str) -> Any:
+def literal(text: str) -> object:
     """A number, a tuple, True or None as Python writes it. Anything else stays text."""
     try:
         return ast.literal_eval(text)

@@ -3,9 +3,9 @@
 import argparse
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,6 +14,7 @@ from errors import UserError, as_user_error
 from model.kinds import KINDS, keywords
 from model.pixelsnail_sampler import PriorPair
 from model.precision import DTYPES, amp_name
+from model.settings import Settings
 from model.spec import CODE_FIELDS
 
 from . import flags
@@ -23,8 +24,11 @@ from .models import LoadedModel, open_model
 from .ranks import check_same
 from .tokenizers import attach_tokenizer, sized_for
 
+if TYPE_CHECKING:
+    from model.text import TextEncoder
+
 # Each goes to the keyword of that name in a network's `generate`: (spellings, type, help).
-OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
+OPTIONS: dict[str, tuple[str, Callable[[str], object], str]] = {
     "guidance": (
         "--guidance",
         flags.weight,
@@ -75,26 +79,22 @@ def add_option_flags(parser: flags.Parser) -> list[str]:
     names = [add(*x[0].split(), dest=name, help=x[2]).dest for name, x in OPTIONS.items()]
     for kind_name, kind in KINDS.items():
         functions = [(getattr(kind.network, "generate", None), 3), *((x, 2) for x in kind.modes)]
-        for function, skip in (pair for pair in functions if callable(pair[0])):
-            for name, parameter in keywords(function, skip).items():  # type: ignore[arg-type]
+        for function, skip in functions:
+            for name, x in keywords(function, skip).items() if callable(function) else ():
                 if name not in (*parser.defaults(), *_CONDITIONS):
-                    is_switch = type(parameter.default) is bool or parameter.annotation in (
-                        bool,
-                        "bool",
-                    )
+                    is_switch = type(x.default) is bool or x.annotation in (bool, "bool")
                     action = flags.Switch if is_switch else "store"
-                    names.append(
-                        add(f"--{name}", action=action, help=f"of a {kind_name} model").dest
-                    )
+                    add(f"--{name}", action=action, help=f"of a {kind_name} model")
+                    names.append(name)
     return names
 
 
-def convert_option(name: str, value: Any, default: Any) -> Any:
+def convert_option(name: str, value: object, default: object) -> object:
     """An option's text as a value. A keyword of a user's has the type of its default."""
-    convert: Callable[[str], Any] = flags.literal
+    convert: Callable[[str], object] = flags.literal
     if name in OPTIONS and (OPTIONS[name][1] is not str or type(default) is not float):
         convert = OPTIONS[name][1]
-    elif type(default) in (float, str):
+    elif type(default) is float or type(default) is str:
         convert = type(default)
     try:
         return convert(value) if isinstance(value, str) else value
@@ -102,7 +102,7 @@ def convert_option(name: str, value: Any, default: Any) -> Any:
         raise UserError(f"{OPTIONS.get(name, [f'--{name}'])[0].split()[0]}: {error}") from error
 
 
-def read_options(model: LoadedModel, typed: Mapping[str, Any]) -> dict[str, Any]:
+def read_options(model: LoadedModel, typed: flags.Flags) -> Settings:
     """Keywords for `model.generate`: the `typed` flags that it takes, and else its defaults."""
     options = {name: x for name, x in model.options.items() if name not in _CONDITIONS}
     for name, default in options.items():
@@ -119,7 +119,9 @@ def read_options(model: LoadedModel, typed: Mapping[str, Any]) -> dict[str, Any]
 
 
 class _Once(argparse.Action):
-    def __call__(self, _: object, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
+    def __call__(
+        self, _: object, args: argparse.Namespace, value: object, flag: str | None = None
+    ) -> None:
         if getattr(args, self.dest, None) not in (None, value):
             raise argparse.ArgumentError(self, "it is given twice, and this script takes one model")
         setattr(args, self.dest, value)
@@ -159,10 +161,10 @@ def add_model_flags(parser: flags.Parser, generators: bool = True, several: bool
         add("--bottom", metavar="FILE", help="with --top: the bottom PixelSNAIL prior")
 
 
-def open_models(given: Mapping[str, Any], device: torch.device, decode: bool = True) -> LoadedModel:
+def open_models(given: flags.Flags, device: torch.device, decode: bool = True) -> LoadedModel:
     """The model that the flags `given` name. If it must `decode`, it comes with its tokenizer."""
     path, top, bottom = (given.get(name) for name in ("ckpt", "top", "bottom"))
-    common: dict[str, Any] = {name: given.get(name) for name in ("state", "size", "old_relu")}
+    common: flags.Flags = {name: given.get(name) for name in ("state", "size", "old_relu")}
     settings = dict(given.get("config") or ())
     if top and bottom and not path:
         if settings or given.get("text_encoder"):
@@ -201,7 +203,7 @@ def _accelerate(model: LoadedModel, amp: str | None, compiled: bool) -> None:
     model.accelerate(dtype, compiled)
 
 
-def load_text_encoder(model: LoadedModel) -> Any:
+def load_text_encoder(model: LoadedModel) -> "TextEncoder | None":
     """The model's text encoder, or None. Its first use may have to download it."""
     with dist.extra_time(), as_user_error():
         return model.network.text_encoder if model.spec.text_encoder else None

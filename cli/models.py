@@ -15,7 +15,7 @@ from errors import UserError, as_user_error
 from model.checkpoint import Checkpoint
 from model.decoding import default_labels, labels_for
 from model.precision import accelerate
-from model.settings import SettingError
+from model.settings import SettingError, Settings
 from model.spec import DataSpec, Levels
 from model.tokenizer import Tokenizer, codes_of, encoder_id, pixels_of, tokenizer_id
 
@@ -28,7 +28,7 @@ _FROM_TOKENIZER = ("channels", "crop", "resample", "range", "raw_pixels")
 
 
 def open_checkpoint(
-    path: str | os.PathLike[str], kind: str | None = None, settings: Mapping[str, Any] = {}
+    path: str | os.PathLike[str], kind: str | None = None, settings: Mapping[str, object] = {}
 ) -> Checkpoint:
     """Any model file. `settings` may tell an importer what the file does not."""
     from model import importers
@@ -79,7 +79,7 @@ class LoadedModel:
         return hasattr(self.network, "generate")
 
     @cached_property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Settings:
         """The keywords of `generate`, with their defaults."""
         from model.kinds import sampling_options
 
@@ -141,7 +141,7 @@ class LoadedModel:
             return codes_of(self.tokenizer.network, clips)
         return {"pixels": clips.transpose(1, 2)}
 
-    def generate(self, seeds: Sequence[int], labels: Tensor, **options: Any) -> Tensor:
+    def generate(self, seeds: Sequence[int], labels: Tensor, /, **options: object) -> Tensor:
         """Images [N, C, H, W] or clips [N, C, T, H, W]. Codes and latents are decoded."""
         with as_user_error(self.file.path):
             out = self.network.generate(seeds, labels.to(self.device), **options)
@@ -202,7 +202,7 @@ def open_model(
     old_relu: bool | None = None,
     tokenizer: bool = False,
     quiet: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> LoadedModel:
     """Like `model.load`, but it says which weights it took, and its errors are UserErrors.
 

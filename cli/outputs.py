@@ -38,7 +38,7 @@ def add_flag(parser: ArgumentParser) -> None:
     )
 
 
-def job_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+def job_flags(flags: Mapping[str, object]) -> dict[str, object]:
     """The flags that decide what a command computes, and not just how fast."""
     return {k: x for k, x in sorted(flags.items()) if k not in _LAUNCH_FLAGS.split()}
 
@@ -94,7 +94,7 @@ class Pieces:
         """The numbers that earlier runs gave to `save`."""
         return {int(Path(name).stem) for name in self.names}
 
-    def save(self, number: int, value: Any) -> None:
+    def save(self, number: int, value: object) -> None:
         """`value` is made of tensors and plain Python values."""
         torch.save(value, data := io.BytesIO())
         with staged(self.folder / f"{number:012d}.pt") as file:
@@ -315,7 +315,9 @@ class _Rules(NamedTuple):
             elif is_ours and (self.overwrite or entry.stem in stems):
                 old.append(entry)
             elif _SAMPLE.search(entry.name) and entry.stem not in stems:
-                cure = "Give an empty folder" + ", or add --overwrite" * is_ours
+                cure = "Give an empty folder"
+                if is_ours:
+                    cure += ", or add --overwrite"
                 raise UserError(f"{path} already holds other images, such as {entry.name}. {cure}.")
         doomed = {os.path.realpath(entry) for entry in old}
         for source in self.inputs:

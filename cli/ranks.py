@@ -3,9 +3,8 @@
 import json
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from distributed.job import job
 from errors import UserError
 
 from .code import ROOT, SourceFiles, library_files
+from .flags import Flags
 from .secrets import is_secret
 
 # These flags may differ between ranks, because they change no result.
@@ -22,7 +22,7 @@ _PER_RANK_FLAGS = {"local_rank", "device", "workers", "timeout", "time_limit", "
 _SAMPLED_VALUES = 2**16  # of each tensor, so that a large model is as quick to compare
 
 
-def check_same(things: Mapping[str, Any]) -> None:
+def check_same(things: Mapping[str, object]) -> None:
     """Raises a UserError if any of `things` differs between the ranks. Every rank must call it.
 
     A key is what the message calls the thing, such as "DATA" or "--ckpt". A value is a module, a
@@ -55,11 +55,9 @@ def rank_name(rank: int) -> str:
     return f"rank {rank} on {job.watchdog.members[rank].host}"
 
 
-def _summary(value: Any) -> str:
+def _summary(value: object) -> str:
     if isinstance(value, nn.Module | Tensor):
-        state = (
-            dist.unwrap(value).state_dict().values() if isinstance(value, nn.Module) else [value]
-        )
+        state = [value] if isinstance(value, Tensor) else dist.unwrap(value).state_dict().values()
         checksum = 0
         for tensor in filter(torch.is_tensor, state):
             step = tensor.numel() // _SAMPLED_VALUES | 1  # odd, so that it visits every column
@@ -70,17 +68,18 @@ def _summary(value: Any) -> str:
         return f"{len(value):,} bytes with checksum {zlib.crc32(value):08x}"
     if hasattr(value, "signature"):
         return value.signature()
-    if hasattr(value, "__getitem__") and not isinstance(value, str | tuple | list | dict | range):
+    is_plain = isinstance(value, str | tuple | list | dict | range)
+    if isinstance(value, Sized) and hasattr(value, "__getitem__") and not is_plain:
         return f"{len(value):,} samples"
     return json.dumps(value, default=_plain_text, skipkeys=True, ensure_ascii=False)
 
 
-def _plain_text(value: Any) -> str:
+def _plain_text(value: object) -> str:
     """The text of most other objects holds an address in memory, which differs on every rank."""
     return str(value) if isinstance(value, Path | range) else type(value).__name__
 
 
-def check_command(flags: Mapping[str, Any]) -> None:
+def check_command(flags: Flags) -> None:
     """Compares the code, and then the flags, between the ranks."""
     if dist.get_world_size() == 1:
         return

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 _SERVICES = (
     "api|access|auth|secret|private|license|session|bearer|refresh|bot|ssh|hf|hub|huggingface|"
@@ -30,9 +29,9 @@ def is_secret(name: str, value: object) -> bool:
     )
 
 
-def redacted(words: list[str], typed: Mapping[str, Any]) -> list[str]:
+def redacted(words: list[str], typed: Mapping[str, object]) -> list[str]:
     """The words of a command line, with `***` in place of the secrets among its `typed` flags."""
     values = ((name, x if isinstance(x, list | tuple) else [x]) for name, x in typed.items())
-    secrets = [re.escape(x) for name, items in values for x in items if is_secret(name, x)]
+    secrets = [re.escape(str(x)) for name, items in values for x in items if is_secret(name, x)]
     pattern = rf"^(--[\w-]+=|-\w)?({'|'.join(secrets)})$"
     return [re.sub(pattern, r"\1***", word) for word in words] if secrets else words

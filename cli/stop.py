@@ -11,11 +11,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from types import FrameType
+from typing import NoReturn, TypeVar
 
 import distributed as dist
 
 _T = TypeVar("_T")
+_Handler = Callable[[int, FrameType | None], object] | int | None
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _PATIENCE = 5  # seconds for a sample to arrive after a signal; torchrun allows 30 for everything
@@ -32,7 +34,7 @@ class _Stop:
         self.abandon_validation: Callable[[], NoReturn] | None = None
         self._deadline: float | None = None
         self._patience = 0  # seconds, inside `interruptible`
-        self._handlers: dict[int, Any] = {}  # those that ours have replaced
+        self._handlers: dict[int, _Handler] = {}  # those that ours have replaced
 
     def reason(self) -> str | None:
         if self.signal is not None:
@@ -120,7 +122,7 @@ class _OptionalOutput:
     def __init__(self, stream: io.TextIOWrapper) -> None:
         self._stream = stream
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:

@@ -49,12 +49,9 @@ def open_tokenizer(
     `subject` begins an error message, as in "codes/ holds".
     """
     found = _locate(codes, places)
+    made_by = places[-1] if places else None
     if not (path := path or found):
-        where = (
-            f"{places[-1]}, which is no longer there"
-            if places and places[-1]
-            else "an unknown tokenizer"
-        )
+        where = f"{made_by}, which is no longer there" if made_by else "an unknown tokenizer"
         raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
     recorded = {"size": codes.size, "old_relu": codes.old_relu} if codes.tokenizer else {}
     settings = {name: x for name, x in (*recorded.items(), *settings.items()) if x}
@@ -63,7 +60,7 @@ def open_tokenizer(
         original = open_model(str(found), torch.device("cpu"), tokenizer=True, quiet=True)
         if tokenizer_id(original.network) == codes.tokenizer:  # older codes record no encoder
             codes = replace(codes, encoder=original.codes_spec().encoder)
-    return matching(tokenizer, codes, subject, places[-1] if places else None)
+    return matching(tokenizer, codes, subject, made_by)
 
 
 def matching(
@@ -74,11 +71,9 @@ def matching(
         {"old_relu": True} if codes.old_relu and "old_relu" in tokenizer.file.architecture else {}
     )
     for state in tokenizer.states:
-        candidate = (
-            tokenizer.rebuilt(state, **settings)
-            if settings or state != tokenizer.state
-            else tokenizer
-        )
+        candidate = tokenizer
+        if settings or state != tokenizer.state:
+            candidate = tokenizer.rebuilt(state, **settings)
         if not codes.difference(candidate.codes_spec(), ["tokenizer"]):
             if state != tokenizer.state:
                 notice(f"The codes are from `{state}`, so those weights are used instead.")

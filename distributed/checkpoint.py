@@ -87,7 +87,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.close(folder)
 
 
-def save_checkpoint(state: Any, path: str | os.PathLike[str]) -> None:
+def save_checkpoint(state: object, path: str | os.PathLike[str]) -> None:
     """Writes `state` on rank 0, and does nothing on the other ranks, which do not wait."""
     if is_primary():
         state = on_cpu(state)

@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as c10d
@@ -67,7 +67,7 @@ def all_gather(value: T, any_line: bool = False) -> list[T]:
 
     With `any_line`, the ranks may call it from different lines.
     """
-    values: list[Any] = [value] * get_world_size()
+    values = [value] * get_world_size()
     checked("all_gather", lambda: c10d.all_gather_object(values, value), any_line=any_line)
     return values
 

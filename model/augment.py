@@ -1,7 +1,7 @@
 """Adaptive discriminator augmentation (ADA): Karras et al., arXiv:2006.06676, appendix B."""
 
 import math
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -33,6 +33,14 @@ _SYM6 = (
 _Params = dict[str, Tensor]
 
 
+class RandomSource(Protocol):
+    """The `Run`, or the `torch` module."""
+
+    def rand(self, *shape: int) -> Tensor: ...
+
+    def randn(self, *shape: int) -> Tensor: ...
+
+
 class Augment(nn.Module):
     """Applies each transform of a pipeline to each image with probability `p`.
 
@@ -51,11 +59,10 @@ class Augment(nn.Module):
         self.register_buffer("lowpass", torch.tensor(_SYM6) / math.sqrt(2), persistent=False)
         self.register_buffer("bands", _octave_bands(), persistent=False)
 
-    def forward(self, images: Tensor, p: Tensor | float, rng: Any) -> Tensor:
+    def forward(self, images: Tensor, p: Tensor | float, rng: RandomSource) -> Tensor:
         """Augment grey, RGB or RGBA `images` in [-1, 1]. The result is at least float32.
 
-        `rng` provides `rand(*shape)` and `randn(*shape)`: pass the `Run`, or the `torch` module.
-        How many numbers are taken from it does not depend on `p`.
+        How many numbers are taken from `rng` does not depend on `p`.
         """
         if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or min(images.shape[2:]) < 2:
             raise ValueError(
@@ -131,7 +138,9 @@ class AdaptiveP(nn.Module):
         return bool(self.p >= self.cap)
 
 
-def _sample_params(groups: tuple[str, ...], images: Tensor, p: Tensor | float, rng: Any) -> _Params:
+def _sample_params(
+    groups: tuple[str, ...], images: Tensor, p: Tensor | float, rng: RandomSource
+) -> _Params:
     """The distributions of appendix B. Gains are log2, angles radians, and lengths image sizes."""
     # One row of random numbers per image. The transforms use up its columns in turn.
     chances, uniforms = rng.rand(len(images), 30).to(images).split([19, 11], 1)

@@ -2,12 +2,13 @@
 
 import os
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from .migrate import FORMAT, migrate
-from .spec import DataSpec
+from .settings import Settings
+from .spec import DataSpec, JsonObject
 
 _STORED = ("kind", "architecture", "step", "images", "flags", "data", "run", "state", "upstream")
 
@@ -15,23 +16,21 @@ _STORED = ("kind", "architecture", "step", "images", "flags", "data", "run", "st
 @dataclass
 class Checkpoint:
     kind: str  # its row in KINDS
-    architecture: dict[str, Any]  # the fields of the network's config
-    state: dict[str, Any]  # a state dict or a tensor for each name in `Run(...)`
+    architecture: Settings  # the fields of the network's config
+    state: StateDict  # a state dict or a tensor for each name in `Run(...)`
     spec: DataSpec = field(default_factory=DataSpec)  # of the training data
     step: int | None = None  # None if it cannot be resumed
     images: int = 0  # samples seen
-    flags: dict[str, Any] = field(default_factory=dict)
-    data: dict[str, Any] = field(
-        default_factory=dict
-    )  # what is private about the data, as its path
-    run: dict[str, Any] = field(default_factory=dict)  # what else a resume needs
+    flags: JsonObject = field(default_factory=dict)
+    data: JsonObject = field(default_factory=dict)  # what is private about the data, as its path
+    run: StateDict = field(default_factory=dict)  # what else a resume needs
     upstream: bool = False  # whether another project trained it
     tokenizer: "Checkpoint | None" = None  # an export holds the one that decodes its samples
     path: str = ""
     notes: list[str] = field(default_factory=list)  # an importer's, for the user
 
     @classmethod
-    def from_dict(cls, content: dict[str, Any]) -> "Checkpoint":
+    def from_dict(cls, content: StateDict) -> "Checkpoint":
         if content["format"] > FORMAT:
             raise ValueError("it was written by a newer Lockstep. Update this one.")
         content = migrate(content)
@@ -41,7 +40,7 @@ class Checkpoint:
             values["tokenizer"] = cls.from_dict(content["tokenizer"])
         return cls(**values)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> StateDict:
         """Plain values and tensors, as they are saved."""
         content = {"format": FORMAT, "spec": self.spec.as_dict()}
         content |= {name: getattr(self, name) for name in _STORED}
@@ -57,7 +56,7 @@ class Checkpoint:
         return Checkpoint(self.kind, architecture, {name: weights}, self.spec)
 
 
-def _without_folders(setting: Any) -> Any:
+def _without_folders(setting: object) -> object:
     """A setting that names a local file, such as a text encoder, keeps only its last part."""
     if isinstance(setting, tuple | list):
         return type(setting)(map(_without_folders, setting))

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -170,7 +169,7 @@ class MagViT(Tokenizer):
     video = True
 
     def __init__(
-        self, config: MagViTConfig, recompute: bool = False, **quantizer_recipe: Any
+        self, config: MagViTConfig, recompute: bool = False, **quantizer_recipe: float
     ) -> None:
         super().__init__()
         self.config = config

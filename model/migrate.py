@@ -3,9 +3,10 @@
 import hashlib
 import os
 import unicodedata
-from typing import Any
 
-from .spec import class_numbers
+from torch.optim.optimizer import StateDict
+
+from .spec import JsonObject, class_numbers
 
 FORMAT = 3  # of checkpoints and exports
 CODES_FORMAT = 2
@@ -15,7 +16,7 @@ _ADVERSARIAL_STATE = ("discriminator", "d_optimizer", "lecam", "adaptive")
 _PIXEL_FLAGS = ("crop", "resample", "range", "raw_pixels", "frames", "frame_stride", "fps")
 
 
-def migrate(file: dict[str, Any]) -> dict[str, Any]:
+def migrate(file: StateDict) -> StateDict:
     """Update a loaded checkpoint, snapshot or export in place, and return it."""
     if file["format"] == 1:
         _from_format_1(file)
@@ -24,7 +25,7 @@ def migrate(file: dict[str, Any]) -> dict[str, Any]:
     return file
 
 
-def migrate_codes(meta: dict[str, Any]) -> dict[str, Any]:
+def migrate_codes(meta: JsonObject) -> JsonObject:
     """The `meta` of a set of codes, in the present format."""
     if meta.get("format", 1) == CODES_FORMAT:
         return meta
@@ -38,7 +39,7 @@ def path_hash(path: str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
 
-def _from_format_1(file: dict[str, Any]) -> None:
+def _from_format_1(file: StateDict) -> None:
     file["format"] = 2
     flags, data, state = file.get("flags", {}), file.get("data", {}), file["state"]
     if "classes" in data:
@@ -61,7 +62,7 @@ def _from_format_1(file: dict[str, Any]) -> None:
         run["origin"] = run.get("origin") and path_hash(run["origin"])
 
 
-def _from_format_2(file: dict[str, Any]) -> None:
+def _from_format_2(file: StateDict) -> None:
     """Format 3 gathers in `spec` what was spread over the flags, the data and the architecture."""
     file["format"] = 3
     flags, data, architecture = file.get("flags", {}), file.get("data", {}), file["architecture"]
@@ -96,9 +97,9 @@ def _from_format_2(file: dict[str, Any]) -> None:
         run["optimizer_classes"] = run.pop("families", {})
 
 
-def _codes_spec(tokenizer: dict[str, Any]) -> dict[str, Any]:
+def _codes_spec(tokenizer: JsonObject) -> JsonObject:
     """From the record of a tokenizer, which also described the windows that it encoded."""
-    spec: dict[str, Any] = {
+    spec: JsonObject = {
         x: tokenizer[x] for x in ("size", "old_relu", "frames", "frame_stride") if x in tokenizer
     }
     if "fps" in tokenizer:

@@ -9,7 +9,6 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, product
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +26,7 @@ from .pixelsnail import (
     conv2d,
 )
 from .precision import autocast
+from .spec import GivenLabels
 
 
 @dataclass
@@ -230,7 +230,7 @@ class PriorPair(nn.Module):
     def generate(
         self,
         seeds: Sequence[int],
-        labels: Any = None,
+        labels: GivenLabels = None,
         temperature: float = 1.0,
         top_k: int = 0,
         top_p: float = 1.0,
@@ -239,9 +239,16 @@ class PriorPair(nn.Module):
             label = None
             if n_class := prior.config.n_class:
                 label = labels_for(seeds, labels, n_class, getattr(prior, "default_labels", None))
-            options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
             with autocast(next(self.parameters()).device, self.precision):
-                return sample_codes(prior, seeds, condition, label, **options)
+                return sample_codes(
+                    prior,
+                    seeds,
+                    condition,
+                    label,
+                    temperature=temperature,
+                    top_k=top_k,
+                    top_p=top_p,
+                )
 
         top = sample(self.top, None)
         return {"top": top, "bottom": sample(self.bottom, top)}

@@ -1,7 +1,10 @@
-"""How a network's config rejects a setting."""
+"""A network's settings, and how its config rejects one."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+Settings = dict[str, Any]  # by name: the fields of a config, or the options of `generate`
 
 
 class SettingError(ValueError):

@@ -1,6 +1,6 @@
 """`DataSpec` says what a sample is, and `Batch` holds samples with their conditions."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
@@ -9,6 +9,9 @@ from torch.utils._pytree import tree_map_only
 
 Levels = dict[str, Tensor]  # the codes of each level by its name, the coarsest first
 Size = tuple[int, int]  # height and width
+# For `generate`: one class for all seeds, or a class or a vector for each. None takes turns.
+GivenLabels = int | Sequence[int] | Sequence[Sequence[float]] | Tensor | None
+JsonObject = dict[str, Any]  # as it is read from JSON, or will be written as JSON
 
 # What a generator has learnt the meaning of. Its weights fit no data that differs in these.
 CODE_FIELDS = ("content", "tokenizer", "grids", "n_embed")
@@ -50,11 +53,11 @@ class DataSpec:
     label_dropout: float | None = None  # the share of conditions that training drops
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "DataSpec":
+    def from_dict(cls, values: JsonObject) -> "DataSpec":
         """Other keys are ignored, and JSON's lists become tuples again."""
         return cls(**{x.name: as_tuples(values[x.name]) for x in fields(cls) if x.name in values})
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> JsonObject:
         """The fields that are known."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
@@ -121,7 +124,7 @@ class Batch:
 
     input: Any  # images or clips as a tensor, or `Levels` of codes or latents
     label: Tensor  # a class number or a vector; 0 if the data has no labels
-    caption: Any = None  # a string, or a list of them
+    caption: str | Sequence[str] | None = None  # one for each sample
     source: Tensor | None = None  # the image that `input` is to be generated from
 
     @property

@@ -8,7 +8,6 @@ resolution, so a tensor has the same name at every image size.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from torch.nn import functional as F
 from .decoding import labels_for
 from .ops import styled as ops
 from .ops.convolution import manual_precision
+from .spec import GivenLabels
 from .stylegan2_config import GANConfig, level_size, level_widths
 
 
@@ -68,7 +68,7 @@ class Generator(nn.Module):
         self.class_means = _ClassMeans(count) if self.config.n_class else None
 
     def seeded_w(
-        self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, nth: int = 0
+        self, seeds: Sequence[int], labels: GivenLabels = None, truncation: float = 1, nth: int = 0
     ) -> Tensor:
         """The w of each seed's `nth` latent. The first is the z that NVlabs' generate.py uses."""
         shape = (nth + 1, self.config.latent)
@@ -93,7 +93,11 @@ class Generator(nn.Module):
         ]
 
     def generate(
-        self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, noise: str = "const"
+        self,
+        seeds: Sequence[int],
+        labels: GivenLabels = None,
+        truncation: float = 1,
+        noise: str = "const",
     ) -> Tensor:
         """The images that `sample.py` generates for these seeds, which also seed random noise."""
         w = self.seeded_w(seeds, labels, truncation)
@@ -250,13 +254,8 @@ class _Synthesis(nn.Module):
         self.styles = ops.Styles(self._style_layers(), slots)
 
     def _style_layers(self) -> list[ops.Dense]:
-        blocks: Any = self.blocks
-        return [
-            x.style
-            for block in blocks
-            for x in (block.up, block.conv, block.to_image)
-            if x is not None
-        ]
+        styled = (ops.StyledConv, ops.ToImage)
+        return [x.style for block in self.blocks for x in block.children() if isinstance(x, styled)]
 
     def forward(self, w: Tensor, noise: str | Sequence[Tensor] = "random") -> Tensor:
         n_style, w_dim, full = self.config.n_style, self.config.w_dim, self.const.dtype

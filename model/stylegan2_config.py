@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from .settings import SettingError
 
@@ -83,7 +82,7 @@ def level_widths(config: GANConfig, given: tuple[int, ...] = ()) -> tuple[int, .
     )
 
 
-def _is_int(value: Any, least: int) -> bool:
+def _is_int(value: object, least: int) -> bool:
     return type(value) is int and value >= least
 
 

@@ -1,9 +1,8 @@
 """StyleGAN2's hyperparameters: NVlabs' configurations, and one for minutes on a CPU."""
 
 import math
-from typing import Any
 
-from .settings import SettingError
+from .settings import SettingError, Settings
 
 _COLUMNS = ("kimg", "batch", "channel_multiplier", "lr", "r1", "ema_kimg", "ema_ramp", "n_mlp")
 _TABLE = {
@@ -14,7 +13,7 @@ _TABLE = {
     "cifar": (100000, 64, 2, 0.0025, 0.01, 500, 0.05, 2),
     "small": (48, 8, 2, 0.014, 0.05, 10, 0.1, 2),
 }
-_FURTHER: dict[str, dict[str, Any]] = {
+_FURTHER: dict[str, Settings] = {
     "cifar": {"path_regularize": 0, "mixing": 0, "d_arch": "plain"},
     "small": {  # on a CPU many small updates do best
         "path_regularize": 0,
@@ -32,7 +31,7 @@ _STDDEV_GROUPS = {"paper256": 8, "paper512": 8, "cifar": 32}  # the others have 
 PRESETS = ("auto", *_TABLE)
 
 
-def preset(name: str, size: tuple[int, int], batch: int) -> dict[str, Any]:
+def preset(name: str, size: tuple[int, int], batch: int) -> Settings:
     """`auto` follows the image size and the batch that is used."""
     shared = {"mbstd": 0, "augment": True, "mirror": False}
     if name != "auto":

@@ -2,16 +2,19 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .settings import SettingError
+from .settings import SettingError, Settings
 from .tokenizer import tokenizer_id
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _ENTRY_BYTES = 4096  # an upper bound on a cache entry's key and bookkeeping, for 120 tokens
 
@@ -20,7 +23,7 @@ _ENTRY_BYTES = 4096  # an upper bound on a cache entry's key and bookkeeping, fo
 class TextTokenizer:
     """Texts to token ids [N, length], cut at `length` and padded with -1."""
 
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase"
     length: int
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
@@ -60,11 +63,10 @@ class TextEncoder:
 
             transformers.logging.disable_progress_bar()
             transformers.logging.set_verbosity_error()  # or it lists T5's unused decoder weights
-            options: dict[str, Any] = {"trust_remote_code": False}
             network, report = transformers.AutoModelForTextEncoding.from_pretrained(
-                name, dtype=torch.float32, output_loading_info=True, **options
+                name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
             )
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except ImportError as error:
             raise ValueError(f"text needs a package: pip install transformers ({error})") from error
         except (OSError, ValueError) as error:
@@ -98,7 +100,7 @@ class TextEncoder:
                 "the model was trained with. Give that one.",
             )
 
-    def settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+    def settings(self, stored: Settings) -> Settings:
         """The fields of a network's config that name this encoder.
 
         It keeps the name in the `stored` ones if it is the same encoder, which may have moved.

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -83,7 +82,7 @@ def _doubling(in_channel: int, out_channel: int) -> nn.Module:
 class VQVAE(Tokenizer):
     """Images [N, C, H, W] in [-1, 1] to top codes [N, H/8, W/8] and bottom codes [N, H/4, W/4]."""
 
-    def __init__(self, config: VQVAEConfig, **quantizer_recipe: Any) -> None:
+    def __init__(self, config: VQVAEConfig, **quantizer_recipe: float) -> None:
         super().__init__()
         self.config = config
         channel, dim = config.channel, config.embed_dim

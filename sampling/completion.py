@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +18,7 @@ from cli.ranks import check_same
 from dataset import open_pixels
 from distributed.shares import spread
 from errors import UnreadableError, UserError, as_user_error
+from model.settings import Settings
 from model.spec import DataSpec, Levels, match_classes
 from model.tokenizer import pixels_of
 from sources.base import numbered
@@ -40,14 +40,14 @@ def translate(
     label: str | None = None,
     prompt: Sequence[str] | None = None,
     prompts: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> Samples:
     """Image to image, for a `generate` that has the keyword `input`."""
     spec = model.pixels
     if spec.source_size:
         spec = replace(spec, size=spec.source_size, frames=None)
 
-    def run(seeds: Sequence[int], labels: Tensor, clips: Tensor, **text: Any) -> Tensor:
+    def run(seeds: Sequence[int], labels: Tensor, clips: Tensor, **text: object) -> Tensor:
         return model.generate(seeds, labels, input=clips.squeeze(2), **text, **options)
 
     inputs = _open(input, spec, job)
@@ -68,11 +68,11 @@ def vary(
     label: str | None = None,
     prompt: Sequence[str] | None = None,
     prompts: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> Samples:
     """Add noise to each input, and remove it again (SDEdit: Meng et al. 2022)."""
 
-    def run(seeds: Sequence[int], labels: Tensor, clips: Tensor, **text: Any) -> Tensor:
+    def run(seeds: Sequence[int], labels: Tensor, clips: Tensor, **text: object) -> Tensor:
         given = model.encode(clips)
         return model.generate(seeds, labels, given=given, strength=strength, **text, **options)
 
@@ -96,7 +96,7 @@ def inpaint(
     label: str | None = None,
     prompt: Sequence[str] | None = None,
     prompts: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> Samples:
     """Regenerate every code that the white part of `mask` touches."""
     spec = model.pixels
@@ -105,7 +105,7 @@ def inpaint(
     options |= {} if strength is None else {"strength": strength}
     check_same({"--mask": hole.cpu().numpy().tobytes()})
 
-    def run(seeds: Sequence[int], labels: Tensor, clips: Tensor, **text: Any) -> Tensor:
+    def run(seeds: Sequence[int], labels: Tensor, clips: Tensor, **text: object) -> Tensor:
         given = model.encode(_painted_over(clips, hole) if strength is None else clips)
         touched = {
             level: F.adaptive_max_pool2d(hole[0, 0].float(), x.shape[-2:]).expand(
@@ -137,7 +137,7 @@ def predict(
     label: str | None = None,
     prompt: Sequence[str] | None = None,
     prompts: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> Samples:
     """Continue the first `keep_frames` of each input."""
     run = _sliding_window(model, keep_frames, frames, True, decoded, options)
@@ -157,7 +157,7 @@ def extend(
     label: str | None = None,
     prompt: Sequence[str] | None = None,
     prompts: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> Samples:
     """New clips of any length."""
     run = _sliding_window(model, keep_frames, frames, False, False, options)
@@ -200,7 +200,7 @@ def _sliding_window(
     length: int | None,
     has_input: bool,
     decoded: bool,
-    options: dict[str, Any],
+    options: Settings,
 ) -> Callable[..., Tensor]:
     """Extends clips to `length` frames, with windows that overlap by `keep` frames."""
     window = model.pixels.frames or 1
@@ -231,7 +231,7 @@ def _sliding_window(
         return {"given": given, "mask": mask}
 
     def run(
-        seeds: Sequence[int], labels: Tensor, start: Tensor | None = None, **text: Any
+        seeds: Sequence[int], labels: Tensor, start: Tensor | None = None, **text: object
     ) -> Tensor:
         first = model.generate(seeds, labels, **text, **options) if start is None else start
         frames = list(first.unbind(2))
@@ -272,7 +272,7 @@ def _for_each(
     count: int | None,
     label: str | None,
     prompts: list[str],
-    options: dict[str, Any],
+    options: Settings,
 ) -> Samples:
     """`run` on the first `length` frames of evenly spaced inputs, for each seed and prompt."""
     variants, texts = seed_names(seeds) if seeds else [], list[str]()
@@ -319,7 +319,7 @@ def _first_frames(inputs: Inputs, index: int, count: int) -> Tensor:
 def _input_labels(model: LoadedModel, inputs: Inputs, indices: list[int], guided: bool) -> Tensor:
     """Each input's class, matched by name, or -1 for none."""
     known = model.spec.classes
-    own: list[Any] = [inputs.item(index).label for index in indices]
+    own = [inputs.item(index).label for index in indices]
     if isinstance(own[0], list) and len(own[0]) == len(known):
         return torch.tensor(own)
     # As in `--input cat/1.png`, a folder above the inputs may name their class.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -25,7 +24,7 @@ def generate(
     label: str | None = None,
     prompt: Sequence[str] | None = None,
     prompts: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> Samples:
     run = partial(model.generate, **options)
     return new_samples(
@@ -44,11 +43,11 @@ def both_priors(
     seeds: Sequence[int] | None = None,
     n_sample: int | None = None,
     label: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> Samples:
     """As in rosinality's sample.py, --batch is also the default number of samples."""
     count = n_sample if seeds else n_sample or job.context.batch
-    return generate(model, job, seeds=seeds, n_sample=count, label=label, **options)
+    return new_samples(model, job, partial(model.generate, **options), seeds, count, label, [])
 
 
 def seeds_or_count(seeds: Sequence[int] | None, count: int | None, default: int) -> Sequence[int]:

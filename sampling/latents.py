@@ -4,11 +4,12 @@ import functools
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 import distributed as dist
 from cli.console import notice
@@ -103,7 +104,7 @@ def _other_shape(path: object) -> UserError:
     return UserError(f"{path} is for a generator of another shape. Give the --ckpt that made it.")
 
 
-def _read(file: Path) -> dict[str, dict[str, Any]]:
+def _read(file: Path) -> dict[str, StateDict]:
     """Image name -> its `latent` and perhaps `noise`, from our, rosinality's or NVlabs' file."""
     entries = _read_npz(file) if file.suffix == ".npz" else dist.load_checkpoint(file)
     values = entries.values() if isinstance(entries, dict) else ()
@@ -114,7 +115,7 @@ def _read(file: Path) -> dict[str, dict[str, Any]]:
     )
 
 
-def _read_npz(file: Path) -> dict[str, dict[str, Any]]:
+def _read_npz(file: Path) -> dict[str, StateDict]:
     try:
         with np.load(file, allow_pickle=False) as arrays:
             too_large = arrays.zip.getinfo("w.npy").file_size > _NPZ_BYTES

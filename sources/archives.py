@@ -7,13 +7,14 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 
 import distributed as dist
 from cli.console import counted, progress_bar
 from errors import UserError
+from model.spec import JsonObject
 
 from . import tars, zips
 from .disk_cache import cached_value, make_room
@@ -25,6 +26,12 @@ _FIELD = re.compile(r"((?:.*/)?[^./]*)\.([a-zA-Z][^/]*\.[^/]*)", re.DOTALL)  # 0
 
 def _format(path: str) -> ModuleType:
     return tars if path.endswith(".tar") else zips
+
+
+class _Index(NamedTuple):
+    fields: list[str]
+    tails: np.ndarray  # the length of what follows each file's key
+    numbers: np.ndarray  # those that open each file and each of its sidecars
 
 
 class Archives(Tree):
@@ -40,10 +47,8 @@ class Archives(Tree):
         self.in_split = disk.in_split
         self._paths = list(map(disk.location, archives))
         make_room(self._paths)
-        # For each archive: its fields, the length of what follows each file's key, and the numbers
-        # that open each file and each of its sidecars.
-        self._indexes: list[Any] = [None] * len(archives)
-        names: list[Any] = [None] * len(archives)
+        indexes: dict[int, _Index] = {}
+        names = [Names(())] * len(archives)
         # Each rank starts at another archive, so ranks that share a cache also share the work.
         start = len(archives) * dist.get_rank() // dist.get_world_size()
         with progress_bar(len(archives), "file", aside="indexing") as bar:
@@ -52,14 +57,14 @@ class Archives(Tree):
                 index = cached_value(path, "index", functools.partial(_index, path))
                 prefix = f"{portable(archives[n])}/" if len(archives) > 1 else ""
                 names[n] = Names(map(prefix.__add__, index["files"]))
-                numbers = np.array(
-                    index["numbers"], np.min_scalar_type(max([0, *index["numbers"]]))
-                )
+                dtype = np.min_scalar_type(max([0, *index["numbers"]]))
                 shape = len(names[n]), 1 + len(index["fields"]), index["width"]
                 tails = np.array(index["tails"], np.uint16)
-                self._indexes[n] = index["fields"], tails, numbers.reshape(shape)
+                numbers = np.array(index["numbers"], dtype).reshape(shape)
+                indexes[n] = _Index(index["fields"], tails, numbers)
                 self.has_fields |= len(tails) > 0
                 self.notes += [f"{path} {note}" for note in index["notes"]]
+        self._indexes = [indexes[n] for n in range(len(archives))]
         self._starts = list(itertools.accumulate(map(len, names), initial=0))
         self._set_names(Names(itertools.chain.from_iterable(names)))
         self.tables |= disk.tables
@@ -73,26 +78,26 @@ class Archives(Tree):
 
     def size(self, file: str) -> int:
         archive, number = self._place(self._find(file))
-        return int(self._indexes[archive][2][number, 0, 0])
+        return int(self._indexes[archive].numbers[number, 0, 0])
 
     def sizes(self, files: Sequence[str]) -> np.ndarray:
         if files is not self._names:
             return super().sizes(files)
-        return np.concatenate([numbers[:, 0, 0] for *_, numbers in self._indexes])
+        return np.concatenate([index.numbers[:, 0, 0] for index in self._indexes])
 
     def stream(self, file: str) -> IO[bytes]:
         archive, number = self._place(self._find(file))
-        path, numbers = self._paths[archive], self._indexes[archive][2]
+        path, numbers = self._paths[archive], self._indexes[archive].numbers
         return _format(path).open_member(path, numbers[number, 0].tolist())
 
     def key(self, file: str) -> str:
         archive, number = self._place(self._find(file))
-        tails = self._indexes[archive][1]
+        tails = self._indexes[archive].tails
         return file[: len(file) - int(tails[number])] if len(tails) else stem_of(file)
 
     @functools.cached_property
     def fields(self) -> list[str]:
-        return list(dict.fromkeys(field for fields, *_ in self._indexes for field in fields))
+        return list(dict.fromkeys(field for index in self._indexes for field in index.fields))
 
     def _read_sidecar(self, index: int, field: str, limit: int) -> bytes | None:
         archive, number = self._place(index)
@@ -100,9 +105,9 @@ class Archives(Tree):
         own = numbers[number, 1 + fields.index(field)].tolist() if field in fields else []
         return _format(path).read_member(path, own, limit) if any(own) else None
 
-    def column(self, name: str, files: Sequence[str]) -> list[Any]:
+    def column(self, name: str, files: Sequence[str]) -> list[object]:
         @functools.cache
-        def of_archive(archive: int) -> list[Any]:
+        def of_archive(archive: int) -> list[object]:
             members = range(*self._starts[archive : archive + 2])
             with dist.extra_time():
                 values = cached_value(
@@ -137,7 +142,7 @@ def _shard_keys(names: list[str]) -> Callable[[str], str]:
     return lambda name: keys.get(name) or stem_of(name)
 
 
-def _index(path: str) -> dict[str, Any]:
+def _index(path: str) -> JsonObject:
     """What `Archives` keeps of one archive, as plain values."""
     members: dict[str, list[int]] = {}
     repeated = ""

@@ -7,14 +7,20 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from cli.console import counted
 from errors import UserError
+from model.spec import JsonObject
 
 from .base import numbered
+
+if TYPE_CHECKING:
+    from .codes import Codes
+
+CodeRow = dict[str, Any]  # a sample's arrays by level, and its name, label and so on
 
 
 def is_arrays(path: str) -> bool:
@@ -39,7 +45,7 @@ def _more(levels: Iterable[str]) -> list[str]:
     return ["source", *(f"{level}_std" for level in levels)]
 
 
-def save_arrays(codes: Any, folder: Path) -> None:
+def save_arrays(codes: "Codes", folder: Path) -> None:
     """One array for each level and one of labels, written a row at a time."""
     dtype = np.int16 if (codes.base_spec.n_embed or 0) <= 2**15 else np.int32
     keys = [key for key in codes.row(0) if key in (*codes.grids, *_more(codes.grids), "label")]
@@ -57,25 +63,23 @@ def save_arrays(codes: Any, folder: Path) -> None:
     _save_meta(codes, folder, names=names, **({"captions": captions} if any(captions) else {}))
 
 
-def save_clip_arrays(codes: Any, folder: Path) -> None:
+def save_clip_arrays(codes: "Codes", folder: Path) -> None:
     """Whole videos differ in length, so each gets its own arrays."""
     clips = []
     for index in counted(range(len(codes))):
         row = codes.row(index)
         file = f"{numbered(index, len(codes), str(row['name']))}.npy"
         for level, name in _files(file, list(codes.grids)).items():
-            np.save(
-                folder / name,
-                row[level] if row[level].dtype.kind == "f" else row[level].astype(np.int32),
-            )
-        facts = {
+            array = row[level]
+            np.save(folder / name, array if array.dtype.kind == "f" else array.astype(np.int32))
+        facts: JsonObject = {
             key: row[key].tolist() for key in ("name", "frames", "label", "caption") if key in row
         }
         clips.append({"file": file, **facts, "fps": float(np.divide(*row["rate"]))})
     _save_meta(codes, folder, clips=clips)
 
 
-def _save_meta(codes: Any, folder: Path, **rows: Any) -> None:
+def _save_meta(codes: "Codes", folder: Path, **rows: object) -> None:
     """`levels` keeps the order of `grids`, which a tool that sorts JSON keys would lose."""
     (folder / "meta.json").write_text(json.dumps(codes.meta | {"levels": [*codes.grids], **rows}))
 
@@ -93,7 +97,7 @@ class Arrays:
     def __init__(self, path: str) -> None:
         self._folder = Path(path)
         try:
-            self.meta: dict[str, Any] = json.loads((self._folder / "meta.json").read_bytes())
+            self.meta: JsonObject = json.loads((self._folder / "meta.json").read_bytes())
             grids, self._clips = self.meta["grids"], self.meta.pop("clips", None)
             coarsest_first = sorted(grids, key=lambda level: math.prod(grids[level]))
             self._levels = self.meta.pop("levels", coarsest_first)
@@ -124,7 +128,7 @@ class Arrays:
     def _open(self, name: str) -> np.ndarray:
         return np.load(self._folder / name, mmap_mode="r", allow_pickle=False)
 
-    def row(self, index: int) -> dict[str, Any]:
+    def row(self, index: int) -> CodeRow:
         if self._clips:
             clip = self._clips[index]
             row = {

@@ -7,24 +7,29 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from cli.console import counted
 from cli.outputs import cache_folder
 from errors import UserError, import_extra
+from model.spec import JsonObject
 
 from .disk_cache import cached_file, cached_value, make_room
 from .table import Table
 from .tree import Tree
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _MAX_GROUP_BYTES = 2**32  # a worker decompresses one row group at a time
 _MAX_ROWS = 10**8
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[Any]:
+def _reading(path: str) -> Iterator[ModuleType]:
     """Yields pyarrow. Damage that is met within the block is an error that names the file."""
     pyarrow = import_extra("pyarrow", "pyarrow", f"reading {path}")
     if int(pyarrow.__version__.partition(".")[0]) < 15:  # CVE-2023-47248
@@ -38,13 +43,13 @@ def _reading(path: str) -> Iterator[Any]:
 
 
 @contextmanager
-def _parquet(path: str) -> Iterator[Any]:
+def _parquet(path: str) -> Iterator["pa.parquet.ParquetFile"]:
     with _reading(path) as pyarrow, open(path, "rb") as file:
         yield pyarrow.parquet.ParquetFile(file, page_checksum_verification=True)
 
 
 @functools.lru_cache(256)
-def _mapped(path: str) -> Any:
+def _mapped(path: str) -> "pa.Table":
     """An Arrow file as a table that stays on the disk."""
     with _reading(path) as pyarrow, pyarrow.memory_map(path) as file:
         reader = pyarrow.ipc.open_file if file.read(6) == b"ARROW1" else pyarrow.ipc.open_stream
@@ -54,12 +59,12 @@ def _mapped(path: str) -> Any:
         return table
 
 
-def parquet_rows(data: bytes, name: str) -> list[dict[str, Any]]:
+def parquet_rows(data: bytes, name: str) -> list[dict[str, object]]:
     with _reading(name) as pyarrow:
         return pyarrow.parquet.ParquetFile(io.BytesIO(data)).read(use_threads=False).to_pylist()
 
 
-def _schema(path: str) -> Any:
+def _schema(path: str) -> "pa.Schema":
     if path.endswith(".arrow"):
         return _mapped(path).schema
     with _parquet(path) as file:
@@ -70,7 +75,7 @@ def image_columns(path: str) -> list[str]:
     return [x.name for x in _schema(path) if "binary" in str(x.type) and "list" not in str(x.type)]
 
 
-def _features(schema: Any) -> dict[str, Any]:
+def _features(schema: "pa.Schema") -> JsonObject:
     """Each column's description by the `datasets` library, which has the names of the classes."""
     with suppress(ValueError, LookupError, TypeError):
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
@@ -83,10 +88,7 @@ class ArrowTable(Table):
     """
 
     def __init__(self, tree: Tree, files: list[str]) -> None:
-        self.path = tree.path
-        self.notes = list(tree.notes)
-        self.in_split = tree.in_split
-        self._tree = tree
+        super().__init__(tree)
         self._files = files
         _mapped.cache_clear()  # a file may have been replaced
         first = tree.location(files[0])
@@ -125,9 +127,8 @@ class ArrowTable(Table):
     def _paths_with(self, column: str) -> Iterator[str]:
         for path in counted(map(self._tree.location, self._files)):
             schema = _schema(path)
-            if column not in schema.names or _features(schema).get(column) != self._features.get(
-                column
-            ):
+            is_alike = _features(schema).get(column) == self._features.get(column)
+            if column not in schema.names or not is_alike:
                 raise UserError(
                     f"{path} lacks the column {column} as {self._files[0]} has it. Give the files "
                     "of one dataset."
@@ -145,11 +146,11 @@ class ArrowTable(Table):
             start += count
         return start, missing
 
-    def _cells(self, column: str) -> list[Any]:
+    def _cells(self, column: str) -> list[object]:
         batches = (x for path in self._paths_with(column) for x in _batches(path, column))
         return [cell for batch in batches for cell in batch.to_pylist()]
 
-    def _class_names(self, column: str) -> Any:
+    def _class_names(self, column: str) -> object:
         feature = self._features.get(column, {})
         if column not in self.class_columns and "ClassLabel" in str(feature):
             raise ValueError(
@@ -197,7 +198,7 @@ class ArrowTable(Table):
         return [f"{self._starts} {self.image_column} {self.labels.tolist()}{chosen}"]
 
 
-def _batches(path: str, column: str) -> Iterator[Any]:
+def _batches(path: str, column: str) -> Iterator["pa.Array"]:
     """A whole column, in pieces."""
     if path.endswith(".arrow"):
         yield from _mapped(path)[column].chunks

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -80,7 +79,7 @@ class Source(ABC):
         facts = {}
         if self.classes:
             facts["label"] = self.labels.tolist() or list(map(self.label, range(len(self))))
-        sizes: Any = self.sizes() if len(self.sizes()) == len(self) else []
+        sizes = self.sizes() if len(self.sizes()) == len(self) else ()
         return Listing(self.names(), facts, probe(len(self), self.read), sizes)
 
     def index_text(self) -> Iterable[str]:

@@ -3,7 +3,6 @@
 import math
 import mmap
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +29,6 @@ class SampleCache:
             self._known[index] = True
         return torch.from_numpy(self._samples[index].copy()).movedim(-1, 0)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         # Only a forked worker can share the memory, so a spawned one gets an empty cache.
         return SampleCache, ()

@@ -11,13 +11,12 @@ import struct
 import tarfile
 import zlib
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from errors import UserError, as_user_error
 from model.importers.unpickle import unpickle
-from model.spec import class_numbers
+from model.spec import JsonObject, class_numbers
 
 from .base import Source
 
@@ -109,7 +108,7 @@ def _read_idx(path: str, dimensions: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
 
 
-def _unpickle(tar: tarfile.TarFile, name: str) -> dict[Any, Any]:
+def _unpickle(tar: tarfile.TarFile, name: str) -> JsonObject:
     members = [x for x in tar if posixpath.basename(x.name) == name and x.isreg() and not x.sparse]
     if not members:
         raise ValueError(f"it has no {name}")
@@ -122,7 +121,7 @@ def _unpickle(tar: tarfile.TarFile, name: str) -> dict[Any, Any]:
     return {os.fsdecode(key) if type(key) is bytes else key: item for key, item in value.items()}
 
 
-def _cifar_batch(batch: dict[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
+def _cifar_batch(batch: JsonObject) -> tuple[np.ndarray, np.ndarray]:
     pixels, labels = batch.get("data"), batch.get("labels")
     if isinstance(labels, np.ndarray) and labels.ndim == 1:
         labels = labels.tolist()

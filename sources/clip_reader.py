@@ -6,7 +6,7 @@ import random
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ class ClipReader:
         self._first_slots = dict(zip(animations, firsts))
         self.cache_animations(_ANIMATION_BYTES)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_cursors": {}}
 
     def cache_animations(self, budget: float) -> int:

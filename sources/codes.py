@@ -7,8 +7,6 @@ import random
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +17,7 @@ from errors import UnreadableError, UserError
 from model.migrate import CODES_FORMAT, migrate_codes
 from model.spec import Batch, DataSpec, Levels, match_classes
 
-from .arrays import Arrays, is_arrays
+from .arrays import Arrays, CodeRow, is_arrays
 from .base import Label
 from .data import Data
 from .database import Reader, is_lmdb
@@ -34,7 +32,7 @@ def code_row(
     index: int, name: str, label: Label, caption: str = "", **codes: np.ndarray
 ) -> dict[str, bytes]:
     """One sample as an LMDB entry: an .npz, with integers in the smallest type that holds them."""
-    arrays: dict[str, Any] = {
+    arrays: CodeRow = {
         key: x if x.dtype.kind == "f" else x.astype(np.min_scalar_type(x.max()))
         for key, x in codes.items()
     }
@@ -45,7 +43,7 @@ def code_row(
 
 
 class _Rows(Reader):
-    def row(self, index: int) -> dict[str, Any]:
+    def row(self, index: int) -> CodeRow:
         if (data := self.get(str(index))) is None:
             raise ValueError("its key is missing")
         if self.meta:
@@ -113,7 +111,7 @@ class Codes(Data):
 
         # `_read` checks each row against `grids`, which the first readable row then completes.
         self._continuous = described["content"] == "latents"
-        self.grids: dict[str, Any] = meta.get("grids", {"top": (), "bottom": ()})
+        self.grids: dict[str, tuple[int, ...]] = meta.get("grids", {"top": (), "bottom": ()})
         rows = self._sample_rows()
         self.grids = {level: self.grid_of(rows[0][level]) for level in self.grids}
         self.uniform = all(map(self._is_like_the_first, rows))
@@ -124,7 +122,7 @@ class Codes(Data):
         if not self._continuous:
             self._find_vocabulary(rows, n_embed)
 
-    def _find_vocabulary(self, rows: list[dict[str, Any]], given: int | None) -> None:
+    def _find_vocabulary(self, rows: list[CodeRow], given: int | None) -> None:
         largest = max(int(row[level].max()) for row in rows for level in self.grids)
         self.n_embed: int = self.meta.get("n_embed") or given or 2 ** largest.bit_length()
         self.base_spec = self.base_spec.updated(n_embed=self.n_embed)
@@ -146,7 +144,7 @@ class Codes(Data):
     def grid_of(self, codes: np.ndarray) -> tuple[int, ...]:
         return (*codes.shape[:-3], *codes.shape[-2:]) if self._continuous else codes.shape
 
-    def _is_like_the_first(self, row: dict[str, Any]) -> bool:
+    def _is_like_the_first(self, row: CodeRow) -> bool:
         return all(self.grid_of(row[level]) == grid for level, grid in self.grids.items())
 
     def use_captions(self, inspect: Callable[[list[str]], object] = len) -> None:
@@ -155,15 +153,14 @@ class Codes(Data):
             self._choices = self._views // 2
             self.notes.append("Flipped views are unused, since a caption may say left or right")
 
-    def _read(self, index: int, view: int = 0) -> dict[str, Any]:
+    def _read(self, index: int, view: int = 0) -> CodeRow:
         index = index * self._views + view
         try:
             row = self._store.row(index)
             for level, grid in self.grids.items():
                 codes, sides = row[level], tuple(grid[-2:])
-                if len(self.grid_of(codes)) not in (2, 3) or codes.shape[-2:] != (
-                    sides or codes.shape
-                ):
+                has_sides = codes.shape[-2:] == (sides or codes.shape)
+                if len(self.grid_of(codes)) not in (2, 3) or not has_sides:
                     raise ValueError(
                         f"its {level} codes have the shape {list(codes.shape)}, not {list(sides)}"
                     )
@@ -176,7 +173,7 @@ class Codes(Data):
             raise UnreadableError(f"cannot read row {index} of {self.path}: {error}") from error
         return row
 
-    def _sample_rows(self) -> list[dict[str, Any]]:
+    def _sample_rows(self) -> list[CodeRow]:
         rows, failure = [], None
         for index in spread(len(self), _SAMPLED_ROWS):
             try:
@@ -197,14 +194,14 @@ class Codes(Data):
     def __len__(self) -> int:
         return self._store.length // self._views
 
-    def row(self, index: int, view: int = 0) -> dict[str, Any]:
+    def row(self, index: int, view: int = 0) -> CodeRow:
         """All that is stored for a sample (docs/formats.md)."""
         row = self._read(range(len(self))[index], view)
         if not self._continuous:
             self._check_range(max(int(row[level].max()) for level in self.grids))
         return row
 
-    def levels(self, row: dict[str, Any]) -> Levels:
+    def levels(self, row: CodeRow) -> Levels:
         dtype = np.float32 if self._continuous else np.int64
         return {level: torch.from_numpy(row[level].astype(dtype)) for level in self.grids}
 
@@ -215,15 +212,14 @@ class Codes(Data):
                 f"row {index} of {self.path} is not a grid of codes like the first row"
             )
         levels = self.levels(row)
-        for level in (level for level in levels if f"{level}_std" in row):
-            levels[level] += torch.from_numpy(row[f"{level}_std"]) * torch.randn(
-                levels[level].shape
-            )
+        for level, mean in levels.items():
+            if f"{level}_std" in row:
+                mean += torch.from_numpy(row[f"{level}_std"]) * torch.randn(mean.shape)
         caption = as_caption(str(row.get("caption", ""))) if self.captions else None
         source = torch.from_numpy(row["source"]) if self.base_spec.source_size else None
         return Batch(levels, torch.tensor(self._label(row)), caption, source)
 
-    def _label(self, row: dict[str, Any]) -> Label:
+    def _label(self, row: CodeRow) -> Label:
         if not self.classes:
             return 0
         label = np.asarray(row["label"]).tolist()
@@ -266,13 +262,6 @@ class Codes(Data):
         labels = [np.asarray(row["label"]).tolist() for row in rows]
         both = repr(([codes.hexdigest()[:16]], labels))
         return hashlib.sha256(both.encode()).hexdigest()[:16]
-
-
-def holds_codes(path: str) -> bool:
-    """Whether `path` is from extract_code.py, ours or rosinality's."""
-    if not is_lmdb(path):
-        return is_arrays(path) and b'"grids"' in Path(path, "meta.json").read_bytes()
-    return Reader(path, "its script", CODES_FORMAT).get("0") is not None
 
 
 def open_codes(

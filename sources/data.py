@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ import distributed as dist
 from cli.console import counted
 from distributed.shares import shares, spread
 from errors import UnreadableError, UserError
-from model.spec import Batch, DataSpec
+from model.spec import Batch, DataSpec, Levels
 
 from .loader import Samples
 
@@ -65,7 +64,7 @@ class Data(Dataset[Batch]):
         labels = map(self.label, spread(len(self), count)) if self.classes else ()
         return [label for label in labels if isinstance(label, list)]
 
-    def sample(self, index: int, input: Any, source: Tensor | None = None) -> Batch:
+    def sample(self, index: int, input: Tensor | Levels, source: Tensor | None = None) -> Batch:
         caption = self.caption(index) if self.captions else None
         return Batch(input, torch.tensor(self.label(index)), caption, source)
 
@@ -183,7 +182,7 @@ class _Foreign(Data):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Batch:
         return self.dataset[index]
 
     def index_hash(self) -> str:

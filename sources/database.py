@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import lmdb
 
 from errors import UserError
+from model.spec import JsonObject
 
 FORMAT = 1
 _LSUN_KEY = re.compile(rb"[0-9a-f]{32,}(\.\w+)?")  # a hash of the image
 
 # lmdb refuses to open a path twice in one process, even after a fork. So readers share handles.
-_handles: dict[tuple[int, int], Any] = {}
+_handles: dict[tuple[int, int], lmdb.Environment] = {}
 
 
 def _close_handles() -> None:
@@ -45,7 +45,7 @@ class Reader:
                 # Reading past the end would be a SIGBUS.
                 raise UserError(f"{path} is cut short. Copy it again. Or: {rebuild}")
             length = self.get("length")
-            self.meta: dict[str, Any] = json.loads(self.get("meta") or b"{}")
+            self.meta: JsonObject = json.loads(self.get("meta") or b"{}")
             if length is None and _LSUN_KEY.fullmatch(self.key_from(b"") or b""):
                 raise UserError(
                     f"{path} is one of LSUN's LMDBs, which are not read. Export its images to a "
@@ -64,7 +64,7 @@ class Reader:
                 "Update this one."
             )
 
-    def _handle(self) -> Any:
+    def _handle(self) -> lmdb.Environment:
         if self._file not in _handles:
             _handles[self._file] = lmdb.open(self.path, readonly=True, lock=False, readahead=False)
         return _handles[self._file]
@@ -84,7 +84,7 @@ class Reader:
 
 
 class Writer:
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: lmdb.Environment) -> None:
         self._handle = handle
         self._pending: list[tuple[bytes, bytes]] = []
         self._bytes = 0
@@ -107,7 +107,7 @@ class Writer:
                 # Starting with a huge map fails under limits on file size or address space.
                 self._handle.set_mapsize(2 * self._handle.info()["map_size"])
 
-    def finish(self, meta: dict[str, Any]) -> None:
+    def finish(self, meta: JsonObject) -> None:
         self._pending += [
             (b"meta", json.dumps({"format": FORMAT, **meta}).encode()),
             (b"length", b"%d" % self.length),
@@ -117,7 +117,7 @@ class Writer:
 
 
 @contextmanager
-def writing(path: str | Path, flag: str, meta: dict[str, Any]) -> Iterator[Writer]:
+def writing(path: str | Path, flag: str, meta: JsonObject) -> Iterator[Writer]:
     """Build a new LMDB in the folder `path`. `flag` is for the error message."""
     try:
         with lmdb.open(str(path), map_size=2**20, lock=False, sync=False) as handle:

@@ -7,11 +7,13 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypeVar
 
 from cli.outputs import cache_folder
 from distributed.checkpoint import CheckpointError, replacing, staged
 from errors import UserError, as_user_error
+
+_T = TypeVar("_T")
 
 _VERSION = 2  # of what the readers store
 _DEFAULT_GB = 200  # room for ImageNet's parquet files
@@ -71,7 +73,7 @@ def cached_file(source: str, what: str, write: Callable[[BinaryIO], object]) -> 
     return path
 
 
-def cached_value(source: str, what: str, compute: Callable[[], Any]) -> Any:
+def cached_value(source: str, what: str, compute: Callable[[], _T]) -> _T:
     """A JSON value that is computed from `source`. A cache that fails only costs time."""
     path = _folder(source) / _hash(what)
     with suppress(OSError, ValueError):

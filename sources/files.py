@@ -7,7 +7,6 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -52,13 +51,10 @@ class Files(Table):
     """Each of `samples`, a file or a folder of frames, is a row. Not so a row's second image."""
 
     def __init__(self, tree: Tree, samples: Names, is_sample: Callable[[str], bool]) -> None:
-        self.path = tree.path
-        self.notes = list(tree.notes)
-        self.in_split = tree.in_split
-        self._tree = tree
+        super().__init__(tree)
         self._keys = samples  # the file by which each row is known
         self._files = {"file_name": samples}  # for each image column, each row's file or ""
-        self._metadata: dict[str, list[Any]] = {}
+        self._metadata: dict[str, list[object]] = {}
         self._conflicts: dict[str, str] = {}
         if tree.has_fields:
             self._group_fields(samples)
@@ -131,11 +127,11 @@ class Files(Table):
         if column in self._conflicts:
             raise UserError(f"{self._conflicts[column].rstrip('.')}. Keep one.")
 
-    def _cells(self, column: str) -> Sequence[Any]:
+    def _cells(self, column: str) -> Sequence[object]:
         self._check_conflict(column)
         return self._metadata.get(column) or self._tree.column(column, self._keys)
 
-    def _cell(self, column: str, row: int) -> Any:
+    def _cell(self, column: str, row: int) -> object:
         if column in self._metadata:
             return self._metadata[column][row]
         self._tree.guess = row

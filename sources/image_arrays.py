@@ -10,7 +10,7 @@ import shutil
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -71,9 +71,7 @@ class ImageArrays(Table):
     """Each array is a column. Several files are the parts of one table."""
 
     def __init__(self, tree: Tree, files: list[str]) -> None:
-        self.path = tree.path
-        self.notes = list(tree.notes)
-        self.in_split = tree.in_split
+        super().__init__(tree)
         self._parts = []
         for path in map(tree.location, files):
             with as_user_error(f"cannot read {path}"), media.decoder_errors():
@@ -134,7 +132,7 @@ class ImageArrays(Table):
         return encoded.getvalue()
 
     @functools.cache  # noqa: B019
-    def _cells(self, column: str) -> list[Any]:
+    def _cells(self, column: str) -> list[object]:
         cells = []
         for array in (part[column] for part in self._parts):
             with as_user_error(f"cannot read {array.path}"), media.decoder_errors():
@@ -145,7 +143,7 @@ class ImageArrays(Table):
             cells += (values[:, 0] if values.shape[1:] == (1,) else values).tolist()
         return cells
 
-    def _cell(self, column: str, row: int) -> Any:
+    def _cell(self, column: str, row: int) -> object:
         return self._cells(column)[row]
 
     def index_text(self) -> list[str]:
@@ -153,7 +151,7 @@ class ImageArrays(Table):
         return [f"{shape} {self.labels.tolist()}"]
 
 
-def _header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], Any, int]:
+def _header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype, int]:
     """The shape, type and offset of the values in a .npy file of `size` bytes."""
     major, _ = np.lib.format.read_magic(file)
     read = (

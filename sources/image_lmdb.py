@@ -4,10 +4,10 @@ import copy
 import json
 import math
 import re
-from typing import Any
 
 import media
 from errors import UserError
+from model.spec import JsonObject
 
 from .base import Label, Source
 from .database import Reader
@@ -71,7 +71,7 @@ class ImageLMDB(Source):
             key = self._reader.key_from(prefix + b".")
         return sorted(sizes, key=lambda size: (len(size), size))
 
-    def _info(self, index: int) -> dict[str, Any]:
+    def _info(self, index: int) -> JsonObject:
         return json.loads(self._reader.get(f"info-{index:05d}") or b"{}")
 
     def __len__(self) -> int:

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def lookalikes(path: str, classes: Sequence[str]) -> list[str]:
     return [f"{note} If they are one class, give them one name."] if alike else []
 
 
-def add_folders(table: dict[str, Any], names: Sequence[str], what: str) -> None:
+def add_folders(table: dict[str, object], names: Sequence[str], what: str) -> None:
     """Give a video that is a folder of frames the value that `table` has for those frames."""
     unlisted = {name for name in names if name not in table}
     for name, value in list(table.items()) if unlisted else ():
@@ -44,14 +44,16 @@ def add_folders(table: dict[str, Any], names: Sequence[str], what: str) -> None:
             raise UserError(f"the frames of {folder} have different {what}. Give them the same.")
 
 
-def from_column(values: Sequence[Any], name: Callable[[int], str], classes: Any = None) -> Numbered:
+def from_column(
+    values: Sequence[object], name: Callable[[int], str], classes: object = None
+) -> Numbered:
     """Labels from the cells of a column. `classes` may name the class numbers.
 
     Hugging Face marks unlabelled samples with -1. A mistake is a ValueError that names the sample.
     """
     if set(map(type, values)) <= {str, type(None)}:
         with suppress(ValueError):  # text that is all numbers, as in a CSV or a .cls file
-            numbers = {text: float(text) for text in set(values) if text}
+            numbers = {text: float(str(text)) for text in set(values) if text}
             values = list(map(numbers.get, values))
     missing = [index for index, value in enumerate(values) if value in (None, "", -1)]
     if len(missing) == len(values):
@@ -65,7 +67,7 @@ def from_column(values: Sequence[Any], name: Callable[[int], str], classes: Any 
     return _number_labels(values, classes)
 
 
-def _check_kinds(labels: Sequence[Any], name: Callable[[int], str]) -> None:
+def _check_kinds(labels: Sequence[object], name: Callable[[int], str]) -> None:
     first, known = _kind(labels[0]), set()
     for index, label in enumerate(labels):
         if isinstance(label, list | dict) or label not in known:
@@ -100,7 +102,7 @@ def from_json(text: bytes, names: list[str]) -> Numbered:
         return NO_LABELS
     if not isinstance(rows, list):
         raise ValueError(f'it has no list under "labels". Write it as {_EXAMPLE}')
-    table: dict[str, Any] = {}
+    table: dict[str, object] = {}
     for row in rows:
         if not (isinstance(row, list) and len(row) == 2 and isinstance(row[0], str)):
             raise ValueError(f"{row!r:.80} is not a file name and a label. Write it as {_EXAMPLE}")
@@ -119,7 +121,7 @@ def from_json(text: bytes, names: list[str]) -> Numbered:
     return _number_labels(labels, document.get("class_names"))
 
 
-def _number_labels(labels: Sequence[Any], names: Any = None) -> Numbered:
+def _number_labels(labels: Sequence[Any], names: object = None) -> Numbered:
     """Labels of one kind, as class numbers or vectors. `names` may name the class numbers."""
     if isinstance(labels[0], list):
         return np.array(labels, np.float64), list(class_numbers(len(labels[0])))
@@ -138,7 +140,7 @@ def _number_labels(labels: Sequence[Any], names: Any = None) -> Numbered:
     return np.fromiter(map(int, labels), np.int32, len(labels)), classes
 
 
-def _kind(label: Any) -> str | None:
+def _kind(label: object) -> str | None:
     """What sort of label this is, in words, or None if it is not a valid one."""
     if isinstance(label, list):
         return f"a vector of {len(label)}" if label and all(map(_is_number, label)) else None
@@ -147,5 +149,5 @@ def _kind(label: Any) -> str | None:
     return "a class number" if _is_number(label) and label >= 0 and label == int(label) else None
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and abs(value) < 1e38  # fits float32, and is not NaN

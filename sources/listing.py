@@ -4,9 +4,11 @@ import hashlib
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from distributed.shares import spread
 
@@ -34,9 +36,9 @@ def probe(count: int, read: Callable[[int], bytes]) -> list[tuple[int, str]]:
 
 class Listing(NamedTuple):
     names: Sequence[str]
-    facts: dict[str, list[Any]]  # such as "label", with a value for each name
+    facts: Mapping[str, Sequence[object]]  # such as "label", with a value for each name
     digests: list[tuple[int, str]]
-    sizes: Sequence[int] = ()  # of each file
+    sizes: Sequence[int] | np.ndarray = ()  # of each file
 
     def pack(self) -> bytes:
         """The listing as compressed JSON."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ from cli.stop import SIGNALS, GaveUp, stop
 from errors import UnreadableError, WorkerDiedError
 from model.seeds import derive, seed_all
 from model.spec import Batch
+
+_T = TypeVar("_T")
 
 _TRIES = 64  # unreadable samples in a row that stop a run
 
@@ -49,17 +51,20 @@ class Samples(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-@dataclass
-class Reader(Dataset):
-    """Reads one batch as (samples, the indices that were read, why others were not).
+class Loaded(NamedTuple):
+    samples: Any  # collated, as the dataset's own type; None if none could be read
+    indices: list[int]  # those that were read
+    failures: list[str]  # why others were not
 
-    An unreadable sample is replaced by another if `replace`, and otherwise left out.
-    """
+
+@dataclass
+class Reader(Dataset[Loaded]):
+    """Reads one batch. An unreadable sample is replaced by another if `replace`, or left out."""
 
     data: Samples
     replace: bool
 
-    def __getitem__(self, batch: BatchIndices) -> tuple[Any, list[int], list[str]]:
+    def __getitem__(self, batch: BatchIndices) -> Loaded:
         samples, indices, failures = [], [], []
         for index, seed in batch:
             for attempt in range(_TRIES if self.replace else 1):
@@ -71,7 +76,7 @@ class Reader(Dataset):
                 except UnreadableError as error:
                     failures.append(str(error))
                     index = derive(seed, "instead", attempt) % len(self.data)
-        return default_collate(samples) if samples else None, indices, failures
+        return Loaded(default_collate(samples) if samples else None, indices, failures)
 
 
 def _end_with_parent(_: int) -> None:
@@ -83,19 +88,19 @@ def _end_with_parent(_: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _unchanged(item: Any) -> Any:
+def _unchanged(item: _T) -> _T:
     return item
 
 
 @contextmanager
 def in_workers(
-    reader: Dataset,
-    tasks: Iterable,
+    reader: Dataset[_T],
+    tasks: Iterable[object],
     workers: int,
     ahead: int = 2,
     pin: bool = False,
     may_give_up: bool = False,
-) -> Iterator[Iterator]:
+) -> Iterator[Iterator[_T]]:
     """`reader[task]` for each task, from workers that ignore signals but die with the rank.
 
     With `may_give_up`, the results end early if a stop has been asked for and no sample arrives.
@@ -148,8 +153,8 @@ def in_workers(
 
 
 def _results(
-    iterator: Iterator, processes: list[multiprocessing.Process], may_give_up: bool
-) -> Iterator:
+    iterator: Iterator[_T], processes: list[multiprocessing.Process], may_give_up: bool
+) -> Iterator[_T]:
     while True:
         try:
             with stop.interruptible() if may_give_up else nullcontext():
@@ -167,7 +172,7 @@ def _results(
         yield result
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
+def to_device(batch: _T, device: torch.device) -> _T:
     """Images travel as uint8, and become channels-last floats in [-1, 1] on the device."""
 
     def move(tensor: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from errors import UserError
+from model.spec import JsonObject
 
 from .tree import Tree, portable
 
@@ -18,7 +18,7 @@ LISTS = (".csv", ".tsv", ".jsonl", ".txt", ".lst")  # each can be DATA itself
 
 _FILE_NAME = re.compile("^file[ _]?name$", re.IGNORECASE)
 _LINE = re.compile(r"(.*?)(?:[\s,]+([0-9]+))?")  # a path, and perhaps a class number
-_Rows = Iterator[tuple[int, Any]]  # each with its line's number
+_Rows = Iterator[tuple[int, object]]  # each with its line's number
 
 
 class UnrelatedError(UserError):
@@ -33,7 +33,7 @@ class Metadata:
     """
 
     def __init__(self, tree: Tree, is_sample: Callable[[str], bool]) -> None:
-        self.rows: dict[str, dict[str, Any]] = {}
+        self.rows: dict[str, JsonObject] = {}
         self.columns: dict[str, None] = {}
         self.path_columns: dict[str, None] = {}  # the first is the key of `rows`
         self.conflicts: dict[str, str] = {}

@@ -40,7 +40,7 @@ def check_readable(data: Samples) -> list[str]:
     probes = random.Random(0).sample(range(len(data)), min(len(data), _MOST_PROBES))
     failures = list[str]()
     for tried, index in enumerate(counted(probes), 1):
-        failures += Reader(data, replace=False)[[(index, index)]][2]
+        failures += Reader(data, replace=False)[[(index, index)]].failures
         if too_many_unreadable(len(failures), len(probes)):
             raise unreadable_error(failures)
         if tried == _FIRST_PROBES and not failures:
@@ -90,9 +90,6 @@ class EvalContext:
                     yield indices, to_device(samples, self.device)
 
     def images(self, data: Samples, what: str) -> Iterator[tuple[list[int], Tensor]]:
-        """The same without the conditions."""
+        """The same without the conditions, which a user's dataset may not have."""
         for indices, batch in self.read(data, what):
-            yield (
-                indices,
-                batch if isinstance(batch, Tensor) else batch[0],
-            )  # a user's may have none
+            yield indices, batch if isinstance(batch, Tensor) else batch[0]

@@ -1,12 +1,16 @@
 """Read a movie file through PyAV, by frame number, even if its frame rate varies."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import os
 import struct
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from fractions import Fraction
+from types import ModuleType
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -16,6 +20,11 @@ from errors import import_extra
 
 from .options import ReadOptions
 from .video_reader import Frames, Opener, Video, back_off
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.container import InputContainer
+    from av.video.reformatter import VideoReformatter
 
 # An allow list, because a playlist would send FFmpeg to other files and to the network.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf"
@@ -41,7 +50,7 @@ class Movie(Video):
             if not options.raw_pixels:
                 codec = stream.codec_context
                 media.check_colour_space(codec.color_primaries, codec.color_trc)
-            if not (rate := stream.average_rate or stream.guessed_rate):
+            if not (rate := stream.average_rate or stream.guessed_rate) or stream.time_base is None:
                 raise ValueError("it has no frame rate")
             ticks = float(1 / (rate * stream.time_base))  # per frame, according to the header
             times = _times_from_index(container, stream)
@@ -58,11 +67,11 @@ class Movie(Video):
             raise ValueError(_TRUNCATED)
 
     @property
-    def _av(self) -> Any:
+    def _av(self) -> ModuleType:
         return import_extra("av", "av", f"reading {self.name}")
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[Any, Any]]:
+    def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
         """PyAV's container and its video stream."""
         av, options = self._av, {"format_whitelist": _CONTAINERS}
         with media.decoder_errors(), self.opener(self.name) as file:
@@ -82,7 +91,7 @@ class Movie(Video):
             return max(0, round((time - self._origin) / self._ticks))
         return int(np.searchsorted(self._times, time))
 
-    def _decode_from(self, start: int) -> Generator[tuple[Any, Any], None, None]:
+    def _decode_from(self, start: int) -> Generator[tuple[VideoFrame, Fraction | int], None, None]:
         """PyAV's frames from number `start` on, each with the pixel aspect ratio."""
         for target in back_off(start):  # a seek can land after the frame that was asked for
             with self._open() as (container, stream):
@@ -100,8 +109,8 @@ class Movie(Video):
                     return
 
     def _numbered(
-        self, container: Any, stream: Any, start: int, after_seek: bool
-    ) -> Iterator[tuple[float, Any]]:
+        self, container: InputContainer, stream: VideoStream, start: int, after_seek: bool
+    ) -> Iterator[tuple[float, VideoFrame]]:
         """Each frame with its number. Where a timestamp is missing or repeated, count instead."""
         number, previous = math.inf if after_seek else -1, None
         has_times = after_seek and container.format.name.startswith(("mov", "matroska"))
@@ -109,11 +118,16 @@ class Movie(Video):
         for frame in self._decode(container, stream, needed):
             # An AVI's timestamps follow the order of decoding, so only a key frame's is right.
             trusted = after_seek and (container.format.name != "avi" or number == math.inf)
-            has_time = trusted and frame.pts not in (None, previous)
-            number, previous = self._number(frame.pts) if has_time else number + 1, frame.pts
+            if trusted and frame.pts is not None and frame.pts != previous:
+                number = self._number(frame.pts)
+            else:
+                number += 1
+            previous = frame.pts
             yield number, frame
 
-    def _decode(self, container: Any, stream: Any, needed: float) -> Iterator[Any]:
+    def _decode(
+        self, container: InputContainer, stream: VideoStream, needed: float
+    ) -> Iterator[VideoFrame]:
         """Before the time `needed`, it skips the frames that no other frame refers to."""
         decoder = stream.codec_context
         has_alpha = any(key.lower() == "alpha_mode" for key in stream.metadata)
@@ -132,16 +146,22 @@ class Movie(Video):
             if not position <= wanted <= position + _SEEK_AFTER:
                 decoded, position = self._decode_from(wanted), wanted - 1
             while position < wanted:
-                frame, aspect = next(decoded, (None, 1))
-                if frame is None:
+                if (found := next(decoded, None)) is None:
                     return
+                frame, aspect = found
                 position += 1
                 self.drifts |= frame.pts is not None and self._number(frame.pts) != position
             with media.decoder_errors():
                 image = self._to_rgb(frame, aspect, size, scaler)
             yield media.with_channels(_upright(image, frame), channels)
 
-    def _to_rgb(self, frame: Any, aspect: float, size: tuple[int, int], scaler: Any) -> Image.Image:
+    def _to_rgb(
+        self,
+        frame: VideoFrame,
+        aspect: Fraction | int,
+        size: tuple[int, int],
+        scaler: VideoReformatter,
+    ) -> Image.Image:
         has_alpha = any(component.is_alpha for component in frame.format.components)
         # Shrinking to twice `size` is several times faster before the conversion to RGB. It would
         # mix the colours of transparent pixels into their neighbours, though.
@@ -182,8 +202,9 @@ def _ends_early(file: IO[bytes]) -> bool:
     return at > size
 
 
-def _video_stream(container: Any) -> Any:
-    if (stream := container.streams.best("video")) is None or stream.codec_context is None:
+def _video_stream(container: InputContainer) -> VideoStream:
+    stream: Any = container.streams.best("video")  # PyAV's stubs give it no video attributes
+    if stream is None or stream.codec_context is None:
         raise ValueError("it has no video track that FFmpeg can decode")
     media.check_pixels(stream.width, stream.height)
     if (matrix := stream.codec_context.colorspace) not in _MATRICES:
@@ -200,7 +221,7 @@ def _decoder_options() -> dict[str, str]:
     return {"max_pixels": str(min(Image.MAX_IMAGE_PIXELS or 2**31, 2**31 - 1))}
 
 
-def _upright(image: Image.Image, frame: Any) -> Image.Image:
+def _upright(image: Image.Image, frame: VideoFrame) -> Image.Image:
     """Flip and rotate a frame as its display matrix says."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         a, b, _, c, d = struct.unpack_from("5i", matrix)
@@ -215,21 +236,21 @@ def _is_steady(times: np.ndarray) -> bool:
     return len(times) == 1 or bool(np.abs(times - line).max() < step / 5)
 
 
-def _times_from_index(container: Any, stream: Any) -> np.ndarray | None:
+def _times_from_index(container: InputContainer, stream: VideoStream) -> np.ndarray | None:
     """The frames' times, if the header lists them all at a steady rate, as in most MP4s."""
     index = getattr(stream, "index_entries", ())
     entries = [(x.timestamp, x.pos + x.size, x.is_discard) for x in index]
-    times, ends, hidden = np.array(entries, np.int64).reshape(-1, 3).T
-    if (ends > container.size).any():
+    times, ends, discarded = np.array(entries, np.int64).reshape(-1, 3).T
+    if container.size is not None and (ends > container.size).any():
         raise ValueError(_TRUNCATED)
-    if not 0 < len(times) == stream.frames or hidden.any() or not _is_steady(times):
+    if not 0 < len(times) == stream.frames or discarded.any() or not _is_steady(times):
         return None
     # The index holds decoding times, which are earlier than display times.
     first = next(container.demux(stream)).pts
     return times - times[0] + ((stream.start_time or 0) if first is None else first)
 
 
-def _times_from_packets(container: Any, stream: Any, ticks: float) -> np.ndarray:
+def _times_from_packets(container: InputContainer, stream: VideoStream, ticks: float) -> np.ndarray:
     """The frames' times, from one pass through the file that decodes nothing."""
     packets, is_cut = [], False
     with suppress(IndexError):  # PyAV raises it after the last packet if a track began late
@@ -239,7 +260,7 @@ def _times_from_packets(container: Any, stream: Any, ticks: float) -> np.ndarray
                 packets.append((packet.pts, packet.is_keyframe, packet.is_discard))
     # A recording can begin between key frames. The frames before the first cannot be decoded.
     begin = next((n for n, (_, is_key, _) in enumerate(packets) if is_key), 0)
-    shown = [time for time, _, hidden in packets[begin:] if not hidden]
+    shown = [time for time, _, discarded in packets[begin:] if not discarded]
     if not (known := [time for time in shown if time is not None]):
         raise ValueError("it has no frames")
     times = np.sort(known)

@@ -4,7 +4,6 @@ import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import distributed as dist
 import media
@@ -12,14 +11,14 @@ from cli.console import some
 from distributed.shares import spread
 from errors import UnreadableError, UserError
 
-from .base import Source
+from .base import Label, Source
 from .listing import PROBES
 
 
 def used_classes(
     classes: Sequence[str],
     count: int,
-    label: Callable[[int], Any],
+    label: Callable[[int], Label],
     read: Callable[[int], object] = lambda index: None,
 ) -> list[int]:
     """The classes that have samples. A class none of whose samples can be `read` is an error."""
@@ -28,7 +27,7 @@ def used_classes(
     used, failures = set(), dict[int, Exception]()
     # A few evenly spaced samples usually show every class, which saves reading all the labels.
     for index in itertools.chain(spread(count, 8 * len(classes)), range(count)):
-        if (number := label(index)) not in used:
+        if not isinstance(number := label(index), list) and number not in used:
             try:
                 with dist.extra_time():
                     read(index)

@@ -5,7 +5,6 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from .base import Source
 from .labels import NO_LABELS, MissingLabelError, Numbered, from_column
 from .options import ReadOptions
 from .splits import in_split
+from .tree import Tree
 
 # A role's usual column names, by priority. WebDataset and ADM's arrays give the first a fixed
 # meaning. None stands for the columns whose type is for that role.
@@ -33,7 +33,7 @@ _USUAL: dict[str, tuple[str | None, ...]] = {
 }
 
 
-def as_caption(value: Any) -> str:
+def as_caption(value: object) -> str:
     """A cell as a caption. Of a list of captions, as COCO has, the first is used."""
     if isinstance(value, list):
         return as_caption(value[0]) if value else ""
@@ -55,7 +55,11 @@ class Table(Source):
     preferred: Collection[str] = ()  # columns that are looked at before the rest
     class_columns: Sequence[str] = ()  # whose type says that they are labels
     fault: UserError | None = None  # why some columns are unknown
-    in_split = False  # whether --split has chosen among its files
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self.path = tree.path
+        self.notes: list[str] = list(tree.notes)
 
     @abstractmethod
     def _rows(self, column: str) -> tuple[int, Sequence[int]]:
@@ -68,14 +72,15 @@ class Table(Source):
     def _read(self, column: str, row: int) -> bytes: ...
 
     @abstractmethod
-    def _cells(self, column: str) -> Sequence[Any]:
+    def _cells(self, column: str) -> Sequence[object]:
         """Every row's value, with None for null."""
 
     @abstractmethod
-    def _cell(self, column: str, row: int) -> Any: ...
+    def _cell(self, column: str, row: int) -> object: ...
 
-    def _class_names(self, column: str) -> Any:
+    def _class_names(self, column: str) -> object:
         """A name for each number in a column of labels, if the container has them."""
+        return None
 
     def choose(self, need_labels: bool | None, options: ReadOptions, gaps: bool = False) -> None:
         """Choose the columns and the rows.
@@ -86,7 +91,6 @@ class Table(Source):
         self._options = options
         self._need_labels = need_labels
         self._gaps = gaps
-        self.notes = list(self.notes)
         source = None
         if options.source_column or (options.pairs and not options.source):
             source = self._column("source", self.image_columns, options.source_column)
@@ -147,7 +151,7 @@ class Table(Source):
                     return found[0]
         return None
 
-    def _values(self, column: str) -> Sequence[Any]:
+    def _values(self, column: str) -> Sequence[object]:
         """Each sample's value."""
         cells = self._cells(column)
         if len(cells) != self._count:
@@ -163,7 +167,7 @@ class Table(Source):
             values = list(map(as_caption, self._values(column)))
             if chosen := in_split(self.path, set(values), options, is_column=True):
                 self.rows = np.array(self.rows)[[x in chosen for x in values]]  # type: ignore[assignment]
-        if options.split and not (chosen or self.in_split):
+        if options.split and not (chosen or self._tree.in_split):
             raise UserError(f"{self.path} has no split `{options.split}`. Drop the flag.")
 
     def _find_labels(self) -> Numbered:

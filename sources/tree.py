@@ -44,7 +44,7 @@ class Names(Sequence[str]):
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> str:
         index = range(len(self._bounds) - 1)[index]
         return self._text[self._bounds[index] : self._bounds[index + 1]]
 
@@ -262,12 +262,12 @@ class Tree:
     def _read_sidecar(self, index: int, field: str, limit: int) -> bytes | None:
         return self.read(name, limit) if (name := self._sidecars[field][index]) else None
 
-    def row(self, file: str, column: str = "") -> dict[str, Any]:
+    def row(self, file: str, column: str = "") -> dict[str, object]:
         """The file's sidecars as cells. If `column` is a sidecar's field, only that is read."""
         return self._row(index, column) if (index := self._find(file)) >= 0 else {}
 
-    def _row(self, index: int, column: str) -> dict[str, Any]:
-        cells: dict[str, Any] = {}
+    def _row(self, index: int, column: str) -> dict[str, object]:
+        cells: dict[str, object] = {}
         for field in [column] if column in self.fields else self.fields:
             try:
                 if (data := self._read_sidecar(index, field, _SIDECAR_BYTES)) is None:
@@ -285,7 +285,7 @@ class Tree:
             cells |= value if isinstance(value, dict) else {field: value}
         return cells
 
-    def column(self, name: str, files: Sequence[str]) -> list[Any]:
+    def column(self, name: str, files: Sequence[str]) -> list[object]:
         """One column of `row` for many samples, with None where it is missing."""
         return [self.row(file, name).get(name) for file in counted(files)]
 

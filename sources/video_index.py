@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from functools import partial
 
 from PIL import Image
 
@@ -81,7 +81,8 @@ class Videos:
                 raise UserError(f"{path} holds single images, not videos. Use it with --frames 1.")
             rows = self._data
             rows.value_range, rows.raw = options.range, bool(options.raw_pixels)
-            self.videos = [Stills(rows.name(n), [n], self._decode) for n in range(len(rows))]
+            decode = partial(_decode_row, rows)
+            self.videos = [Stills(rows.name(n), [n], decode) for n in range(len(rows))]
         self.fps = self._set_rate(path, 0 if stills and options.fps is None else options.fps)
 
         if labels and self.videos:
@@ -101,17 +102,6 @@ class Videos:
     def caption(self, index: int) -> str:
         """The caption of `videos[index]`, or ""."""
         return self._table.caption(index)
-
-    def _decode(self, file: Any, channels: int) -> Image.Image:
-        if isinstance(self._data, Tree):
-            data, options = self._data.read(file), self._options
-            if _is_animated_png(data):
-                raise ValueError("it is an animated PNG; give it the extension .apng")
-            return media.decode(data, channels, options.range, bool(options.raw_pixels))
-        try:
-            return self._data.image(file, channels)
-        except UnreadableError as error:
-            raise ValueError(error.__cause__ or error) from error
 
     def _set_rate(self, path: str, fps: float | None) -> float:
         if fps is None:
@@ -147,6 +137,7 @@ class Videos:
                 others[f"{suffix.lower()} named after a movie"] += 1
             else:
                 folders[file if stills else posixpath.dirname(portable(file))].append(file)
+        decode = partial(_decode_file, tree, self._options)
         for folder, frames in folders.items():
             name = portable(frames[0]) if len(frames) == 1 else folder
             name = name or os.path.basename(os.path.abspath(tree.path))
@@ -156,7 +147,7 @@ class Videos:
                 )
             else:
                 self.videos.append(
-                    Stills(name, [frames[n] for n in _natural_order(frames)], self._decode)
+                    Stills(name, [frames[n] for n in _natural_order(frames)], decode)
                 )
         if stills:  # the order of `Pictures`, so that reconstructions pair up with their inputs
             self.videos.sort(key=lambda video: path_order(video.name))
@@ -206,6 +197,20 @@ def is_sample(file: str) -> bool:
     return media.is_image(file) or file.lower().endswith(MOVIES)
 
 
+def _decode_file(tree: Tree, options: ReadOptions, file: str, channels: int) -> Image.Image:
+    data = tree.read(file)
+    if _is_animated_png(data):
+        raise ValueError("it is an animated PNG; give it the extension .apng")
+    return media.decode(data, channels, options.range, bool(options.raw_pixels))
+
+
+def _decode_row(rows: Source, index: int, channels: int) -> Image.Image:
+    try:
+        return rows.image(index, channels)
+    except UnreadableError as error:
+        raise ValueError(error.__cause__ or error) from error
+
+
 def _is_animated_png(data: bytes) -> bool:
     return data.startswith(b"\x89PNG") and b"\0\0\0\x08acTL" in data[:4096]
 
@@ -229,11 +234,9 @@ def _several_series(frames: list[str]) -> str:
     names = (os.path.splitext(posixpath.basename(portable(frame))) for frame in frames)
     series = Counter(_COUNTER.sub(lambda x: x[1] or "#", stem) + end.lower() for stem, end in names)
     # If no two names share a pattern, the numbering says nothing about series.
-    return (
-        ", ".join(name for name, _ in series.most_common(4))
-        if 1 < len(series) < len(frames)
-        else ""
-    )
+    if 1 < len(series) < len(frames):
+        return ", ".join(name for name, _ in series.most_common(4))
+    return ""
 
 
 def _natural_order(names: list[str]) -> list[int]:

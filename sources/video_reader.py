@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import IO, Any
+from typing import IO, Generic, TypeVar
 
 from PIL import Image
 
@@ -22,6 +22,7 @@ MOVIES = (
 
 ANIMATED = (".gif", ".webp", ".apng", ".avif", ".tif", ".tiff")  # each can also be a still image
 
+_Key = TypeVar("_Key")
 Opener = Callable[[str], IO[bytes]]
 Frames = Generator[Image.Image, None, None]
 
@@ -52,11 +53,11 @@ class Video(ABC):
         raise ValueError("none of its frames can be decoded")
 
 
-class Stills(Video):
-    """A video with an image file for each frame."""
+class Stills(Video, Generic[_Key]):
+    """A video with an image for each frame: a file's name, or an index in a container."""
 
     def __init__(
-        self, name: str, files: Sequence[Any], decode: Callable[[Any, int], Image.Image]
+        self, name: str, files: Sequence[_Key], decode: Callable[[_Key, int], Image.Image]
     ) -> None:
         self.name, self.length, self.files, self._decode = name, len(files), files, decode
 
@@ -82,7 +83,7 @@ class DemoVideo(Video):
         """The end of a caption: where the shape goes between two frames, against the camera."""
         start, end = self._angle(first), self._angle(last)
         if not 0 < abs(end - start) < math.pi:
-            return " moving in a circle" * (last > first)
+            return " moving in a circle" if last > first else ""
         right, down = math.cos(start) - math.cos(end), math.sin(start) - math.sin(end)
         ways = {"right": right, "left": -right, "down": down, "up": -down}
         return f" moving {max(ways, key=ways.__getitem__)}"

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ import distributed as dist
 from cli.stop import stop
 from errors import UserError
 from model.seeds import derive
-from sources.loader import BatchIndices, Reader, Samples, in_workers
+from sources.loader import BatchIndices, Loaded, Reader, Samples, in_workers
 from sources.passes import unreadable_error
 
 _NOMINAL_RANKS = 8  # a default that must not depend on the number of ranks is chosen for this many
@@ -106,7 +105,7 @@ class Prefetcher:
     If reading fails, the rank can thus still do the step that the others have begun, and save.
     """
 
-    def __init__(self, loader: Iterator, count: int, micro_batch: int) -> None:
+    def __init__(self, loader: Iterator[Loaded], count: int, micro_batch: int) -> None:
         self._loader = loader
         self._count = count
         self._micro_batch = micro_batch
@@ -119,13 +118,13 @@ class Prefetcher:
         """Whether this rank asks to stop after this step."""
         return self._error is not None or stop.reason() is not None
 
-    def take(self, more: bool) -> list[tuple[Any, list[int], list[str]]]:
+    def take(self, more: bool) -> list[Loaded]:
         """This step's micro-batches, as `Reader` returns them."""
         batches = self._ahead
         self._ahead = self._read() if more and not self.stopping else []
         return batches
 
-    def _read(self) -> list[tuple[Any, list[int], list[str]]]:
+    def _read(self) -> list[Loaded]:
         try:
             results = list(itertools.islice(self._loader, self._count))
             for _, indices, failures in results:

@@ -1,19 +1,19 @@
 """What `Run` does before its first step: it checks, restores, and prints the plan."""
 
 import multiprocessing
-from collections.abc import Mapping
-from typing import Any
 
 import torch.distributed as c10d
 
 import distributed as dist
 from cli.code import SourceFiles
 from cli.console import notice
+from cli.flags import Flags
 from cli.ranks import check_same
 from cli.script import misuse
 from distributed.checkpoint import replacing
 from errors import UserError
 from model.checkpoint import Checkpoint
+from model.settings import Settings
 from sources.data import Data
 from sources.passes import check_readable
 
@@ -27,7 +27,7 @@ from .state import TrainingState
 
 
 def open_run(
-    start: Start, flags: Mapping[str, Any], data: Data, val: Data | None, state: TrainingState
+    start: Start, flags: Flags, data: Data, val: Data | None, state: TrainingState
 ) -> tuple[Checkpoint, Command]:
     """Restore `state` on all ranks. Returns what the run's checkpoints share. It writes nothing."""
     command = Command(
@@ -70,7 +70,7 @@ def open_run(
     return header, command
 
 
-def _architecture(name: str, state: TrainingState, flags: dict[str, Any]) -> dict[str, Any]:
+def _architecture(name: str, state: TrainingState, flags: Flags) -> Settings:
     """The network's own config. If it keeps none, the flags must be enough to build it again."""
     from model.kinds import KINDS, build, config_of
 
@@ -160,7 +160,7 @@ def check_data(data: Data, val: Data | None) -> list[str]:
     return failures
 
 
-def memory_advice(plan: Plan, flags: Mapping[str, Any]) -> str:
+def memory_advice(plan: Plan, flags: Flags) -> str:
     cures = []
     if plan.smaller:
         cures.append(f"--micro_batch {' or '.join(map(str, plan.smaller[:2]))}")
@@ -173,7 +173,7 @@ def memory_advice(plan: Plan, flags: Mapping[str, Any]) -> str:
 
 
 def print_plan(
-    flags: Mapping[str, Any],
+    flags: Flags,
     data: Data,
     val: Data | None,
     state: TrainingState,

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import media
 from cli.code import LIBRARY_FOLDERS, SourceFiles
+from cli.flags import Flags
 from cli.secrets import is_secret
 from model.checkpoint import Checkpoint
 
@@ -20,24 +20,26 @@ _NEUTRAL_FLAGS = {
 }
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """A flag's value as it is typed."""
     if isinstance(value, tuple | list):
         return ",".join(map(show, value))
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def changed_flags(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+def changed_flags(before: Mapping[str, object], now: Mapping[str, object]) -> dict[str, str]:
     """For each flag that differs, a phrase such as `--lr changes from 0.001 to 0.01`."""
     pairs = {name: (show(was), show(now.get(name, was))) for name, was in before.items()}
     return {name: f"--{name} changes from {a} to {b}" for name, (a, b) in pairs.items() if a != b}
 
 
-def storable(flags: Mapping[str, Any]) -> dict[str, Any]:
+def storable(flags: Mapping[str, object]) -> Flags:
     """The flags that a checkpoint keeps. They load without running code, and hold no secret."""
 
-    def plain(value: Any) -> bool:
-        return all(map(plain, value)) if type(value) in (tuple, list) else type(value) in PLAIN
+    def plain(value: object) -> bool:
+        if type(value) is tuple or type(value) is list:
+            return all(map(plain, value))
+        return type(value) in PLAIN
 
     return {
         k: x for k, x in flags.items() if k not in UNSTORED and plain(x) and not is_secret(k, x)
@@ -48,10 +50,10 @@ def storable(flags: Mapping[str, Any]) -> dict[str, Any]:
 class Command:
     """The present command and code, to compare with a checkpoint's."""
 
-    flags: dict[str, Any]  # those that are stored
+    flags: Flags  # those that are stored
     typed: Collection[str]
-    defaults: dict[str, Any]  # for a new run, with its preset
-    plain_defaults: dict[str, Any]  # the parser's own
+    defaults: Flags  # for a new run, with its preset
+    plain_defaults: Flags  # the parser's own
     code: SourceFiles
 
     def changed_flags(self, checkpoint: Checkpoint) -> dict[str, str]:
@@ -73,9 +75,8 @@ class Command:
     def loss_change(self, checkpoint: Checkpoint) -> str | None:
         """Why a loss in this checkpoint might not be comparable with the present one."""
         changes = self.changed_flags(checkpoint)
-        if media.fixed_crop(checkpoint.flags.get("crop")) == media.fixed_crop(
-            self.flags.get("crop")
-        ):
+        before, now = (media.fixed_crop(x.get("crop")) for x in (checkpoint.flags, self.flags))
+        if before == now:
             changes.pop("crop", None)  # validation never crops at random
         reasons = [text for name, text in changes.items() if name not in _NEUTRAL_FLAGS]
         return next(iter([*reasons, *self.edits(checkpoint)]), None)

@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import dataset
 import media
 from cli.flags import *  # noqa: F403  (scripts write flags.weight, flags.Switch and so on)
 from cli.flags import (
+    Flags,
     Parser,
     Switch,
     add_config_flag,
@@ -27,7 +27,7 @@ from sources.options import ReadOptions
 
 from .schedule import SCHEDULES
 
-Defaults = Callable[[argparse.Namespace], dict[str, Any]]
+Defaults = Callable[[argparse.Namespace], Flags]
 
 # These apply to one launch. Every other flag, including a user's own, is stored with the run.
 UNSTORED = {
@@ -58,9 +58,9 @@ class TrainingParser(Parser):
         self,
         description: str | None,
         kind: str,
-        demo: dict[str, Any],
+        demo: Flags,
         variant: str | None = None,
-        **defaults: Any,
+        **defaults: object,
     ) -> None:
         super().__init__(description)
         self.kind = kind
@@ -118,7 +118,7 @@ class TrainingParser(Parser):
         self.add_launch_flags()
         self.set_defaults(**defaults)
 
-    def set_defaults(self, **defaults: Any) -> None:
+    def set_defaults(self, **defaults: object) -> None:
         super().set_defaults(**defaults)
         for action in self._actions:  # argparse's own copy of them would count as typed
             self._defaults.pop(action.dest, None)
@@ -132,11 +132,11 @@ class TrainingParser(Parser):
         self.recipe.add_argument("--cfg", "--preset", choices=names, help="a preset of defaults")
         self._rules.append(rule)
 
-    def fill(self, args: argparse.Namespace) -> dict[str, Any]:
+    def fill(self, args: argparse.Namespace) -> Flags:
         """The defaults from all rules and presets."""
         return {name: value for rule in self._rules for name, value in rule(args).items()}
 
-    def fit_size(self, args: argparse.Namespace) -> dict[str, Any]:
+    def fit_size(self, args: argparse.Namespace) -> Flags:
         """A smaller default for `--size`, if the one in `args` would enlarge the data."""
         with suppress(UserError):  # the script may have its own reader; if not, it fails later
             if self._default_size:

@@ -5,20 +5,25 @@ import math
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 import distributed as dist
 import media
 from cli.console import notice
+from cli.flags import Flags
 from distributed.checkpoint import replacing
 from errors import UserError, as_write_error, import_extra
+from model.spec import JsonObject
 from sources.passes import too_many_unreadable, unreadable_error
+
+if TYPE_CHECKING:
+    import wandb
 
 Row = dict[str, float | None]
 
@@ -34,7 +39,7 @@ class _Entry(NamedTuple):
 class Means:
     """Values stay on their device until a row is due, so that logging never stalls the GPU."""
 
-    def __init__(self, saved: Mapping[str, Any], samples: int) -> None:
+    def __init__(self, saved: StateDict, samples: int) -> None:
         self._samples = samples  # in the training and validation data
         # For each name, the sum and the count over all ranks since the last row.
         self._totals: dict[str | int, list[float]] = saved.get("means", {})
@@ -44,7 +49,7 @@ class Means:
         self._entries: list[_Entry] = []
         self._mark: tuple[int, int] | None = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"means": self._totals, "skipped": self.skipped}
 
     def add(
@@ -129,7 +134,7 @@ class Logger:
     """Rank 0's writers. Opening one drops the rows after `step`, which will be made again."""
 
     def __init__(
-        self, folder: Path, step: int, flags: dict[str, Any], tensorboard: bool, wandb: bool
+        self, folder: Path, step: int, flags: Flags, tensorboard: bool, wandb: bool
     ) -> None:
         self._path = folder / "log.jsonl"
         with as_write_error(self._path):
@@ -163,7 +168,7 @@ class Logger:
         if self._wandb:
             self._wandb.log({"step": step, **numbers})
 
-    def _to_board(self, row: dict[str, Any]) -> None:
+    def _to_board(self, row: JsonObject) -> None:
         for name, value in row.items():
             if self._board and name != "step" and isinstance(value, int | float):
                 self._board.add_scalar(name, value, row["step"])
@@ -200,7 +205,7 @@ def _step_of(line: bytes) -> float:
         return 0 if line.endswith(b"\n") else math.inf
 
 
-def _open_wandb(folder: Path, flags: dict[str, Any]) -> Any:
+def _open_wandb(folder: Path, flags: Flags) -> "wandb.Run":
     import wandb
 
     with as_write_error(folder / "wandb_id.txt") as path:

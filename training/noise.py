@@ -5,7 +5,6 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -100,10 +99,10 @@ class SampleRandom:
 
 def global_generators(device: torch.device) -> dict[str, object]:
     """The state of each global generator, to see afterwards whether it was used."""
-    numpy: Any = np.random.get_state()
+    numpy = np.random.get_state(legacy=False)["state"]
     states: dict[str, object] = {
         "torch's": torch.get_rng_state().numpy().tobytes(),
-        "NumPy's": (numpy[1].tobytes(), numpy[2]),
+        "NumPy's": (numpy["key"].tobytes(), numpy["pos"]),
         "Python's": random.getstate(),
     }
     if device.type == "cuda":

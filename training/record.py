@@ -5,13 +5,14 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
 
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 import distributed as dist
 import media
 from cli.console import notice, progress_bar
+from cli.flags import Flags
 from errors import UserError, as_write_error
 
 from . import begin
@@ -33,7 +34,7 @@ class Recorder:
         self.step: int = (resumed and resumed.step) or 0
         self.images: int = resumed.images if resumed else 0  # samples seen before this step
         self.means = Means(progress, n_samples)
-        self.phases: dict[str, Any] = progress.get("phases", {})  # the `Updater` changes it
+        self.phases: StateDict = progress.get("phases", {})  # the `Updater` changes it
         self.saver = saver
         self._start = start
         self._micro_batches = micro_batches
@@ -42,7 +43,7 @@ class Recorder:
         self._logger: Logger | None = None
 
     @contextmanager
-    def writing(self, args: Namespace, flags: dict[str, Any], total_steps: int) -> Iterator[None]:
+    def writing(self, args: Namespace, flags: Flags, total_steps: int) -> Iterator[None]:
         """Opens the log and the progress bar. `flags` are those that may be shown in the log."""
         if dist.is_primary():
             folder = self._start.folder.path
@@ -74,7 +75,7 @@ class Recorder:
 
     def save(
         self,
-        earlier: dict[str, Any] | None,
+        earlier: StateDict | None,
         regular: bool = True,
         best: bool = False,
         wait: bool = True,
@@ -84,7 +85,7 @@ class Recorder:
         self._gather()
         if self._logger:
             self._logger.sync(self.step)
-        progress: dict[str, Any] = {"phases": self.phases, "health": asdict(self._health)}
+        progress: StateDict = {"phases": self.phases, "health": asdict(self._health)}
         progress |= self.means.state_dict() | {"unvalidated": unvalidated}
         with self.advising():
             self.saver.save(self.step, self.images, progress, regular, best, wait, earlier)

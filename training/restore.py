@@ -3,25 +3,27 @@
 import itertools
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.optimizer import StateDict
 
 import distributed as dist
 import media
 from cli.console import notice, some
+from cli.flags import Flags
 from cli.models import open_checkpoint
 from cli.script import this_command
 from errors import UserError, as_user_error
 from model.checkpoint import Checkpoint
 from model.migrate import path_hash
-from model.spec import CODE_FIELDS, DataSpec, match_classes
+from model.settings import Settings
+from model.spec import CODE_FIELDS, DataSpec, JsonObject, match_classes
 from sources.data import Data
 
 from .changes import Command, changed_flags, show
@@ -42,11 +44,11 @@ class Start:
     file: Checkpoint | None  # only rank 0 has its `state`
     mode: str  # where the file is from: new, folder, ckpt or finetune
     origin: str | None  # a hash of the path of the --ckpt or --finetune that the run began with
-    typed: dict[str, Any]  # the flags on the command line
+    typed: Flags  # the flags on the command line
     words: list[str]  # the command line, without its secrets
     time: float = 0
-    defaults: dict[str, Any] = field(default_factory=dict)  # for a new run, with its preset
-    plain_defaults: dict[str, Any] = field(default_factory=dict)  # the parser's own
+    defaults: Flags = field(default_factory=dict)  # for a new run, with its preset
+    plain_defaults: Flags = field(default_factory=dict)  # the parser's own
 
     @property
     def resumed(self) -> Checkpoint | None:
@@ -65,7 +67,7 @@ class Start:
         return self.command("--out", out, *more, without=without)
 
 
-def find_start(kind: str, out: str, typed: dict[str, Any], words: list[str], lock: bool) -> Start:
+def find_start(kind: str, out: str, typed: Flags, words: list[str], lock: bool) -> Start:
     """Rank 0 decides, so that nodes with separate disks cannot start from different steps."""
     given = typed.get("ckpt") or typed.get("finetune")
     origin = given and path_hash(os.path.realpath(given))
@@ -119,12 +121,12 @@ def _check_same_command(start: Start, newest: Checkpoint, given: str | None) -> 
 
 
 def check_architecture(
-    start: Start, architecture: Mapping[str, Any], flags: Collection[str], may_differ: str = ""
+    start: Start, architecture: Settings, flags: Collection[str], may_differ: str = ""
 ) -> None:
     if not (resumed := start.resumed):
         return
     for name in sorted(changed_flags(resumed.architecture, architecture).keys() - {may_differ}):
-        as_text: Any = media.format_size if name == "size" else show
+        as_text: Callable[..., str] = media.format_size if name == "size" else show
         wanted = as_text(architecture[name])
         subject = f"--{name} {wanted}" if name in flags else f"{name} = {wanted}, from the data,"
         raise UserError(
@@ -135,7 +137,7 @@ def check_architecture(
         )
 
 
-def check_same_data(start: Start, data: Data, spec: DataSpec, record: Mapping[str, Any]) -> None:
+def check_same_data(start: Start, data: Data, spec: DataSpec, record: JsonObject) -> None:
     """A run's folder takes only its own data, and --ckpt only data that its weights fit."""
     if not (resumed := start.resumed) or not dist.is_primary():
         return
@@ -182,7 +184,7 @@ def restore(start: Start, state: TrainingState, spec: DataSpec, command: Command
             notice(line)
 
 
-def _published_weights(file: Checkpoint, saved: Mapping[str, Any]) -> dict[str, Any]:
+def _published_weights(file: Checkpoint, saved: StateDict) -> StateDict:
     """A file that was not saved by training has one network, which is its EMA if it has one."""
     from model.kinds import KINDS
 
@@ -194,7 +196,7 @@ def _published_weights(file: Checkpoint, saved: Mapping[str, Any]) -> dict[str, 
 
 
 def _resume(
-    start: Start, file: Checkpoint, state: TrainingState, saved: dict[str, Any], command: Command
+    start: Start, file: Checkpoint, state: TrainingState, saved: StateDict, command: Command
 ) -> None:
     """Load everything. Where the script now passes another setting, such as a rate, that wins."""
     discarded, copies = start.typed.get("discard") or (), _find_copies(state, saved)
@@ -243,7 +245,7 @@ def _is_network(saved: object) -> bool:
     return any(isinstance(x, Tensor) and x.dim() > 1 for x in values)
 
 
-def _take_new_settings(state: TrainingState, name: str, saved: Any, run: Mapping[str, Any]) -> None:
+def _take_new_settings(state: TrainingState, name: str, saved: StateDict, run: StateDict) -> None:
     """Put into an object's saved state the settings that the script now gives otherwise."""
     value = state.objects[name]
     if name in state.optimizers:
@@ -266,7 +268,7 @@ def _take_new_settings(state: TrainingState, name: str, saved: Any, run: Mapping
         saved[key] = value.state_dict()[key]
 
 
-def _finetune(state: TrainingState, saved: dict[str, Any], path: str, new_codes: bool) -> None:
+def _finetune(state: TrainingState, saved: StateDict, path: str, new_codes: bool) -> None:
     """Load the weights that fit, and list the others."""
     copies = _find_copies(state, saved)
     copied = 0
@@ -298,7 +300,7 @@ def _finetune(state: TrainingState, saved: dict[str, Any], path: str, new_codes:
     _refresh_copies(state, copies)
 
 
-def _misfits(module: nn.Module, saved: dict[str, Any]) -> dict[str, str]:
+def _misfits(module: nn.Module, saved: StateDict) -> dict[str, str]:
     """The reason for each tensor that cannot be loaded."""
     own = module.state_dict()
     reasons = {key: "not in the file" for key in own if key not in saved}
@@ -310,7 +312,7 @@ def _misfits(module: nn.Module, saved: dict[str, Any]) -> dict[str, str]:
     return reasons
 
 
-def _find_copies(state: TrainingState, saved: dict[str, Any]) -> dict[str, str]:
+def _find_copies(state: TrainingState, saved: StateDict) -> dict[str, str]:
     """The networks, such as a new EMA, that the file lacks and that copy one that it has."""
 
     def same(first: str, second: str) -> bool:
@@ -329,7 +331,7 @@ def _refresh_copies(state: TrainingState, copies: dict[str, str]) -> None:
 
 
 def _match_classes(
-    start: Start, state: TrainingState, saved: dict[str, Any], new: Sequence[str]
+    start: Start, state: TrainingState, saved: StateDict, new: Sequence[str]
 ) -> None:
     """Reorder the class embeddings in `saved` from the file's classes to the `new` ones.
 
@@ -348,9 +350,8 @@ def _match_classes(
             return  # its embedding does not fit, and is refused or listed as such
         raise UserError(
             f"{start.file.path} has the classes {some(old)}, and the data has {some(new)}. "
-            "To match "
-            "them by name, set `class_table` (docs/editing.md). To match them in order, add "
-            "--match_classes order."
+            "To match them by name, set `class_table` (docs/editing.md). To match them in order, "
+            "add --match_classes order."
         )
     pairs = [(ours, theirs) for ours, theirs in enumerate(numbers) if theirs is not None]
 
@@ -391,8 +392,8 @@ def _class_tables(state: TrainingState) -> Iterator[tuple[str, str, Tensor, int]
 
 
 def _optimizer_entries(
-    state: TrainingState, saved: dict[str, Any], parameter: Tensor
-) -> Iterator[dict[str, Any]]:
+    state: TrainingState, saved: StateDict, parameter: Tensor
+) -> Iterator[StateDict]:
     for name in state.optimizers.keys() & saved:
         order = [p for group in state.optimizers[name].param_groups for p in group["params"]]
         yield from (saved[name]["state"].get(n, {}) for n, p in enumerate(order) if p is parameter)

@@ -459,7 +459,7 @@ class Run:
         """Mixed precision, if --amp asks for it."""
         return autocast(self._device, DTYPES[self.args.amp])
 
-    def backward(self, loss: Tensor, **options: Any) -> None:
+    def backward(self, loss: Tensor, **options: object) -> None:
         """Add this micro-batch's part of the gradient. `loss` is the mean over its samples.
 
         It is divided by the number of micro-batches on all ranks, so the parts add up to the

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from concurrent import futures
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 import distributed as dist
 from cli.console import notice
@@ -104,11 +104,11 @@ class Saver:
         self,
         step: int,
         images: int,
-        progress: dict[str, Any],
+        progress: StateDict,
         regular: bool,
         best: bool,
         wait: bool,
-        earlier: dict[str, Any] | None = None,
+        earlier: StateDict | None = None,
     ) -> None:
         """Write the step's numbered checkpoint if `regular`, and best.pt if `best`.
 
@@ -139,11 +139,11 @@ class Saver:
         self._unconfirmed = step, self._folder.checkpoint(step) if regular else self._folder.best
         self.check_write(wait=False)
 
-    def _checked_state(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    def _checked_state(self, earlier: StateDict | None) -> StateDict:
         """On rank 0, the state on the CPU, checked to be finite and the same on all ranks."""
         own = self._state
         own.compare_ranks()
-        state: dict[str, Any] = {}
+        state: StateDict = {}
         if dist.is_primary():
             for name, value in own.objects.items():
                 state[name] = (earlier or {}).get(name)

@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as c10d
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
 
 import distributed as dist
 from distributed.checkpoint import on_cpu
@@ -13,7 +14,7 @@ from distributed.collective import checked
 from errors import as_user_error
 
 
-def _send(value: Any, source: int) -> Any:
+def _send(value: StateDict | None, source: int) -> StateDict | None:
     box = [value]
     checked("the optimiser's state", lambda: c10d.broadcast_object_list(box, source))
     return box[0]
@@ -48,7 +49,7 @@ class ShardedOptimizer:
         self._plain._opt_called = True  # type: ignore[attr-defined]  # or schedulers would warn
         checked("run.step(--shard)", self._zero.step)
 
-    def gather(self) -> dict[int, Any]:
+    def gather(self) -> dict[int, StateDict]:
         """On rank 0, the `state` entry of the plain optimiser's state dict."""
         local, gathered = self.local.state_dict()["state"], {}
         for number, owner in self._owners.items():
@@ -57,7 +58,7 @@ class ShardedOptimizer:
                 gathered[number] = entry
         return gathered
 
-    def scatter(self, state: dict[int, Any]) -> dict[str, Any]:
+    def scatter(self, state: dict[int, StateDict]) -> StateDict:
         """From that entry on rank 0, which is emptied, to a state dict for `local` on each rank."""
         own = {}
         for number in dist.broadcast(list(state)):

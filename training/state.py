@@ -1,12 +1,14 @@
 """`TrainingState`: the objects that are named in `Run(...)`, kept the same on all ranks."""
 
 import copy
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
 from torch.utils._pytree import tree_map, tree_map_only
 
 import distributed as dist
@@ -17,11 +19,19 @@ from errors import UserError
 if TYPE_CHECKING:
     from .shard import ShardedOptimizer
 
+_T = TypeVar("_T")
+
 PLAIN = (bool, int, float, str, type(None))
 _LARGE = 2**20  # bytes
 
 
-def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+class Stateful(Protocol):
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: StateDict, /) -> object: ...
+
+
+def leaves(value: object, name: str = "") -> Iterator[tuple[str, object]]:
     """Every tensor and plain value by its dotted name, also inside anything with a state dict."""
     if isinstance(value, nn.Module):
         value = value.state_dict(keep_vars=True)
@@ -34,7 +44,7 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def tensors(value: Any) -> dict[str, Tensor]:
+def tensors(value: object) -> dict[str, Tensor]:
     return {name: x for name, x in leaves(value) if isinstance(x, Tensor)}
 
 
@@ -45,11 +55,11 @@ def _checksum(tensor: Tensor) -> int:
     return int((data.view(torch.int32) if aligned else data).sum(dtype=torch.int32))
 
 
-def _broadcast(value: Any) -> Any:
+def _broadcast(value: _T) -> _T:
     """Large tensors go one at a time, because pickling the whole would copy it twice."""
     large: list[Tensor] = []
 
-    def set_aside(x: Tensor) -> Any:
+    def set_aside(x: Tensor) -> Tensor | EllipsisType:
         if x.nbytes < _LARGE:
             return x
         large.append(x)
@@ -60,17 +70,17 @@ def _broadcast(value: Any) -> Any:
     return tree_map(lambda x: dist.broadcast(next(queue, None)) if x is ... else x, skeleton)
 
 
-def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+def _settings(optimizer: Optimizer) -> list[StateDict]:
     groups = optimizer.param_groups
     return copy.deepcopy([{k: x for k, x in group.items() if k != "params"} for group in groups])
 
 
-def _plain_entries(value: Any) -> dict[str, Any]:
+def _plain_entries(value: Stateful) -> StateDict:
     entries = saved.items() if isinstance(saved := value.state_dict(), dict) else ()
     return {key: x for key, x in entries if all(type(leaf) in PLAIN for _, leaf in leaves(x))}
 
 
-def load_into(target: Any, state: Any) -> None:
+def load_into(target: Tensor | Stateful, state: Any) -> None:
     if isinstance(target, Tensor):
         target.detach().copy_(state)
         return
@@ -84,7 +94,7 @@ def load_into(target: Any, state: Any) -> None:
 
 
 class TrainingState:
-    def __init__(self, objects: dict[str, Any], shard: bool) -> None:
+    def __init__(self, objects: Mapping[str, object], shard: bool) -> None:
         self.objects: dict[str, Any] = {}
         for name, value in objects.items():
             if isinstance(value, Tensor) or hasattr(value, "state_dict"):
@@ -98,7 +108,7 @@ class TrainingState:
         self.sync_norms = [layer for layer in layers if isinstance(layer, dist.SyncBatchNorm)]
 
         # The settings as the script gave them. On a resume they tell an edit from a schedule.
-        self.initial: dict[str, dict[str, Any]] = {
+        self.initial: dict[str, StateDict] = {
             "optimizers": {name: _settings(x) for name, x in self.optimizers.items()},
             # The class below torch's Optimizer, so that AdamW counts as Adam.
             "optimizer_classes": {
@@ -118,13 +128,13 @@ class TrainingState:
             self._watched[f"{name}'s buffers"] = list(module.buffers())
 
         self.sharded: dict[str, ShardedOptimizer] = {}
-        self._unsent: dict[str, Any] = {}  # their loaded state, until `broadcast`
+        self._unsent: dict[str, dict[int, StateDict]] = {}  # their loaded state, until `broadcast`
         if shard and dist.get_world_size() > 1:
             from . import shard as sharding
 
             self.sharded = {k: sharding.ShardedOptimizer(x) for k, x in self.optimizers.items()}
 
-    def load(self, name: str, saved: Any) -> None:
+    def load(self, name: str, saved: StateDict) -> None:
         if name in self.sharded:
             self._unsent[name] = saved["state"]
             saved = saved | {"state": {}}
@@ -159,14 +169,14 @@ class TrainingState:
             if id(x) not in shared and not x.is_inference()
         }
 
-    def copy(self, optimizers: bool) -> dict[str, Any]:
+    def copy(self, optimizers: bool) -> StateDict:
         """A copy on the CPU. Without `optimizers`, it has only their settings, such as the rate."""
         saved = self.detached(on_cpu(self.objects if optimizers else self._others))
         if optimizers:
             return saved
-        return copy.copy(saved) | {name: _settings(x) for name, x in self.optimizers.items()}
+        return saved | {name: _settings(x) for name, x in self.optimizers.items()}
 
-    def rewind(self, saved: dict[str, Any]) -> None:
+    def rewind(self, saved: StateDict) -> None:
         """Go back to a `copy` without optimisers."""
         for name, value in self._others.items():
             load_into(value, saved[name])
@@ -174,7 +184,7 @@ class TrainingState:
             for group, settings in zip(optimizer.param_groups, saved[name]):
                 group.update(settings)
 
-    def detached(self, saved: Any) -> Any:
+    def detached(self, saved: StateDict) -> StateDict:
         """`saved` with copies of the tensors that training would keep changing."""
         holders = [self.objects, *(x.local for x in self.sharded.values())]
         live = {x.data_ptr() for x in tensors(holders).values() if x.is_cpu}

@@ -5,7 +5,8 @@ import inspect
 import sys
 import traceback
 from types import CodeType, FrameType
-from typing import Any
+
+from torch.optim.optimizer import StateDict
 
 import distributed as dist
 from errors import UserError
@@ -33,13 +34,13 @@ class WholeSteps:
         self.in_step = False
 
         self._repeat_until = unvalidated
-        self._repeat_state: dict[str, Any] = {}
-        self.before_validation: tuple[list[str], dict[str, Any] | None] | None = None
+        self._repeat_state: StateDict = {}
+        self.before_validation: tuple[list[str], StateDict | None] | None = None
 
         self.looping_code: CodeType | None = None  # of the script's function that has the loop
         self.left_by_exception = False
         self._left: tuple[bool, list[str]] | None = None  # any update made, and those missing
-        self.left_state: dict[str, Any] | None = None  # as it was when the loop was left
+        self.left_state: StateDict | None = None  # as it was when the loop was left
 
     def begin_step(self) -> None:
         self._counts = self._state.write_counts()

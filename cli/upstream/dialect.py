@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 
 import distributed as dist
 from cli.console import notice
-from cli.flags import Parser
+from cli.flags import Flags, Parser
 from errors import UserError
 
 _TRUE, _FALSE = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off")
 
 # Our flags and their values. True is a switch, None and False are left out, and a name without
 # dashes is a positional argument.
-Native = dict[str, Any]
+Native = dict[str, object]
+_Argument = dict[str, Any]  # the keywords of argparse's `add_argument`
 
 
 class Command(argparse.Namespace):
@@ -28,7 +29,7 @@ class Command(argparse.Namespace):
 
     parser: Parser  # our script's
     passed: dict[str, list[str]]  # the words of the flags that are passed on, by their `dest`
-    own: dict[str, Any]  # and their parsed values
+    own: Flags  # and their parsed values
 
     def words(self, native: Native) -> list[str]:
         """Our command line. A flag that the user typed wins over the one in `native`."""
@@ -65,7 +66,7 @@ class Dialect:
 
     name: str
     signs: Sequence[str]  # a command with any of these flags is meant for it
-    flags: dict[str, Any]  # a flag's spellings, separated by spaces, and its options for argparse
+    flags: dict[str, _Argument]  # by a flag's spellings, separated by spaces
     native: Callable[[Command], Native]
     shadows: Sequence[str] = ()  # flags that mean something else in our script
 
@@ -114,9 +115,17 @@ class _Reader(Parser):
 class _PassOn(argparse.Action):
     """Records a flag of our own script, whose action is `const`."""
 
-    def __call__(self, _: object, command: Any, values: Any, flag: Any = None) -> None:
+    def __call__(
+        self,
+        _: object,
+        command: argparse.Namespace,
+        values: str | Sequence[str] | None,
+        flag: str | None = None,
+    ) -> None:
         texts = [values] if isinstance(values, str) else values or []
-        command.passed.setdefault(self.const.dest, []).extend(_spell(flag, texts))
+        command.passed.setdefault(self.const.dest, []).extend(
+            _spell(self.option_strings[0], list(texts))
+        )
         command.own[self.const.dest] = command.parser._get_values(self.const, list(texts))
 
 
@@ -152,6 +161,6 @@ def network_file(text: str) -> str:
 
 
 # Options for argparse, to be joined with `|`. No shell expands the ~ in --outdir=~/runs.
-PATH: dict[str, Any] = {"type": os.path.expanduser, "metavar": "FILE"}
-BOOLEAN: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True}
+PATH: _Argument = {"type": os.path.expanduser, "metavar": "FILE"}
+BOOLEAN: _Argument = {"type": _boolean, "nargs": "?", "const": True}
 REQUIRED = {"required": True}

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -178,7 +177,7 @@ def _run_name(command: Command) -> str:
 def _run_folder(command: Command, native: Native) -> Path:
     """Claim the next numbered folder in --outdir, unless this very run already has one there."""
 
-    def identity(words: list[str]) -> list[Any]:
+    def identity(words: list[str]) -> list[object]:
         """What can differ between two runs of the same name."""
         typed = command.parser.typed(words)
         files = [os.path.abspath(typed.get(name) or "") for name in ("path", "finetune")]

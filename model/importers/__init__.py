@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import torch
 
@@ -84,7 +83,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
     raise ValueError(f"no model is there. Name its file, as in hf://{repo}/FILE.pt")
 
 
-def read(path: str | os.PathLike[str], settings: Mapping[str, Any] = {}) -> Checkpoint:
+def read(path: str | os.PathLike[str], settings: Mapping[str, object] = {}) -> Checkpoint:
     """A file that cannot be used is a ValueError that names it.
 
     `settings` may tell an importer what the file does not.
@@ -113,7 +112,7 @@ def read(path: str | os.PathLike[str], settings: Mapping[str, Any] = {}) -> Chec
     return file
 
 
-def _read(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
+def _read(path: Path, settings: Mapping[str, object]) -> Checkpoint:
     suffix = path.suffix.lower()
     if suffix == ".pkl":
         from .nvlabs import from_nvlabs
@@ -134,8 +133,9 @@ def _read(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
 
     for importer in (vqvae, pixelsnail, rosinality, vqgan, llamagen, diffusion):
         if isinstance(content, dict) and importer.matches(content):
-            asks = [settings] if importer in (vqgan, diffusion) else []
-            return importer.convert(content, path, *asks)
+            if importer in (vqgan, diffusion):
+                return importer.convert(content, path, settings)
+            return importer.convert(content, path)
     raise ValueError(
         "it is neither a Lockstep checkpoint nor a format in docs/published.md or docs/upstream.md."
     )

@@ -1,9 +1,9 @@
 """Imports the class-conditional GPT of FoundationVision/LlamaGen as our transformer."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch.optim.optimizer import StateDict
 
 from ..checkpoint import Checkpoint
 from ..transformer import Transformer
@@ -21,18 +21,18 @@ _BLOCK = {  # our layers and theirs; `mlp.1` is their `w1` and `w3`, joined
 }
 
 
-def _state_dict(content: dict[str, Any]) -> dict[str, Any]:
+def _state_dict(content: StateDict) -> StateDict:
     """Files from FSDP have the weights at the top level."""
     return unwrapped(
         next((content[x] for x in ("model", "module", "state_dict") if x in content), content)
     )
 
 
-def matches(content: dict[str, Any]) -> bool:
+def matches(content: StateDict) -> bool:
     return {"tok_embeddings.weight", _CLASS_TABLE} <= _state_dict(content).keys()
 
 
-def convert(content: dict[str, Any], path: Path) -> Checkpoint:
+def convert(content: StateDict, path: Path) -> Checkpoint:
     """No file stores its heads, so they are those of the published model of that width."""
     states = {"model": _state_dict(content), "ema": unwrapped(content.get("ema"))}
     weights = Weights(states["model"])
@@ -61,7 +61,7 @@ def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     return file
 
 
-def _convert(state: dict[str, Any], network: Transformer) -> dict[str, torch.Tensor]:
+def _convert(state: StateDict, network: Transformer) -> dict[str, torch.Tensor]:
     names = {
         "embed.0.weight": "tok_embeddings.weight",
         "label.weight": _CLASS_TABLE,

@@ -5,20 +5,24 @@ Both kinds hold the source code of their networks, which upstream's loaders exec
 
 import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
+from ..settings import Settings
 from . import stylegan2_keys as keys
 from .stylegan2 import ImportedGAN, Network, ada_probability, assemble, drop_blurs
 from .unpickle import unpickle
 from .weights import Weights, count
 
 UNTRAINED = "D_untrained"  # our export's name for a D that is there only for NVlabs' loader
+
+_Sized = TypeVar("_Sized", bound=Sized)
 
 _MAX_FILE_BYTES = 2 << 30  # a snapshot at 1024 pixels has 0.4 GB
 _MAX_ENTRIES, _MAX_NAME = 2000, 200  # a network has about 200 modules and 200 tensors
@@ -46,18 +50,18 @@ def from_nvlabs(path: Path) -> ImportedGAN:
     if (size := path.stat().st_size) > _MAX_FILE_BYTES:
         raise ValueError(f"it has {size:,} bytes, and the limit is {_MAX_FILE_BYTES:,}")
     try:
-        return _import(unpickle(path.read_bytes(), _STAND_INS), size)
+        content = unpickle(path.read_bytes(), _STAND_INS)
+        if isinstance(content, tuple | list) and len(content) == 3:
+            content = dict(zip(("G", "D", "G_ema"), content))
+        elif "variables" in content or "module_src" in content:
+            content = {"G_ema": content}
+        return _import(content, size)
     except (TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
         # Any field can be missing, or of any type.
         raise ValueError("it is damaged, or is not an NVlabs StyleGAN2") from error
 
 
-def _import(content: Any, file_size: int) -> ImportedGAN:
-    if isinstance(content, tuple | list) and len(content) == 3:
-        content = dict(zip(("G", "D", "G_ema"), content))
-    elif "variables" in content or "module_src" in content:
-        content = {"G_ema": content}
-
+def _import(content: StateDict, file_size: int) -> ImportedGAN:
     networks: dict[str, Network] = {}
     notes = []
     for name in ("G_ema", "G", "D"):
@@ -85,7 +89,7 @@ def _import(content: Any, file_size: int) -> ImportedGAN:
     return gan
 
 
-def _pytorch_network(root: dict[str, Any], is_d: bool, copy: "_Copier") -> Network:
+def _pytorch_network(root: StateDict, is_d: bool, copy: "_Copier") -> Network:
     modules = _walk(root, ".", lambda meta: meta["state"]["_modules"])
     states, tensors = {prefix: meta["state"] for prefix, meta in modules}, {}
     if "synthesis.input." in states:
@@ -120,7 +124,7 @@ def _pytorch_network(root: dict[str, Any], is_d: bool, copy: "_Copier") -> Netwo
     return Weights(tensors, keys.nvlabs_discriminator(tensors)), settings
 
 
-def _tensorflow_network(root: dict[str, Any], is_d: bool, copy: "_Copier") -> Network:
+def _tensorflow_network(root: StateDict, is_d: bool, copy: "_Copier") -> Network:
     """A file holds only the options that were given, so upstream's defaults are repeated here."""
     if _number(root["version"]) < 4:
         raise _Unsupported("is older than StyleGAN2")
@@ -175,7 +179,9 @@ def _from_tensorflow(name: str, tensor: Tensor) -> Tensor:
     return tensor.flip(2, 3) if "Conv0_up" in name else tensor
 
 
-def _walk(root: Any, separator: str, children: Callable[[Any], Any]) -> list[tuple[str, Any]]:
+def _walk(
+    root: StateDict, separator: str, children: Callable[[StateDict], StateDict]
+) -> list[tuple[str, StateDict]]:
     """Every module, with the prefix of its tensors' names."""
     found = [("", root)]
     for prefix, module in found:
@@ -187,13 +193,15 @@ def _walk(root: Any, separator: str, children: Callable[[Any], Any]) -> list[tup
     return found
 
 
-def _bounded(entries: Any) -> Any:
+def _bounded(entries: _Sized) -> _Sized:
     if len(entries) > _MAX_ENTRIES:
         raise ValueError("it has far more parts than a StyleGAN2")
     return entries
 
 
-def _unpack(storage: bytes, offset: int, shape: Any, strides: Any) -> np.ndarray:
+def _unpack(
+    storage: bytes, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> np.ndarray:
     """A view of a tensor's values. A storage is five small pickles, a count, and the numbers."""
     header = io.BytesIO(storage[:1024])
     _, _, _, (_, dtype, _, _, length, *_), _ = (unpickle(header, _STORAGE_TYPES) for _ in range(5))
@@ -227,18 +235,18 @@ class _Copier:
         return torch.from_numpy(np.array(array, np.float32))
 
 
-def _expect(options: dict[str, Any], **allowed: list[Any]) -> None:
+def _expect(options: Settings, **allowed: list[object]) -> None:
     for name, values in allowed.items():
         if name in options and (value := options[name]) not in values:
             plain = isinstance(value, str | int | float | None)
             raise _Unsupported(f"has the {name} {value!r:.40}" if plain else f"has its own {name}")
 
 
-def _number(value: Any) -> float:
+def _number(value: object) -> float:
     if not isinstance(value, int | float) or not math.isfinite(value):
         raise TypeError("not a number")
     return float(value)
 
 
-def _clamp(options: dict[str, Any]) -> float | None:
+def _clamp(options: Settings) -> float | None:
     return None if options.get("conv_clamp") is None else _number(options["conv_clamp"])

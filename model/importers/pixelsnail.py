@@ -2,11 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.optim.optimizer import StateDict
 
 from ..checkpoint import Checkpoint
 from ..pixelsnail import CausalConv, Conv, Normed, PixelSNAIL, PriorConfig
@@ -32,11 +32,11 @@ _RENAMES = (
 )
 
 
-def matches(content: dict[str, Any]) -> bool:
+def matches(content: StateDict) -> bool:
     return f"{_LEFT}.weight_v" in unwrapped(content.get("model", content))
 
 
-def convert(content: dict[str, Any], path: Path) -> Checkpoint:
+def convert(content: StateDict, path: Path) -> Checkpoint:
     """The sizes come from the file's tensors, not from its `args`."""
     weights = Weights(unwrapped(content.get("model", content)))
     config = _config(weights)

@@ -2,13 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from ..checkpoint import Checkpoint
-from ..spec import as_tuples
+from ..spec import JsonObject, as_tuples
 
 _KEY = "lockstep"  # in the metadata: the checkpoint as JSON, without its tensors
 
@@ -16,9 +17,9 @@ _KEY = "lockstep"  # in the metadata: the checkpoint as JSON, without its tensor
 def write_safetensors(checkpoint: Checkpoint, path: Path) -> None:
     """Write what `weights_only` returns, and the tokenizer that it may hold."""
     file = checkpoint.as_dict()
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
 
-    def without_tensors(part: dict[str, Any], prefix: str) -> dict[str, Any]:
+    def without_tensors(part: StateDict, prefix: str) -> JsonObject:
         ((name, weights),) = part["state"].items()
         tensors.update({prefix + key: x.contiguous().clone() for key, x in weights.items()})
         return part | {"state": name}
@@ -32,7 +33,7 @@ def write_safetensors(checkpoint: Checkpoint, path: Path) -> None:
     path.chmod(mode)
 
 
-def read_safetensors(path: Path) -> dict[str, Any]:
+def read_safetensors(path: Path) -> StateDict:
     """One of our files as a checkpoint, or anyone else's as a state dict."""
     path.open("rb").close()  # an OSError with the reason, which the library's lacks
     try:
@@ -44,7 +45,7 @@ def read_safetensors(path: Path) -> dict[str, Any]:
     if header is None:
         return tensors
 
-    def with_tensors(part: dict[str, Any], prefix: str) -> dict[str, Any]:
+    def with_tensors(part: JsonObject, prefix: str) -> StateDict:
         own = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
         architecture = as_tuples(part["architecture"])
         return part | {"architecture": architecture, "state": {part["state"]: own}}

@@ -4,10 +4,10 @@ import warnings
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from ..augment import AdaptiveP
 from ..checkpoint import Checkpoint
@@ -28,11 +28,11 @@ _FLAGS = (
 )
 
 
-def matches(content: dict[str, Any]) -> bool:
+def matches(content: StateDict) -> bool:
     return not unwrapped(content).keys().isdisjoint(["g_ema", "g", "d", *_BARE.values()])
 
 
-def convert(content: dict[str, Any], path: Path) -> Checkpoint:
+def convert(content: StateDict, path: Path) -> Checkpoint:
     """A file with all three networks and both optimisers can be resumed."""
     gan = from_rosinality(content)
     file = gan.as_checkpoint()
@@ -48,7 +48,7 @@ def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     return file
 
 
-def from_rosinality(content: dict[str, Any]) -> ImportedGAN:
+def from_rosinality(content: StateDict) -> ImportedGAN:
     """Read a checkpoint with any of its parts, or a bare state dict."""
     states = {part: content[part] for part in ("g_ema", "g", "d") if content.get(part) is not None}
     states = states or {part: content for part, key in _BARE.items() if key in unwrapped(content)}
@@ -74,7 +74,7 @@ def from_rosinality(content: dict[str, Any]) -> ImportedGAN:
     return gan
 
 
-def _weights(part: str, state: Any) -> Weights:
+def _weights(part: str, state: object) -> Weights:
     tensors = unwrapped(state)
     if not (tensors and all(isinstance(value, Tensor) for value in tensors.values())):
         raise ValueError(f"{part} is not a state dict")
@@ -90,7 +90,7 @@ def _weights(part: str, state: Any) -> Weights:
     return Weights(tensors, keys.rosinality_generator(n_level, n_mlp))
 
 
-def _adam(adam: dict[str, Any], weights: Weights, ours: torch.nn.Module) -> dict[str, Any]:
+def _adam(adam: StateDict, weights: Weights, ours: torch.nn.Module) -> StateDict:
     """Adam's state, renumbered in the order of our parameters."""
     parameters = {weights.names[key]: parameter for key, parameter in ours.named_parameters()}
     (group,) = adam["param_groups"]
@@ -106,7 +106,7 @@ def _adam(adam: dict[str, Any], weights: Weights, ours: torch.nn.Module) -> dict
     return {"state": state, "param_groups": [{**group, "params": list(range(len(parameters)))}]}
 
 
-def to_rosinality(generator: Generator) -> dict[str, Any]:
+def to_rosinality(generator: Generator) -> StateDict:
     """A checkpoint with `g_ema` and `latent_avg`, for tools built on rosinality's generator.
 
     Raises ValueError if that generator cannot compute the same images. Warns if its table of

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.optimizer import StateDict
 
 from ..checkpoint import Checkpoint
 from ..ops.styled import blur_kernel
+from ..settings import Settings
+from ..spec import JsonObject
 from ..stylegan2 import Discriminator, Generator
 from ..stylegan2_config import GANConfig, level_widths
 from .weights import Weights, count, imported
@@ -17,7 +19,7 @@ from .weights import Weights, count, imported
 _MEAN_W_SAMPLES = 4096
 
 # One network of a file: its weights, and the fields of GANConfig that their shapes cannot tell.
-Network = tuple[Weights, dict[str, Any]]
+Network = tuple[Weights, Settings]
 
 
 @dataclass(repr=False)
@@ -31,11 +33,11 @@ class ImportedGAN:
     g: dict[str, Tensor] | None = None
     d: dict[str, Tensor] | None = None
     g_ema: dict[str, Tensor] | None = None
-    g_optim: dict[str, Any] | None = None
-    d_optim: dict[str, Any] | None = None
+    g_optim: StateDict | None = None
+    d_optim: StateDict | None = None
     ada_p: float | None = None
     mbstd: int | None = None  # also None if the whole batch was one group
-    args: dict[str, Any] = field(default_factory=dict)  # the flags of the run that wrote it
+    args: JsonObject = field(default_factory=dict)  # the flags of the run that wrote it
     data_path: str | None = None
     notes: list[str] = field(default_factory=list)  # what was filled in or left out
 
@@ -49,7 +51,7 @@ class ImportedGAN:
 
 def assemble(networks: Mapping[str, Network], multiplier: float | None = None) -> ImportedGAN:
     """Join whichever of g, d and g_ema the file has. Its own `multiplier` is used if it fits."""
-    fields: dict[str, Any] = {}
+    fields: Settings = {}
     try:
         for part, (weights, settings) in networks.items():
             found = _discriminator_fields(weights) if part == "d" else _generator_fields(weights)
@@ -67,7 +69,7 @@ def assemble(networks: Mapping[str, Network], multiplier: float | None = None) -
     return gan
 
 
-def skeleton(part: str, config: GANConfig) -> Any:
+def skeleton(part: str, config: GANConfig) -> nn.Module:
     """The network with its names and shapes, but no values."""
     with torch.device("meta"):
         return Discriminator(config) if part == "d" else Generator(config)
@@ -79,14 +81,14 @@ def drop_blurs(tensors: dict[str, Tensor], suffix: str) -> bool:
     return all(x.shape == (4, 4) and torch.allclose(x / x.sum(), blur_kernel()) for x in kernels)
 
 
-def ada_probability(value: Any) -> float:
+def ada_probability(value: object) -> float:
     value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if not isinstance(value, int | float) or not 0 <= value < math.inf:  # NVlabs' p has no cap
         raise ValueError("its ADA probability is not a number from 0 up")
     return float(value)
 
 
-def _generator_fields(weights: Weights) -> dict[str, Any]:
+def _generator_fields(weights: Weights) -> Settings:
     n_level, n_class = count(weights.names, r"synthesis\.blocks\.(\d+)"), _n_class(weights)
     w_dim, n_in = weights.shape("mapping.layers.0.weight", 2)
     convs = [f"synthesis.blocks.{level}.conv.weight" for level in range(n_level)]
@@ -101,10 +103,10 @@ def _generator_fields(weights: Weights) -> dict[str, Any]:
     }
 
 
-def _discriminator_fields(weights: Weights) -> dict[str, Any]:
+def _discriminator_fields(weights: Weights) -> Settings:
     n_level = count(weights.names, r"blocks\.(\d+)") + 1
     convs = ["conv.weight", *(f"blocks.{level}.conv.weight" for level in range(1, n_level))]
-    fields: dict[str, Any] = {
+    fields: Settings = {
         "channels": weights.shape(f"from_image.{n_level - 1}.weight", 4)[1],
         "n_class": _n_class(weights),
         "d_arch": "resnet" if n_level == 1 or "blocks.1.skip.weight" in weights else "plain",
@@ -140,7 +142,9 @@ def _with_multiplier(config: GANConfig, hint: float | None) -> GANConfig:
 
 def _fill_in(state: dict[str, Tensor], config: GANConfig) -> list[str]:
     """Add the buffers that a generator may lack, from a fixed seed. Returns notes that say so."""
-    notes, generator = [], skeleton("g", config)
+    notes = []
+    with torch.device("meta"):
+        generator = Generator(config)
     noises = {key: x for key, x in generator.named_buffers() if key.endswith(".noise")}
     if missing := [key for key in noises if key not in state]:
         random = torch.Generator().manual_seed(0)

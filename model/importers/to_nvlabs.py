@@ -5,12 +5,12 @@ and a few options.
 """
 
 import pickle
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..settings import Settings
 from ..stylegan2 import Discriminator, Generator
 from ..stylegan2_config import GANConfig, level_widths
 from . import stylegan2_keys as keys
@@ -20,7 +20,7 @@ from .nvlabs import UNTRAINED
 class _Network:
     """Stands in for NVlabs' class, whose name replaces this one in the pickle."""
 
-    def __init__(self, name: str, options: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    def __init__(self, name: str, options: Settings, arrays: dict[str, np.ndarray]) -> None:
         self.version, self.name, self.static_kwargs, self.components = 4, name, options, {}
         for part in ("synthesis", "mapping"):
             if inside := [key for key in arrays if key.startswith(f"{part}/")]:
@@ -77,7 +77,7 @@ def _discriminator(name: str, d: Discriminator) -> _Network:
     return _Network(name, options, _arrays(d, names))
 
 
-def _shared_options(config: GANConfig, given: tuple[int, ...]) -> dict[str, Any]:
+def _shared_options(config: GANConfig, given: tuple[int, ...]) -> Settings:
     widths = level_widths(config, given)
     least = max(width << level for level, width in enumerate(widths))  # reaches every width
     for base in (int(4096 * config.channel_multiplier), least):

@@ -25,7 +25,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 _NUMBER_TYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 
 
-def unpickle(data: bytes | io.BytesIO, stand_ins: Mapping[str, Any]) -> Any:
+def unpickle(data: bytes | io.BytesIO, stand_ins: Mapping[str, object]) -> Any:
     """The value of a binary pickle. A stream is left just after it. Any failure is a ValueError.
 
     `stand_ins` maps "module.name" to what replaces that global. The pickle may call a stand-in
@@ -61,17 +61,17 @@ class _Refused(Exception):
 class _Unfinished:
     """An object that can only be made once its state has been read."""
 
-    def __init__(self, finish: Callable[[Any], Any]) -> None:
+    def __init__(self, finish: Callable[[Any], object]) -> None:
         self.finish = finish
-        self.value: Any = self
+        self.value: object = self
 
 
 class _Machine:
-    def __init__(self, stand_ins: Mapping[str, Any]) -> None:
+    def __init__(self, stand_ins: Mapping[str, object]) -> None:
         self.stand_ins = stand_ins
         self.stack: list[Any] = []
-        self.below_marks: list[list[Any]] = []
-        self.memo: dict[int, Any] = {}
+        self.below_marks: list[list[object]] = []
+        self.memo: dict[int, object] = {}
         self.steps = 0
 
     def execute(self, opcode: str, argument: Any) -> None:
@@ -135,7 +135,7 @@ class _Machine:
         items, self.stack = self.stack, self.below_marks.pop()
         return items
 
-    def _look_up(self, module: str, name: str) -> Any:
+    def _look_up(self, module: str, name: str) -> object:
         full_name = ".".join((module[:100], name[:100]))
         if full_name not in self.stand_ins:
             raise _Refused(
@@ -143,18 +143,18 @@ class _Machine:
             )
         return self.stand_ins[full_name]
 
-    def _build(self, target: Any, state: Any) -> Any:
+    def _build(self, target: object, state: object) -> object:
         if isinstance(target, _Unfinished):
             target.value = target.finish(state)
             return target.value
-        if not isinstance(state, dict):
-            raise TypeError("the state is not a dict")
+        if not (isinstance(target, dict) and isinstance(state, dict)):
+            raise TypeError("the object or its state is not a dict")
         self._spend(len(state))
-        dict.update(target, state)
+        target.update(state)
         return target
 
 
-def _checked_key(key: Any) -> Any:
+def _checked_key(key: object) -> object:
     """Other keys can be made to collide, or to take very long to hash."""
     short = isinstance(key, str | bytes) and len(key) <= 1000
     if not (key is None or short or (isinstance(key, int) and abs(key) < 2**32)):
@@ -162,7 +162,7 @@ def _checked_key(key: Any) -> Any:
     return key
 
 
-def _check_depth(value: Any) -> None:
+def _check_depth(value: object) -> None:
     level = [value]
     for _ in range(_MAX_DEPTH + 1):
         unique = {id(x): x for x in level if isinstance(x, dict | list | tuple)}.values()
@@ -172,7 +172,7 @@ def _check_depth(value: Any) -> None:
     raise ValueError(f"the pickle nests more than {_MAX_DEPTH} deep, or contains itself")
 
 
-def _dtype(code: str, *_: Any) -> _Unfinished:
+def _dtype(code: str, *_: object) -> _Unfinished:
     if not isinstance(code, str) or code not in _NUMBER_TYPES:
         raise _Refused(
             "the pickle holds a NumPy array of objects or text; only numbers are allowed"
@@ -194,14 +194,14 @@ def _array(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: str) -> 
     return np.frombuffer(data, dtype).reshape(shape, order="F" if order == "F" else "C")
 
 
-def _array_from_state(state: tuple[Any, ...]) -> np.ndarray:
+def _array_from_state(state: tuple[int, tuple[int, ...], np.dtype, bool, bytes]) -> np.ndarray:
     _, shape, dtype, fortran, data = state
     if isinstance(data, str) and len(data) < 256:  # short bytes from Python 2
         data = data.encode("latin-1")
     return _array(data, dtype, shape, "F" if fortran else "C")
 
 
-_STAND_INS: dict[str, Any] = {
+_STAND_INS: dict[str, object] = {
     "builtins.set": lambda items=(): items,
     "collections.OrderedDict": lambda: {},
     "numpy.dtype": _dtype,

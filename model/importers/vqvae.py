@@ -2,21 +2,21 @@
 
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from ..checkpoint import Checkpoint
 from ..vqvae import VQVAE, VQVAEConfig
 from .weights import Weights, count, imported, unwrapped
 
 
-def matches(content: dict[str, Any]) -> bool:
+def matches(content: StateDict) -> bool:
     return "quantize_t.embed" in unwrapped(content)
 
 
-def convert(content: dict[str, Any], path: Path) -> Checkpoint:
+def convert(content: StateDict, path: Path) -> Checkpoint:
     config, state = import_vqvae(content)
     note = (
         "it is in torch's format from before July 2020, and upstream changed its residual block "
@@ -58,7 +58,7 @@ def _names(n_res_block: int) -> dict[str, str]:
     }
 
 
-def _transposed(state: dict[str, Any]) -> dict[str, Any]:
+def _transposed(state: StateDict) -> StateDict:
     """Upstream's codebooks have a column for each code, and ours a row."""
     return {
         key: value.t().contiguous() if ".embed" in key and isinstance(value, Tensor) else value
@@ -66,7 +66,7 @@ def _transposed(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def import_vqvae(content: dict[str, Any]) -> tuple[VQVAEConfig, dict[str, Tensor]]:
+def import_vqvae(content: StateDict) -> tuple[VQVAEConfig, dict[str, Tensor]]:
     tensors = _transposed(unwrapped(content))
     n_res_block = count(tensors, r"enc_b\.blocks\.(\d+)\.conv\.1\.weight")
     weights = Weights(tensors, _names(n_res_block))

@@ -3,19 +3,23 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import StateDict
 
 from ..checkpoint import Checkpoint
 from ..spec import DataSpec, class_numbers
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 
 class Weights:
     """A foreign state dict. `names` maps our keys to its keys; any other key is used as it is."""
 
-    def __init__(self, tensors: Mapping[str, Any], names: dict[str, str] | None = None) -> None:
+    def __init__(self, tensors: Mapping[str, object], names: dict[str, str] | None = None) -> None:
         self.tensors = dict(tensors)
         self.names = names or {}
         self.unused = set(tensors)
@@ -57,7 +61,7 @@ class Weights:
         return state
 
 
-def renamed(tensors: Mapping[str, Any], rules: Sequence[tuple[str, str]]) -> Weights:
+def renamed(tensors: Mapping[str, object], rules: Sequence[tuple[str, str]]) -> Weights:
     """Each key gets our name from these substitutions, applied in order."""
     names = {}
     for theirs in tensors:
@@ -80,7 +84,7 @@ def checked(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor.detach().to(torch.float32).reshape(tuple(shape)).contiguous()
 
 
-def unwrapped(state: Any) -> dict[str, Any]:
+def unwrapped(state: object) -> StateDict:
     """A state dict without the prefixes of DDP and torch.compile. Anything else gives {}."""
     items = state.items() if isinstance(state, Mapping) else ()
     return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): value for key, value in items}
@@ -92,7 +96,7 @@ def count(keys: Collection[str], pattern: str) -> int:
 
 
 def imported(
-    kind: str, config: Any, state: dict[str, Any], notes: Sequence[str] = (), **spec: Any
+    kind: str, config: "DataclassInstance", state: StateDict, notes: Sequence[str] = (), **spec: Any
 ) -> Checkpoint:
     """`spec` is what the file's project says about its data. The result cannot be resumed."""
     architecture = asdict(config)
