@@ -119,24 +119,17 @@ class Clips(Data):
 
     def _unusable(self) -> list[str]:
         """Notes on the broken and the short videos. Too many of them are an error."""
-        broken = [
-            f"cannot read {name} in {self.path}: {reason}"
-            for name, reason in sorted(self._found.broken.items())
-        ]
+        broken = self._found.failures()
         short = [
             f"{x.name} in {self.path} has {x.length} of the {self._span} frames that a clip spans"
             for x in self._found.videos
             if x.length < self._span
         ]
-        if not self._videos or too_many_unreadable(
-            len(broken), len(broken) + len(self._found.videos)
-        ):
-            lower = "Lower --frames or --frame_stride (images need --frames 1)"
-            cure = (
-                lower
-                if len(short) > len(broken) and not self._videos
-                else "Repair or remove the files"
-            )
+        total = len(broken) + len(self._found.videos)
+        if not self._videos or too_many_unreadable(len(broken), total):
+            cure = "Repair or remove the files"
+            if len(short) > len(broken) and not self._videos:
+                cure = "Lower --frames or --frame_stride (images need --frames 1)"
             examples = "".join(f"\n  {line}" for line in (broken + short)[:5])
             problem = (
                 "over 5% of it is unreadable" if self._videos else "it has too few usable videos"
@@ -235,10 +228,8 @@ def default_size(path: str, most: int, options: ReadOptions = DEFAULT_OPTIONS) -
         return most, most
     options = options._replace(all_splits=True)  # they are checked when the data is opened for use
     tree = open_data(path, None, is_sample, False, None, options)
-    if stored := getattr(tree, "stored_sizes", None):  # an LMDB is read only at its own sizes
-        return max([size for size in stored if max(size) <= most] or [min(stored)])
     if not isinstance(tree, Tree):
-        return stats.default_size(len(tree), tree.measure, most)
+        return stats.default_size_of(tree, most)
     movies = [file for file in tree.files if file.lower().endswith(MOVIES)]
     if movies:
         return stats.default_size(

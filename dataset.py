@@ -5,7 +5,6 @@ import hashlib
 import os
 import random
 from contextlib import suppress
-from functools import partial
 
 from torch import Tensor
 
@@ -67,9 +66,7 @@ def default_size(
     # Splits are checked when the data is opened for use, after --val is taken out.
     options = options._replace(all_splits=True, source=None)
     source = open_source(path, size, False, None, options, max_shards=32)
-    if stored := getattr(source, "stored_sizes", None):  # an LMDB is read only at its own sizes
-        return max([x for x in stored if max(x) <= most] or [min(stored)])
-    return stats.default_size(len(source), source.measure, most)
+    return stats.default_size_of(source, most)
 
 
 class Pictures(Data):
@@ -183,11 +180,10 @@ class Pictures(Data):
 
     @functools.cache  # noqa: B019
     def contents(self) -> str:
-        sources = self._source.sources
-        paired = (
-            f", with sources {sources.fingerprint()} of {sources.contents()}" if sources else ""
-        )
-        return self._source.contents() + paired
+        text = self._source.contents()
+        if sources := self._source.sources:
+            text += f", with sources {sources.fingerprint()} of {sources.contents()}"
+        return text
 
     def listing(self) -> bytes:
         return self._source.listing().pack()
@@ -204,11 +200,8 @@ class Pictures(Data):
         It refuses data in which a class has only unreadable files.
         """
         # With many classes, decoding an image of each would be slow. A header shows most faults.
-        read = (
-            self._source.measure
-            if len(self.classes) > 100
-            else partial(self._source.image, channels=self.channels)
-        )
+        decode = functools.partial(self._source.image, channels=self.channels)
+        read = self._source.measure if len(self.classes) > 100 else decode
         return stats.used_classes(self.classes, len(self), self.label, read)
 
     def digest(self, index: int) -> bytes:

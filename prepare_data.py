@@ -12,7 +12,7 @@ import marshal
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -25,7 +25,6 @@ from cli import flags, outputs, upstream
 from cli.console import notice, progress_bar
 from cli.script import command
 from dataset import open_source
-from distributed.shares import spread
 from errors import UnreadableError, UserError
 from model.spec import DataSpec
 from sources.base import Source
@@ -37,15 +36,14 @@ from sources.nvlabs import writing_pngs
 from sources.options import ReadOptions
 from sources.passes import too_many_unreadable
 from sources.paths import input_files
-from sources.stats import enlarged, source_size
+from sources.stats import enlarged, shapes, source_size
 
 _CHUNK = 16  # images in one task of a worker
 _LMDB_SIZES = tuple((side, side) for side in (128, 256, 512, 1024))
-_Size = tuple[int, int]
 _Encoded = tuple[Files, Files]  # the image, and its source if it has one
 
 
-def _fit(image: Image.Image, size: _Size, crop: str, resample: str) -> Image.Image | None:
+def _fit(image: Image.Image, size: media.Size, crop: str, resample: str) -> Image.Image | None:
     """`stretch`, `square` and `wide` match NVlabs' tool. `wide` gives None for a small image."""
     if crop in media.CROPS:
         return media.fit(image, size, crop, resample)
@@ -76,16 +74,12 @@ class _Encoder(Dataset):
         self.source = source
         self.count = count
         self.args = args
-        self.sizes: tuple[_Size, ...] = args.size
+        self.sizes: tuple[media.Size, ...] = args.size
         self.channels: int = args.channels
         if not (args.size and args.channels):
-            shapes = []
-            for index in spread(count, 64):
-                with suppress(ValueError):
-                    shapes.append(source.measure(index))
-            shapes = shapes or [(1, 1, 3)]  # all are unreadable, which `encode` will report
-            self.sizes = args.size or (shapes[0][:2],)
-            self.channels = args.channels or max(channels for *_, channels in shapes)
+            found = shapes(source, count) or [(1, 1, 3)]  # `encode` reports unreadable images
+            self.sizes = args.size or (found[0][:2],)
+            self.channels = args.channels or max(channels for *_, channels in found)
         self.source_sizes = {size: source_size(source, size) for size in self.sizes}
 
     def encode(self, index: int) -> _Encoded | UserError | None:
@@ -255,11 +249,9 @@ def main() -> None:
         raise UserError(f"--crop {args.crop} cannot crop pairs. Use center, pad or adm.")
     count = min(len(source), args.limit or len(source))
     encoder = _Encoder(source, count, args)
-    warning = (
-        None
-        if args.crop == "wide"
-        else enlarged(args.path, max(encoder.sizes), args.crop, count, source.measure)
-    )
+    warning = None
+    if args.crop != "wide":
+        warning = enlarged(args.path, max(encoder.sizes), args.crop, count, source.measure)
     for note in filter(None, [*source.notes, *lookalikes(args.path, source.classes), warning]):
         notice(note)
 

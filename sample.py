@@ -173,10 +173,8 @@ def main() -> None:
         model = StoredCodes(args.codes, None, device).model
     else:
         raise UserError("give --ckpt FILE, or --top and --bottom (see sample.py --help)")
-    if args.channel_multiplier not in (
-        None,
-        has := model.file.architecture.get("channel_multiplier"),
-    ):
+    has = model.file.architecture.get("channel_multiplier")
+    if args.channel_multiplier not in (None, has):
         raise UserError(
             f"--channel_multiplier contradicts {model}, which has {has or 'none'}. Drop it."
         )

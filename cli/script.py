@@ -90,10 +90,10 @@ def command_line(script: str, *arguments: object) -> str:
     path = ROOT / f"{script}.py"
     name = path.name if Path.cwd() == path.parent else str(path)
     program = shlex.quote(name)
-    if path.parent != ROOT and not ROOT.parent.name.endswith("-packages"):
-        program = f"{shlex.quote(os.path.relpath(ROOT))} {program}"  # so that it finds our modules
-    elif ROOT.parent.name.endswith("-packages"):
+    if ROOT.parent.name.endswith("-packages"):
         program = f"-m lockstep {path.stem if path.parent == ROOT else program}"
+    elif path.parent != ROOT:
+        program = f"{shlex.quote(os.path.relpath(ROOT))} {program}"  # so that it finds our modules
     return f"python {program} {quoted(*arguments)}"
 
 

@@ -48,11 +48,9 @@ def get_local_rank() -> int:
 
 
 def get_world_size() -> int:
-    return (
-        c10d.get_world_size()
-        if c10d.is_initialized()
-        else _variable("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
-    )
+    if c10d.is_initialized():
+        return c10d.get_world_size()
+    return _variable("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
 
 
 def is_primary() -> bool:

@@ -249,8 +249,10 @@ class Watchdog:
                 continue
             lines = [] if self.strict else [line for _, line in _main_stack()]
             now = (self.state.calls, self.state.torch_calls, self._extensions, lines)
-            progress, stalled = now, stalled + BEAT if now == progress else 0
-            beats, unheard = self.state.beats, unheard + BEAT if beats == self.state.beats else 0
+            stalled = stalled + BEAT if now == progress else 0
+            progress = now
+            last_beats, beats = beats, self.state.beats
+            unheard = unheard + BEAT if beats == last_beats else 0
             if unheard >= self.timeout + GRACE or self._launcher not in (None, os.getppid()):
                 self._store_lost()
             if stalled - BEAT < self.timeout <= stalled and self.state.status != "exited":

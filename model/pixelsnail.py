@@ -215,7 +215,7 @@ class _AttentionMix(nn.Module):
 
     def __init__(self, channel: int, dropout: float) -> None:
         super().__init__()
-        # `asking` prepares the queries, and `asked` the keys and values.
+        # `asking` prepares the queries, and `asked` the keys and values. Files hold these names.
         n_query, n_key, width = channel + 2, 2 * channel + 2, channel // 2
         self.asking = _Gated(Dense, n_query, channel, dropout)
         self.asked = _Gated(Dense, n_key, channel, dropout)
@@ -225,11 +225,10 @@ class _AttentionMix(nn.Module):
         self.merge = _Gated(Dense, channel, channel, dropout, side=width)
 
     def forward(self, before: Tensor, x: Tensor, place: Tensor) -> Tensor:
-        asking = self.asking(torch.cat([x, place], 3))
-        asked = self.asked(torch.cat([before, x, place], 3))
-        return self.merge(
-            x, side=self.attend(self.query(asking), self.key(asked), self.value(asked))
-        )
+        for_query = self.asking(torch.cat([x, place], 3))
+        for_key = self.asked(torch.cat([before, x, place], 3))
+        attended = self.attend(self.query(for_query), self.key(for_key), self.value(for_key))
+        return self.merge(x, side=attended)
 
 
 class _Block(nn.Module):
@@ -286,9 +285,8 @@ class PixelSNAIL(nn.Module):
     ) -> Tensor:
         """Logits [N, n_embed, H, W] for codes [N, H, W]. `condition` holds the top codes."""
         self.check_shapes(codes, condition, label)
-        return self.logits_at(codes, self.place(codes), self.context(condition, label)).movedim(
-            3, 1
-        )
+        logits = self.logits_at(codes, self.place(codes), self.context(condition, label))
+        return logits.movedim(3, 1)
 
     def nats(self, codes: dict[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
         """The cross-entropy of each code on this prior's level."""
@@ -308,11 +306,8 @@ class PixelSNAIL(nn.Module):
         axes = [
             (torch.arange(side, device=codes.device) - side / 2) / side for side in self.config.grid
         ]
-        return (
-            torch.stack(torch.meshgrid(axes, indexing="ij"), 2)
-            .to(self.embed.table.dtype)
-            .expand(*codes.shape, 2)
-        )
+        grid = torch.stack(torch.meshgrid(axes, indexing="ij"), 2)
+        return grid.to(self.embed.table.dtype).expand(*codes.shape, 2)
 
     def context(self, condition: Tensor | None, label: Tensor | None) -> Tensor | None:
         """The conditioning of every causal unit. It broadcasts to [N, H, W, n_res_channel]."""
@@ -321,24 +316,17 @@ class PixelSNAIL(nn.Module):
             return context
         height, width = self.config.grid
         top = self.embed_condition(condition)
-        doubled = (
-            top[:, :, None, :, None]
-            .expand(-1, -1, 2, -1, 2, -1)
-            .flatten(3, 4)
-            .flatten(1, 2)[:, :height, :width]
-        )
+        squares = top[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)
+        doubled = squares.flatten(3, 4).flatten(1, 2)[:, :height, :width]
         return doubled if context is None else doubled + context
 
     def check_shapes(self, codes: Tensor, condition: Tensor | None, label: Tensor | None) -> None:
         """Values are not checked, because reading them would synchronise with the device."""
         config, batch = self.config, codes.shape[0]
+        top_shape = (batch, *config.condition_grid) if config.hier == "bottom" else None
         for name, given, shape in (
             ("codes", codes, (batch, *config.grid)),
-            (
-                "condition",
-                condition,
-                (batch, *config.condition_grid) if config.hier == "bottom" else None,
-            ),
+            ("condition", condition, top_shape),
             ("label", label, (batch,) if config.n_class else None),
         ):
             found = None if given is None else tuple(given.shape)

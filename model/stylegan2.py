@@ -79,10 +79,9 @@ class Generator(nn.Module):
 
     def draw_noise(self, streams: Sequence[torch.Generator | int]) -> list[Tensor]:
         """Random noise for every layer, from one generator or seed per sample."""
+        device = self.w_avg.device
         rngs = [
-            torch.Generator(self.w_avg.device).manual_seed(int(x))
-            if not isinstance(x, torch.Generator)
-            else x
+            x if isinstance(x, torch.Generator) else torch.Generator(device).manual_seed(int(x))
             for x in streams
         ]
         return [
@@ -133,11 +132,9 @@ class Discriminator(nn.Module):
             widths[0] * math.prod(level_size(config, 0)), widths[0], activate=True
         )
         self.out = ops.Dense(widths[0], widths[0] if config.n_class else 1)
-        self.mapping = (
-            _Mapping(0, config.n_class, widths[0], config.d_n_mlp, config.d_lr_mlp)
-            if config.n_class
-            else None
-        )
+        self.mapping: _Mapping | None = None
+        if config.n_class:
+            self.mapping = _Mapping(0, config.n_class, widths[0], config.d_n_mlp, config.d_lr_mlp)
 
     def forward(self, image: Tensor, labels: Tensor | None = None) -> Tensor:
         shape = (self.config.channels, *self.config.size)

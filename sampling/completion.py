@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import media
-from cli.console import counted, leaving_out, notice
+from cli.console import leaving_out, notice, with_progress
 from cli.models import LoadedModel
 from cli.ranks import check_same
 from dataset import open_pixels
@@ -107,13 +107,10 @@ def inpaint(
 
     def run(seeds: Sequence[int], labels: Tensor, clips: Tensor, **text: object) -> Tensor:
         given = model.encode(_painted_over(clips, hole) if strength is None else clips)
-        touched = {
-            level: F.adaptive_max_pool2d(hole[0, 0].float(), x.shape[-2:]).expand(
-                x.shape[1], -1, -1
-            )
-            > 0
-            for level, x in given.items()
-        }
+        touched = {}
+        for level, x in given.items():
+            pooled = F.adaptive_max_pool2d(hole[0, 0].float(), x.shape[-2:])
+            touched[level] = pooled.expand(x.shape[1], -1, -1) > 0
         out = model.generate(seeds, labels, given=given, mask=touched, **text, **options)
         return out.view_as(clips) if decoded else torch.where(hole, out.view_as(clips), clips)
 
@@ -236,7 +233,7 @@ def _sliding_window(
         first = model.generate(seeds, labels, **text, **options) if start is None else start
         frames = list(first.unbind(2))
         windows = math.ceil((length - len(frames)) / (window - overlap))
-        for turn in counted(range(1, windows + 1)):
+        for turn in with_progress(range(1, windows + 1)):
             # Encode the overlap again: a window's first frame has codes of its own.
             known = padded(model.encode(torch.stack(frames[-overlap:], 2).clamp(-1, 1)))
             clip = model.generate(seeds, labels, turn=turn, **known, **text, **options)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import media
-from cli.console import counted, notice
+from cli.console import notice, with_progress
 from cli.models import LoadedModel
 from errors import UserError
 from model.stylegan2 import Generator
@@ -166,9 +166,7 @@ def _seeded(
     truncation_mean: int | None,
 ) -> list[Point]:
     _recentre(model, truncation, truncation_mean)
-    if (
-        layout == "nvlabs" and label is not None and not model.spec.classes
-    ):  # their script only warns
+    if layout == "nvlabs" and label is not None and not model.spec.classes:  # theirs only warns
         notice(f"warning: --class does nothing for {model}, which is unconditional")
         label = None
     rows = zip(seed_names(seeds), seeds, seed_labels(label, model, seeds))
@@ -203,7 +201,7 @@ def render(g: Generator, points: Sequence[Point], noise: str, batch: int) -> Ite
     """Each point's image. `noise` is const, random or none."""
     if noise not in ("const", "random", "none"):
         raise UserError(f"--noise {noise}: give const, random or none.")
-    for start in counted(range(0, len(points), batch)):
+    for start in with_progress(range(0, len(points), batch)):
         part = points[start : start + batch]
         w, *own_noise = map(torch.cat, zip(*(point.load() for point in part)))
         if noise == "random":

@@ -5,18 +5,16 @@ import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import PurePosixPath
 
 import numpy as np
 from PIL import Image
 
 import media
-from distributed.shares import spread
 from errors import UnreadableError
 
 from .data import Label as Label
-from .listing import PROBES, Listing, probe
+from .listing import PROBES, Listing, probe, read_spread
 
 
 def numbered(index: int, count: int, name: str = "") -> str:
@@ -91,9 +89,8 @@ class Source(ABC):
         digest = hashlib.sha256()
         for text in self.index_text():
             digest.update(text.encode(errors="surrogateescape"))
-        for index in spread(len(self), PROBES):
-            with suppress(ValueError):
-                digest.update(self.read(index))
+        for _, data in read_spread(len(self), PROBES, self.read):
+            digest.update(data)
         return digest.hexdigest()[:16]
 
     def contents(self) -> str:
@@ -101,9 +98,8 @@ class Source(ABC):
         if len(sizes := self.sizes()):
             return describe_sizes(sizes)
         checksum = 0
-        for index in spread(len(self), 256):
-            with suppress(ValueError):
-                checksum = zlib.crc32(self.read(index), checksum)
+        for _, data in read_spread(len(self), 256, self.read):
+            checksum = zlib.crc32(data, checksum)
         return f"images that hash to {checksum:08x}"
 
 

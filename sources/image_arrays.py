@@ -143,9 +143,6 @@ class ImageArrays(Table):
             cells += (values[:, 0] if values.shape[1:] == (1,) else values).tolist()
         return cells
 
-    def _cell(self, column: str, row: int) -> object:
-        return self._cells(column)[row]
-
     def index_text(self) -> list[str]:
         shape = [len(self), *self._parts[0][self.image_column].shape[1:]]
         return [f"{shape} {self.labels.tolist()}"]

@@ -6,13 +6,15 @@ import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from distributed.shares import spread
 
 from .paths import common_folder
+
+_T = TypeVar("_T")
 
 PROBES = 16  # how many samples have their bytes hashed
 
@@ -25,13 +27,17 @@ def joined(separator: str, texts: Iterable[str]) -> Iterator[str]:
         start = separator
 
 
+def read_spread(count: int, probes: int, read: Callable[[int], _T]) -> Iterator[tuple[int, _T]]:
+    """The readable ones of up to `probes` evenly spaced samples, each with its index."""
+    for index in spread(count, probes):
+        with suppress(ValueError):
+            yield index, read(index)
+
+
 def probe(count: int, read: Callable[[int], bytes]) -> list[tuple[int, str]]:
     """The index and the hash of a few evenly spaced samples."""
-    digests = []
-    for index in spread(count, PROBES):
-        with suppress(ValueError):
-            digests.append((index, hashlib.sha256(read(index)).hexdigest()[:16]))
-    return digests
+    found = read_spread(count, PROBES, read)
+    return [(index, hashlib.sha256(data).hexdigest()[:16]) for index, data in found]
 
 
 class Listing(NamedTuple):

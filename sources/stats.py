@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import distributed as dist
 import media
@@ -12,7 +11,7 @@ from distributed.shares import spread
 from errors import UnreadableError, UserError
 
 from .base import Label, Source
-from .listing import PROBES
+from .listing import PROBES, read_spread
 
 
 def used_classes(
@@ -45,12 +44,12 @@ def used_classes(
 
 
 def _sizes(count: int, probes: int, sides: Callable[[int], Sequence[int]]) -> list[tuple[int, int]]:
-    found = []
-    for index in spread(count, probes):
-        with suppress(ValueError):
-            height, width, *_ = sides(index)
-            found.append((height, width))
-    return found
+    return [(height, width) for _, (height, width, *_) in read_spread(count, probes, sides)]
+
+
+def shapes(source: Source, count: int) -> list[tuple[int, int, int]]:
+    """The height, width and channels of up to 64 of the first `count` images."""
+    return [shape for _, shape in read_spread(count, 64, source.measure)]
 
 
 def default_size(count: int, sides: Callable[[int], Sequence[int]], most: int) -> tuple[int, int]:
@@ -62,6 +61,12 @@ def default_size(count: int, sides: Callable[[int], Sequence[int]], most: int) -
     side = shorter[len(shorter) // 10]
     side = most if side >= most else 2 ** (side.bit_length() - 1)
     return side, side
+
+
+def default_size_of(source: Source, most: int) -> tuple[int, int]:
+    if stored := getattr(source, "stored_sizes", None):  # an LMDB is read only at its own sizes
+        return max([size for size in stored if max(size) <= most] or [min(stored)])
+    return default_size(len(source), source.measure, most)
 
 
 def source_size(images: Source, size: tuple[int, int]) -> tuple[int, int] | None:

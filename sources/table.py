@@ -75,8 +75,8 @@ class Table(Source):
     def _cells(self, column: str) -> Sequence[object]:
         """Every row's value, with None for null."""
 
-    @abstractmethod
-    def _cell(self, column: str, row: int) -> object: ...
+    def _cell(self, column: str, row: int) -> object:
+        return self._cells(column)[row]
 
     def _class_names(self, column: str) -> object:
         """A name for each number in a column of labels, if the container has them."""

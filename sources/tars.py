@@ -64,7 +64,7 @@ def _members(fd: int, start: int, end: int, folder: str = "") -> Iterator[tuple[
     `tarfile` takes ten times as long, or minutes for ImageNet.
     The header's layout is that of POSIX ustar, with GNU's and pax's long names and large sizes.
     """
-    damaged = f"{'it' if not folder else folder[:-1] + '.tar'} is damaged or cut short"
+    damaged = f"{folder[:-1] + '.tar' if folder else 'it'} is damaged or cut short"
     extended: dict[bytes, bytes] = {}  # what a preceding header says about the next member
     while start + 512 <= end and any(header := os.pread(fd, 512, start)):
         try:

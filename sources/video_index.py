@@ -16,7 +16,7 @@ from PIL import Image
 
 import distributed as dist
 import media
-from cli.console import counted, progress_bar
+from cli.console import progress_bar, with_progress
 from distributed.shares import shares
 from errors import UnreadableError, UserError
 
@@ -59,6 +59,7 @@ class Videos:
         held_out: str | None = None,
         options: ReadOptions = DEFAULT_OPTIONS,
     ) -> None:
+        self._path = path
         self._options, self._need_labels = options, None if labels else False
         self.videos: list[Video] = []
         self.broken: dict[str, str] = {}
@@ -98,6 +99,9 @@ class Videos:
         by_name = {video.name: video for video in self.videos}
         self.videos = [by_name[name] for name in table.files]
         return table
+
+    def failures(self) -> list[str]:
+        return [f"cannot read {x} in {self._path}: {why}" for x, why in sorted(self.broken.items())]
 
     def caption(self, index: int) -> str:
         """The caption of `videos[index]`, or ""."""
@@ -160,23 +164,20 @@ class Videos:
             raise UserError(
                 f"{tree.path} holds no videos: {found}. Give movies, GIFs or folders of frames."
             )
-        note = f"{tree.path}: skipping files that are neither videos nor frames ({skipped})"
         if skipped:
+            note = f"{tree.path}: skipping files that are neither videos nor frames ({skipped})"
             self.notes.append(note)
 
     def listing(self) -> Listing:
         """Every movie and frame, in path order, with a digest of the first bytes of a few."""
         if isinstance(data := self._data, Source):
             return data.listing()
-        rows = [
-            (
-                file,
-                1 if isinstance(video, Stills) else getattr(video, "original", video).length,
-                video.label,
-            )
-            for video in self.videos
-            for file in (video.files if isinstance(video, Stills) else [video.name])
-        ]
+        rows = []
+        for video in self.videos:
+            if isinstance(video, Stills):
+                rows += [(file, 1, video.label) for file in video.files]
+            else:
+                rows.append((video.name, getattr(video, "original", video).length, video.label))
         rows.sort(key=lambda row: (path_order(row[0]), row[0]))
         files, lengths, labels = map(list, zip(*rows))
         facts = {"number of frames": lengths} | ({"label": labels} if self.classes else {})
@@ -222,7 +223,7 @@ def _animated_pngs(tree: Tree, files: list[str]) -> list[str]:
         if file.lower().endswith(".png"):
             folders[posixpath.dirname(file)].append(file)
     animated = []
-    for pngs in counted(folders.values()):
+    for pngs in with_progress(folders.values()):
         with suppress(ValueError):
             if _is_animated_png(tree.read(pngs[0], 4096)):
                 animated += pngs
@@ -291,5 +292,7 @@ def _read_headers(
     bar = progress_bar(len(rest), "file", aside="reading headers")
     with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool, bar:
         warnings.simplefilter("ignore")  # Pillow's, about odd metadata and files that we reject
-        found = list(counted(pool.map(lambda file: _read_header(tree, file, options), rest), bar))
+        found = list(
+            with_progress(pool.map(lambda file: _read_header(tree, file, options), rest), bar)
+        )
     return headers | dict(zip(rest, found))

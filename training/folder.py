@@ -78,9 +78,8 @@ class RunFolder:
             try:
                 checkpoint = open_checkpoint(path)
             except UserError as error:
-                if not isinstance(
-                    error.__cause__ and error.__cause__.__cause__, DamagedCheckpointError
-                ):
+                cause = error.__cause__ and error.__cause__.__cause__
+                if not isinstance(cause, DamagedCheckpointError):
                     raise
                 notice(f"{error}; falling back to the checkpoint before it")
                 self._damaged.append(path)

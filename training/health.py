@@ -20,9 +20,7 @@ class Health:
 
     recent: list[float] = field(default_factory=list)
     lowest: float = math.inf  # the lowest median of `recent` so far
-    largest_fall: float = (
-        0  # from a median to a later one: the scale of a loss that can be negative
-    )
+    largest_fall: float = 0  # between two medians: the scale of a loss that can be negative
     highest: float = -math.inf
     diverged: bool = False
     good_step: int = 0  # the last step whose loss had not risen
@@ -39,8 +37,7 @@ class Health:
         scale = self.lowest if self.lowest > 0 else max(-self.lowest, self.largest_fall)
         limit = self.lowest + (_RISE - 1) * scale
         # A run has recovered only when its loss is nearly back where it was.
-        self.diverged = level == math.inf or level > (
-            self.lowest + scale if self.diverged else limit
-        )
+        threshold = self.lowest + scale if self.diverged else limit
+        self.diverged = level == math.inf or level > threshold
         if not self.diverged and loss <= limit and math.isfinite(loss):
             self.good_step = step

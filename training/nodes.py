@@ -40,9 +40,8 @@ def check_newest_is_on_rank_0(folder: Path, newest: int) -> None:
             )
         if saved > ranks[0][0]:
             raise UserError(
-                f"this run was saved at step {saved} in {folder} on {host}, but "
-                f"{rank_name(0)} sees "
-                f"{here} there. Copy that folder to rank 0's node. To give up those steps "
+                f"this run was saved at step {saved} in {folder} on {host}, but {rank_name(0)} "
+                f"sees {here} there. Copy that folder to rank 0's node. To give up those steps "
                 f"instead, delete {folder / _NOTE} where {rank_name(rank)} sees it."
             )
 

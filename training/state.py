@@ -159,15 +159,12 @@ class TrainingState:
         Torch counts writes in place. Writes through `.data` show only in the checksum.
         """
         shared = {id(x) for layer in self.sync_norms for x in layer.buffers()}
-        return {
-            name: (
-                x._version,
-                name.partition(".")[0] in self.modules and x.data_ptr(),
-                _checksum(x),
-            )
-            for name, x in tensors(self._others).items()
-            if id(x) not in shared and not x.is_inference()
-        }
+        versions: dict[str, object] = {}
+        for name, x in tensors(self._others).items():
+            if id(x) not in shared and not x.is_inference():
+                address = name.partition(".")[0] in self.modules and x.data_ptr()
+                versions[name] = x._version, address, _checksum(x)
+        return versions
 
     def copy(self, optimizers: bool) -> StateDict:
         """A copy on the CPU. Without `optimizers`, it has only their settings, such as the rate."""

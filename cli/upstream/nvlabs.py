@@ -3,15 +3,14 @@
 import argparse
 import importlib.util
 import os
-from contextlib import suppress
 
 import distributed as dist
 from cli import flags
 from cli.console import notice
 from cli.models import open_checkpoint
 from dataset import open_source
-from distributed.shares import spread
 from errors import UserError
+from sources import stats
 from sources.base import Source
 from sources.options import ReadOptions
 
@@ -59,12 +58,7 @@ def open_data(command: Command, path: str, labels: bool | None) -> Source:
 
 
 def shapes(source: Source) -> list[tuple[int, int, int]]:
-    """The height, width and channels of up to 64 images, spread over the dataset."""
-    found = []
-    for index in spread(len(source), 64):
-        with suppress(ValueError):
-            found.append(source.measure(index))
-    if not found:
+    if not (found := stats.shapes(source, len(source))):
         raise UserError(f"the images in {source.path} cannot be read. Repair or remove them.")
     return found
 

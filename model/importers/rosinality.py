@@ -162,7 +162,8 @@ def discriminator_to_rosinality(d: Discriminator) -> dict[str, Tensor]:
 
 
 def _check_expressible(config: GANConfig, state: dict[str, Tensor]) -> None:
-    (height, width), z_dim, w_dim = config.size, config.latent, config.w_dim
+    height, width = config.size
+    z_dim, w_dim = config.latent, config.w_dim
     square = height == width == 2 << config.n_level
     misfits = {
         f"it is conditional on {config.n_class} classes": config.n_class > 0,
