@@ -155,7 +155,8 @@ class Clips(Data):
     def keep_decoded(self, budget: float) -> int:
         starts = (video.length - self._span + 1 for video in self._videos)
         slots = list(itertools.accumulate(starts, initial=0))
-        count, shape = slots[-1] if self._shift else len(self), (self.frames, *self.size)
+        count = slots[-1] if self._shift else len(self)
+        shape = (self.frames, *self.size)
         used = self._reader.cache_animations(budget)
         budget = 0 if self.crop == "random" else budget - used
         self._cache = SampleCache(count, (self.channels, *shape), budget)
@@ -166,8 +167,11 @@ class Clips(Data):
         """A sample's video, and the frames at which its clip can start."""
         index = range(len(self))[index]
         number = bisect.bisect(self._first_samples, index) - 1
-        video, (first, end) = self._videos[number], self._first_samples[number : number + 2]
-        part, parts, starts = index - first, end - first, video.length - self._span + 1
+        video = self._videos[number]
+        first, end = self._first_samples[number : number + 2]
+        part = index - first
+        parts = end - first
+        starts = video.length - self._span + 1
         if self._hop:
             return video, range(part * self._hop, part * self._hop + 1)
         return video, range(part * starts // parts, (part + 1) * starts // parts)
@@ -182,7 +186,8 @@ class Clips(Data):
     def caption(self, index: int) -> str:
         """The caption of the sample's video, or ""."""
         video, starts = self._locate(index)
-        caption, start = self._found.caption(self._numbers[video]), starts[len(starts) // 2]
+        caption = self._found.caption(self._numbers[video])
+        start = starts[len(starts) // 2]
         if isinstance(video, DemoVideo):
             caption += video.motion(start, start + self._span - 1)
         return caption

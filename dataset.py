@@ -141,7 +141,8 @@ class Pictures(Data):
         return sample
 
     def _decode_source(self, index: int) -> Tensor:
-        sources, size = self._source.sources, self.base_spec.source_size
+        sources = self._source.sources
+        size = self.base_spec.source_size
         assert sources and size
         source = sources.image(index, self.channels)
         try:

@@ -27,7 +27,7 @@ from torchvision.transforms.functional import five_crop
 import distributed as dist
 import media
 from cli import flags, outputs
-from cli.console import leaving_out, notice, with_progress
+from cli.console import counted, leaving_out, notice
 from cli.launch import join
 from cli.model_flags import add_model_flags, open_models
 from cli.models import LoadedModel
@@ -112,7 +112,8 @@ def store(
                 terms = torch.stack([torch.ones_like(mean), mean, mean.square() + std.square()])
                 moments.append(terms.sum((1, 2, 4, 5)))
             for n, index in sorted(enumerate(indices), key=lambda pair: pair[1]):
-                item, row = inputs.item(index), {k: x[n].numpy() for k, x in codes.items()}
+                item = inputs.item(index)
+                row = {k: x[n].numpy() for k, x in codes.items()}
                 if inputs.batched and length == 1:  # an image
                     row = {level: x[0] for level, x in row.items()}
                 else:
@@ -134,7 +135,7 @@ def check_captions(inputs: Inputs) -> None:
     """Say before the work, and not after it, if a text model could not train on the result."""
     own = [
         n
-        for part in with_progress(shares(inputs.count, 1024))
+        for part in counted(shares(inputs.count, 1024))
         for n in part
         if not inputs.caption(n).strip()
     ]
@@ -263,7 +264,8 @@ def main() -> None:
         with eval_context(device):
             of_batch = partial(views_of, size=size, scales=args.crop_scales, mirror=args.mirror)
             encode(tokenizer, inputs, of_batch, batch, out.pieces)
-        pieces, length = out.pieces.load(), 0
+        pieces = out.pieces.load()
+        length = 0
         if dist.is_primary():
             length = store(pieces, inputs, out.path, meta) // views
             if too_many_unreadable(inputs.count - length, inputs.count):

@@ -35,7 +35,8 @@ _SUFFIXES = (
 )
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # The colour primaries and the transfer function, in the header of a HEIC, an AVIF or a PNG.
-_NCLX, _CICP = rb"(?s)colrnclx\0(.)\0(.)", rb"(?s)\0\0\0\x04cICP(.)(.)"
+_NCLX = rb"(?s)colrnclx\0(.)\0(.)"
+_CICP = rb"(?s)\0\0\0\x04cICP(.)(.)"
 _COLOUR_TAGS: dict[str | None, bytes] = {"HEIF": _NCLX, "AVIF": _NCLX, "PNG": _CICP}
 _TAG = ExifTags.Base
 
@@ -151,7 +152,8 @@ def decode(
 
 def count_frames(image: Image.Image) -> int:
     """The length of an animation or a TIFF stack. A TIFF's smaller previews do not count."""
-    count, size = getattr(image, "n_frames", 1), image.size
+    count = getattr(image, "n_frames", 1)
+    size = image.size
     if image.format == "TIFF" and count > 1:
         description = str(image.getexif().get(_TAG.ImageDescription))  # by ImageJ or OME
         if image.mode != "RGB" and re.search(r'(channels=|SizeC=")(?!1\b)[0-9]', description):
@@ -210,7 +212,8 @@ def read_mask(data: bytes) -> Tensor:
 
 def check_colour_space(primaries: int, transfer: int) -> None:
     """Reject colours that would look washed out as sRGB. The numbers are those of ITU-T H.273."""
-    hdr, wide = {16: "HDR (PQ)", 18: "HDR (HLG)"}, {9: "BT.2020", 10: "XYZ", 11: "P3", 12: "P3"}
+    hdr = {16: "HDR (PQ)", 18: "HDR (HLG)"}
+    wide = {9: "BT.2020", 10: "XYZ", 11: "P3", 12: "P3"}
     if space := hdr.get(transfer) or wide.get(primaries):
         raise ValueError(
             f"its colours are {space}; convert it to SDR in BT.709 or sRGB, "
@@ -243,7 +246,9 @@ def _unsupported_tiff(tags: TiffImagePlugin.ImageFileDirectory_v2) -> ValueError
 
 def _to_8_bits(image: Any, value_range: Range | None) -> Image.Image:
     """Pillow would clip deep grey at 255, and it keeps only the high byte of 16-bit colour."""
-    tags, file, key = getattr(image, "tag_v2", {}), image.fp, image.info.get("transparency")
+    tags = getattr(image, "tag_v2", {})
+    file = image.fp
+    key = image.info.get("transparency")
     layout = _layout(image.tile[0]) if image.format in ("PNG", "TIFF") and image.tile else ""
     # Pillow leaves the colour that marks a PNG's transparent pixels at the file's own depth.
     if layout == "RGB;16B" and key:
@@ -361,7 +366,8 @@ def fit(
 
 def _window(sides: Size, size: Size, crop: str) -> tuple[Size, int, int]:
     """The width and height to which `fit` scales an image of `sides`, and its crop's corner."""
-    (columns, rows), (height, width) = sides, size
+    columns, rows = sides
+    height, width = size
     if crop == "adm":
         while columns >= 2 * width and rows >= 2 * height:
             columns, rows = columns // 2, rows // 2

@@ -108,7 +108,8 @@ def _figure(logs: list[_Log], names: list[str]) -> "Figure":
     from matplotlib.lines import Line2D
 
     columns = math.ceil(math.sqrt(len(names)))
-    rows, labels = math.ceil(len(names) / columns), [_plain(log.name) for log in logs]
+    rows = math.ceil(len(names) / columns)
+    labels = [_plain(log.name) for log in logs]
     across = max(1, min(len(logs) + 1, int(50 * columns / (max(map(len, labels)) + 10))))
     height = 2.8 * rows + 0.25 * math.ceil((len(logs) + 1) / across)
     figure = Figure(figsize=(max(6, 4 * columns), height), layout="constrained")

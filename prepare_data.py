@@ -47,7 +47,8 @@ def _fit(image: Image.Image, size: media.Size, crop: str, resample: str) -> Imag
     """`stretch`, `square` and `wide` match NVlabs' tool. `wide` gives None for a small image."""
     if crop in media.CROPS:
         return media.fit(image, size, crop, resample)
-    (height, width), (columns, rows) = size, image.size
+    height, width = size
+    columns, rows = image.size
     if crop == "square":
         columns = rows = min(image.size)
     elif crop == "wide":
@@ -83,7 +84,8 @@ class _Encoder(Dataset):
         self.source_sizes = {size: source_size(source, size) for size in self.sizes}
 
     def encode(self, index: int) -> _Encoded | UserError | None:
-        args, name = self.args, f"{self.source.name(index)} in {self.source.path}"
+        args = self.args
+        name = f"{self.source.name(index)} in {self.source.path}"
         try:
             image = self.source.image(index, self.channels)
             partner = self.source.sources and self.source.sources.image(index, self.channels)
@@ -220,7 +222,8 @@ def parse_flags() -> Namespace:
     if args.folder:
         args.store = "folder"
     if args.store == "LMDB":
-        args.size, args.channels = args.size or _LMDB_SIZES, args.channels or 3
+        args.size = args.size or _LMDB_SIZES
+        args.channels = args.channels or 3
     elif args.format != "png" or len(args.size or ()) > 1:
         raise UserError(
             f"a {args.store} holds PNGs of one size. Give one --size and no --format, "
@@ -261,7 +264,8 @@ def main() -> None:
         args.out, input_files(args.path, args.source), args.overwrite, False, names, job
     ) as out:
         encode_all(encoder, out.pieces, args.n_worker)
-        written, small = [], 0
+        written = []
+        small = 0
         with dataset_writer(source, args.store, out.path) as store:
             for piece in out.pieces.load():
                 for index, files in marshal.loads(piece.numpy().tobytes()):

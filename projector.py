@@ -22,7 +22,7 @@ import distributed as dist
 import media
 import video
 from cli import flags, outputs, upstream
-from cli.console import notice, progress_bar, some, with_progress
+from cli.console import counted, notice, progress_bar, some
 from cli.launch import join
 from cli.models import LoadedModel, open_model
 from cli.ranks import check_same
@@ -57,7 +57,8 @@ class _Task(NamedTuple):
 
 def own_label(data: Data, index: int, model: LoadedModel) -> int | list[float]:
     """An image's label in its dataset, or else the class that one of its folders is named after."""
-    names, label = model.spec.classes, data.label(index)
+    names = model.spec.classes
+    label = data.label(index)
     subject = f"{data.name(index)} in {data}"
     if isinstance(label, list) and len(label) == len(names):
         return label
@@ -131,14 +132,15 @@ def project_batch(
     # Seeded by the image itself, so that neither its position nor its batch matters.
     seeds = [derive(args.seed, task.record["target"]) for task in tasks]
     streams = [torch.Generator(args.device).manual_seed(seed) for seed in seeds]
-    search, frames = Search(**tasks[0].record["search"]), []
+    search = Search(**tasks[0].record["search"])
+    frames = []
 
     def render(found: Latents) -> Tensor:
         noise = "stored" if args.layout else found.noise  # NVlabs' file keeps no noise
         return g.synthesis(found.w, noise)
 
     steps = project(g, targets, [starts[label] for label in labels], streams, distance, search)
-    for step, found in enumerate(with_progress(steps, bar)):
+    for step, found in enumerate(counted(steps, bar)):
         if args.progress and step % math.ceil(args.step / _FRAMES) == 0:
             frames.append(media.to_uint8(render(found)).cpu())
 
@@ -153,7 +155,7 @@ def project_batch(
             # The last frame is repeated, so that the animation pauses there.
             clip = [*(frame[n] / 127.5 - 1 for frame in frames), *[images[n].cpu()] * 10]
             beside = (torch.cat([targets[n].cpu(), frame], 2) for frame in clip)
-            video.save_video(with_progress(beside), file.with_suffix(f".{args.progress}"), fps=15)
+            video.save_video(counted(beside), file.with_suffix(f".{args.progress}"), fps=15)
         if args.layout:
             media.save_image(targets[n], file.with_name("target.png"))
             with replacing(file.with_name("projected_w.npz")) as stream:
@@ -206,7 +208,8 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     args.device, args.workers = join(args)
     model = open_model(args.ckpt, args.device, args.state, "gan", args.size)
-    g, size = model.network, model.network.config.size
+    g = model.network
+    size = model.network.config.size
     if args.progress == "mp4":
         import_extra("av", "av", "--progress mp4")
 
@@ -237,7 +240,8 @@ def main() -> None:
     share = math.ceil(len(names) / dist.get_world_size())
     batch = min(share, args.batch or max(1, min(32, 2**19 // math.prod(size))))  # 8 at 256 px
 
-    scores, skipped = list[float](), 0
+    scores = list[float]()
+    skipped = 0
     batches = EvalContext(args.device, batch, args.workers).read(ConcatDataset(sets), "images")
     job = (settings, files, labels, args.progress)
     inputs = input_files(model.file.path, *args.files)

@@ -23,7 +23,8 @@ def save_video(frames: Iterable[Tensor], path: str | os.PathLike[str], fps: floa
 
     An MP4 is streamed, so it can have any length. Only WebP keeps an alpha channel.
     """
-    path, suffix = Path(path), Path(path).suffix.lower()
+    path = Path(path)
+    suffix = path.suffix.lower()
     if suffix not in ANIMATIONS:
         raise UserError(
             f"{path}: cannot write a video as {suffix or 'a folder'}. Use {', '.join(ANIMATIONS)}."

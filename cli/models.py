@@ -88,7 +88,8 @@ class LoadedModel:
     @property
     def pixels(self) -> DataSpec:
         """The images or clips that it takes or gives, with a centre crop for a random one."""
-        spec, coder = self.spec, self.tokenizer or self
+        spec = self.spec
+        coder = self.tokenizer or self
         if self.tokenizer:
             theirs = self.tokenizer.spec
             unknown = [name for name in _FROM_TOKENIZER if getattr(spec, name) is None]

@@ -22,7 +22,7 @@ from distributed.checkpoint import DamagedCheckpointError, discard, staged
 from errors import UserError, as_write_error
 
 from .code import SourceFiles, library_files
-from .console import notice, with_progress
+from .console import counted, notice
 from .lock import Lock
 
 Paths = Sequence[str | os.PathLike[str]]
@@ -56,9 +56,7 @@ def _files(path: Path) -> Iterator[Path]:
     """`path` itself, or every file below it."""
     if not path.is_dir():
         return iter([path])
-    return (
-        Path(folder, name) for folder, _, names in with_progress(os.walk(path)) for name in names
-    )
+    return (Path(folder, name) for folder, _, names in counted(os.walk(path)) for name in names)
 
 
 def _stamps(paths: Iterable[str | os.PathLike[str]]) -> set[str]:
@@ -137,7 +135,7 @@ class Pieces:
         return self._values(files, keep=shutil.disk_usage(self.folder).free > 2 * size)
 
     def _values(self, files: list[Path], keep: bool) -> Iterator[Any]:
-        for file in with_progress(files):
+        for file in counted(files):
             try:
                 yield dist.load_checkpoint(file)
             except DamagedCheckpointError as error:  # as after a power cut
@@ -289,7 +287,8 @@ class _Rules(NamedTuple):
 
     def replaced(self, names: Collection[str] | None) -> list[Path]:
         """The files that the new output takes the place of. Raises if one of them must stay."""
-        path, ours = self.path, self._recorded()
+        path = self.path
+        ours = self._recorded()
         check_apart(path, self.inputs)
         if not path.exists():
             return []
@@ -302,7 +301,8 @@ class _Rules(NamedTuple):
             raise UserError(f"{subject} exists already. Choose another name, or add --overwrite.")
 
         wanted = {path.name} if names is None else set(names)
-        stems, old = {Path(name).stem for name in wanted}, []
+        stems = {Path(name).stem for name in wanted}
+        old = []
         for entry in entries:
             is_ours = _is_among(entry, ours)
             if entry.name in wanted:
@@ -338,7 +338,7 @@ def _publish(new: Path, target: Path, old: list[Path], trash: Path) -> None:
         target.rename(trash / "folder")
         new.rename(target)
     else:  # it holds other files, which stay
-        for entry in with_progress(old):
+        for entry in counted(old):
             entry.rename(trash / entry.name)
-        for entry in with_progress(list(new.iterdir())):
+        for entry in counted(list(new.iterdir())):
             entry.rename(target / entry.name)

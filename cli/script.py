@@ -99,7 +99,8 @@ def command_line(script: str, *arguments: object) -> str:
 
 def this_command(words: Sequence[str], drop: Collection[str] = (), *more: object) -> str:
     """The running command with the arguments `words`, without the flags `drop`, and with `more`."""
-    kept, skip = [], False
+    kept = []
+    skip = False
     for word in words:
         if not (skip or word.partition("=")[0] in drop):
             kept.append(word)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -41,7 +40,8 @@ def open_tokenizer(
     codes: DataSpec,
     subject: str,
     places: Sequence[str | None] = (),
-    **settings: Any,
+    kind: str | None = None,
+    old_relu: bool | None = None,
 ) -> LoadedModel:
     """The tokenizer that made `codes`: the file `path`, or else one from `places`.
 
@@ -53,9 +53,9 @@ def open_tokenizer(
     if not (path := path or found):
         where = f"{made_by}, which is no longer there" if made_by else "an unknown tokenizer"
         raise UserError(f"{subject} the codes of {where}. Give that file with --tokenizer.")
-    recorded = {"size": codes.size, "old_relu": codes.old_relu} if codes.tokenizer else {}
-    settings = {name: x for name, x in (*recorded.items(), *settings.items()) if x}
-    tokenizer = open_model(path, device, tokenizer=True, **settings)
+    recorded = codes if codes.tokenizer else DataSpec()
+    old_relu = old_relu or recorded.old_relu
+    tokenizer = open_model(path, device, None, kind, recorded.size, old_relu, tokenizer=True)
     if codes.tokenizer and not codes.encoder and found not in (None, path):
         original = open_model(str(found), torch.device("cpu"), tokenizer=True, quiet=True)
         if tokenizer_id(original.network) == codes.tokenizer:  # older codes record no encoder
@@ -105,16 +105,19 @@ def places_near(generator: LoadedModel) -> list[str | None]:
     return [*near, data.get("path"), data.get("tokenizer_path")]
 
 
-def attach_tokenizer(model: LoadedModel, path: str | None, **settings: Any) -> None:
+def attach_tokenizer(
+    model: LoadedModel, path: str | None, kind: str | None = None, old_relu: bool | None = None
+) -> None:
     """Give a generator the tokenizer that decodes its samples, if it has one or `path` is one."""
-    spec, subject = model.spec, f"{model.file.path} was trained on"
+    spec = model.spec
+    subject = f"{model.file.path} was trained on"
     if path and model.is_tokenizer:
         raise UserError(f"--tokenizer or --vqvae does not apply to {model}. Drop it.")
     if model.file.tokenizer and not path:
         model.tokenizer = build_model(model.file.tokenizer, model.device, quiet=True)
     elif path or spec.content != "pixels":
         model.tokenizer = open_tokenizer(
-            path, model.device, spec, subject, places_near(model), **settings
+            path, model.device, spec, subject, places_near(model), kind, old_relu
         )
     if model.tokenizer and spec.grids and not spec.tokenizer:
         model.tokenizer = sized_for(model.tokenizer, *next(iter(spec.grids.items())))

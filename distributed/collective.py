@@ -35,7 +35,9 @@ def checked(
         raise RuntimeError("call init() before any collective")
 
     state = watchdog.state
-    state.place, state.detail, state.status = site or call_site(), f"in {name}", "waiting"
+    state.place = site or call_site()
+    state.detail = f"in {name}"
+    state.status = "waiting"
     try:
         watchdog.announce(name if any_line else f"{name} at {state.place}")
         operation()
@@ -45,7 +47,8 @@ def checked(
         state.detail += f", which failed ({str(error).partition(chr(10))[0][:200]}),"
         watchdog.investigate()
     finally:
-        state.status, state.detail = "running", ""
+        state.status = "running"
+        state.detail = ""
 
 
 def sum_in_place(tensor: Tensor, name: str, site: str | None = None) -> Tensor:

@@ -94,7 +94,10 @@ def init(timeout: float = DEFAULT_TIMEOUT, device: str | None = None) -> torch.d
 
 
 def _join(device: torch.device, timeout: float) -> None:
-    rank, world_size, master, seconds = get_rank(), get_world_size(), _master(), max(timeout, 60)
+    rank = get_rank()
+    world_size = get_world_size()
+    master = _master()
+    seconds = max(timeout, 60)
     store_rank = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
     watchdog = Watchdog(rank, get_local_rank(), world_size, timeout, store_rank)
     if master and store_rank is None:
@@ -191,7 +194,8 @@ def extra_time(seconds: float | None = None) -> Iterator[None]:
     """
     if seconds is None:
         seconds = job.watchdog.timeout if job.watchdog else 0
-    deadline, deadlines = time.monotonic() + seconds, job.watchdog.deadlines if job.watchdog else []
+    deadline = time.monotonic() + seconds
+    deadlines = job.watchdog.deadlines if job.watchdog else []
     deadlines.append(deadline)
     try:
         yield

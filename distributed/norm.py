@@ -12,7 +12,8 @@ from .collective import call_site, sum_in_place
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str, site: str) -> Tensor:
-        ctx.name, ctx.site = name, site  # the stack of the backward pass does not show the layer
+        ctx.name = name
+        ctx.site = site  # the stack of the backward pass does not show the layer
         return sum_in_place(tensor.clone(), name, site)
 
     @staticmethod
@@ -57,7 +58,8 @@ class SyncBatchNorm(_BatchNorm):
 
     def _statistics(self, input: Tensor) -> tuple[Tensor, Tensor]:
         # In float32, E[x²] - E[x]² would lose too many digits.
-        exact, axes = input.double(), (0, *range(2, input.dim()))
+        exact = input.double()
+        axes = (0, *range(2, input.dim()))
         rows = exact.new_full((self.num_features,), input.numel() // self.num_features)
         sums = torch.stack([rows, exact.sum(axes), exact.square().sum(axes)])
         count, total, squares = _sum_over_ranks(sums) if self.training else sums

@@ -40,7 +40,9 @@ class Watchdog:
         self, rank: int, local_rank: int, world_size: int, timeout: float, store_rank: int | None
     ) -> None:
         self.local_rank = local_rank
-        self.rank, self.world_size, self.timeout = rank, world_size, timeout
+        self.rank = rank
+        self.world_size = world_size
+        self.timeout = timeout
         self.store_rank = store_rank  # the rank that serves the store; None if the launcher does
         self.state = RankStatus(socket.gethostname(), os.getpid())
         self.members: list[RankStatus] = []  # every rank's state when the ranks met
@@ -56,7 +58,8 @@ class Watchdog:
         self._signalled = False
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._closed = threading.Event()
-        self._printing, self._leaving = threading.RLock(), threading.Lock()
+        self._printing = threading.RLock()
+        self._leaving = threading.Lock()
         self._threads: list[threading.Thread] = []
 
     def meet(self, store: c10d.Store, seconds: float) -> c10d.Store:
@@ -65,7 +68,9 @@ class Watchdog:
         torchrun's store outlives a restart, and its restart count differs between nodes. So each
         rank takes a ticket, and uses only a prefix that rank 0 published after seeing that ticket.
         """
-        ticket, began, warned = store.add("tickets", 1), time.monotonic(), False
+        ticket = store.add("tickets", 1)
+        began = time.monotonic()
+        warned = False
         keys = [f"state/{rank}" for rank in range(self.world_size)]
         store.compare_set("attempt", "", "0 0")
         while True:
@@ -151,7 +156,8 @@ class Watchdog:
     def report_failure(self, status: str, detail: str, trace: TracebackType | None) -> NoReturn:
         """Ends the job with a report that names this rank."""
         self.state.place = describe(reversed(list(traceback.walk_tb(trace))))
-        self.state.status, self.state.detail = status, detail
+        self.state.status = status
+        self.state.detail = detail
         self.investigate()
 
     def investigate(self) -> NoReturn:
@@ -235,7 +241,10 @@ class Watchdog:
 
     def _keep_time(self) -> None:
         # This counts rounds and not clock time, so a job may be suspended and continued.
-        progress, stalled, beats, unheard = None, 0.0, 0, 0.0
+        progress = None
+        stalled = 0.0
+        beats = 0
+        unheard = 0.0
         while not self._closed.is_set():
             with suppress(RuntimeError):  # there may be no memory for its thread
                 # This fires if native code holds the GIL, so that this loop cannot run.
@@ -285,7 +294,8 @@ class Watchdog:
         except RuntimeError:
             self._store_lost()
         for state in silent:
-            state.status, state.detail = "silent", ""
+            state.status = "silent"
+            state.detail = ""
         return states
 
     def _after_sigterm(self, handled: bool) -> None:
@@ -322,7 +332,8 @@ class Watchdog:
                     file.write(f"{time.ctime()}\n{report}\n".encode(errors="backslashreplace"))
 
     def _terminate(self, number: int) -> NoReturn:
-        self.state.status, self.state.detail = "terminated", ""
+        self.state.status = "terminated"
+        self.state.detail = ""
         with suppress(RuntimeError):
             self._post()
         self._exit(128 + number)
@@ -338,7 +349,9 @@ class Watchdog:
     def _close(self) -> None:
         if os.getpid() != self.state.pid:  # a forked child
             return
-        self.state.status, self.state.place, self.state.detail = "exited", self._last_place, ""
+        self.state.status = "exited"
+        self.state.place = self._last_place
+        self.state.detail = ""
         self.announce(EXIT)  # so a rank that exits early is found at once
         self._post()
         serving = self.rank == self.store_rank

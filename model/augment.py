@@ -113,7 +113,10 @@ class AdaptiveP(nn.Module):
             raise ValueError(f"expected 0 <= p <= cap <= 1, got p = {p} and cap = {cap}")
         if not (length > 0 and every >= 1):
             raise ValueError(f"length and every must be positive, got {length} and {every}")
-        self.target, self.length, self.every, self.cap = target, length, every, cap
+        self.target = target
+        self.length = length
+        self.every = every
+        self.cap = cap
         self.register_buffer("p", torch.tensor(float(p)))
         self.register_buffer("sign_sum", torch.tensor(0.0))
         self.register_buffer("count", torch.tensor(0.0))
@@ -148,7 +151,8 @@ def _sample_params(
     unused = {"chosen": chances[:, 2:] < p, "uniform": uniforms, "normal": normals}
 
     def take(kind: str, columns: int) -> Tensor:
-        taken, unused[kind] = unused[kind][:, :columns], unused[kind][:, columns:]
+        taken = unused[kind][:, :columns]
+        unused[kind] = unused[kind][:, columns:]
         return taken
 
     def uniform(low: float, high: float, columns: int = 1) -> Tensor:

@@ -25,7 +25,8 @@ class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if self.masks is None or self.offsets is None or not self.training:
             return super().forward(input)
-        size, masks = input.numel() // len(self.offsets), self.masks
+        size = input.numel() // len(self.offsets)
+        masks = self.masks
         if size > OFFSETS:
             masks = masks.repeat(size // len(masks) + 2)
         mask = masks.unfold(0, size, 1)[self.offsets].view(input.shape)

@@ -71,10 +71,8 @@ def _latent_width(config: MagViTConfig) -> int:
 
 def _levels(config: MagViTConfig) -> tuple[list[int], list[tuple[int, int]]]:
     """Each level's width, and the (time, space) strides between levels. Space is halved first."""
-    in_space, in_time = (
-        config.space_compression.bit_length() - 1,
-        config.time_compression.bit_length() - 1,
-    )
+    in_space = config.space_compression.bit_length() - 1
+    in_time = config.time_compression.bit_length() - 1
     count = max(in_space, in_time)
     widths = [config.channel * config.channel_mult[: level + 1][-1] for level in range(count + 1)]
     return widths, [
@@ -122,7 +120,8 @@ class _Encoder(nn.Module):
             CausalConv(width, width, *stride) for width, stride in zip(widths, strides)
         )
         self.middle = _Blocks(config, widths[-1], widths[-1], attend=True)
-        self.norm, self.head = FrameNorm(widths[-1]), nn.Linear(widths[-1], _latent_width(config))
+        self.norm = FrameNorm(widths[-1])
+        self.head = nn.Linear(widths[-1], _latent_width(config))
 
     def forward(self, clip: Tensor, memory: Memory) -> Tensor:
         x = self.stem(clip, memory)
@@ -150,7 +149,8 @@ class _Decoder(nn.Module):
         self.up = nn.ModuleList(
             Upsample(width, width, *stride) for width, stride in zip(widths, strides)
         )
-        self.norm, self.head = FrameNorm(widths[-1]), CausalConv(widths[-1], config.channels)
+        self.norm = FrameNorm(widths[-1])
+        self.head = CausalConv(widths[-1], config.channels)
 
     def forward(self, values: Tensor, memory: Memory) -> Tensor:
         x = self.middle(self.stem(values, memory), memory)
@@ -173,9 +173,11 @@ class MagViT(Tokenizer):
     ) -> None:
         super().__init__()
         self.config = config
-        self.encoder, self.decoder = _Encoder(config), _Decoder(config)
+        self.encoder = _Encoder(config)
+        self.decoder = _Decoder(config)
         self.quantizer = make_quantizer(config, _latent_width(config), **quantizer_recipe)
-        self.n_embed, self.time_compression = self.quantizer.n_embed, config.time_compression
+        self.n_embed = self.quantizer.n_embed
+        self.time_compression = config.time_compression
         for module in self.modules():
             if isinstance(module, _Blocks):
                 module.recompute = recompute
@@ -207,7 +209,8 @@ class MagViT(Tokenizer):
         It always encodes one group at a time, so the tokens do not depend on the clip's length.
         """
         memory: Memory = {}
-        source, wanted = iter(frames), 1
+        source = iter(frames)
+        wanted = 1
         while group := list(itertools.islice(source, wanted)):
             group += group[-1:] * (wanted - len(group))
             clip = torch.stack(group, 2).contiguous(memory_format=torch.channels_last_3d)
@@ -229,7 +232,8 @@ class MagViT(Tokenizer):
         return self.decode_stream(frame["tokens"] for frame in codes)
 
     def _check(self, clip: Tensor) -> None:
-        channels, cell = self.config.channels, self.config.space_compression
+        channels = self.config.channels
+        cell = self.config.space_compression
         if (
             clip.dim() != 5
             or clip.shape[1] != channels

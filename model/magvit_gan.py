@@ -27,10 +27,8 @@ class _Conv(nn.Conv3d):
 class _Halve(nn.Module):
     def __init__(self, in_channel: int, out_channel: int) -> None:
         super().__init__()
-        self.down, self.conv = (
-            _Conv(in_channel, out_channel, 3, stride=2),
-            _Conv(out_channel, out_channel, 3),
-        )
+        self.down = _Conv(in_channel, out_channel, 3, stride=2)
+        self.conv = _Conv(out_channel, out_channel, 3)
         self.skip = _Conv(in_channel, out_channel, 1, stride=2)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -47,7 +45,8 @@ class ClipDiscriminator(nn.Module):
         widths = [config.channel * min(4, 2**level) for level in range(halvings + 1)]
         self.stem = _Conv(config.channels, widths[0], 3)
         self.blocks = nn.Sequential(*itertools.starmap(_Halve, itertools.pairwise(widths)))
-        self.mix, self.head = nn.Linear(widths[-1], widths[-1]), nn.Linear(widths[-1], 1)
+        self.mix = nn.Linear(widths[-1], widths[-1])
+        self.head = nn.Linear(widths[-1], 1)
         self.to(memory_format=torch.channels_last_3d)
 
     def forward(self, clip: Tensor) -> tuple[Tensor, list[Tensor]]:

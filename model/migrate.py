@@ -41,7 +41,9 @@ def path_hash(path: str) -> str:
 
 def _from_format_1(file: StateDict) -> None:
     file["format"] = 2
-    flags, data, state = file.get("flags", {}), file.get("data", {}), file["state"]
+    flags = file.get("flags", {})
+    data = file.get("data", {})
+    state = file["state"]
     if "classes" in data:
         data["classes"] = [unicodedata.normalize("NFC", name) for name in data["classes"]]
     if "fingerprint" in data and data.pop("reading", 1) == 1:
@@ -65,7 +67,9 @@ def _from_format_1(file: StateDict) -> None:
 def _from_format_2(file: StateDict) -> None:
     """Format 3 gathers in `spec` what was spread over the flags, the data and the architecture."""
     file["format"] = 3
-    flags, data, architecture = file.get("flags", {}), file.get("data", {}), file["architecture"]
+    flags = file.get("flags", {})
+    data = file.get("data", {})
+    architecture = file["architecture"]
     spec = {name: flags.get(name) for name in (*_PIXEL_FLAGS, "label_dropout")}
     spec |= {name: architecture.get(name) for name in ("size", "channels")}
     spec["classes"] = data.pop("classes", None) or class_numbers(architecture.get("n_class", 0))

@@ -132,7 +132,9 @@ class CausalConv(Normed):
 class _Embedding(nn.Module):
     """A 3x3 convolution of one-hot codes, as a sum of look-ups. Entry 0 is the padding."""
 
-    window, padding, taps = (3, 3), (1, 1, 1, 1), 9
+    window = (3, 3)
+    padding = (1, 1, 1, 1)
+    taps = 9
 
     def __init__(self, n_embed: int, channel: int) -> None:
         super().__init__()
@@ -150,7 +152,8 @@ class CausalEmbedding(_Embedding):
     """The same over two rows above and the positions to the left, without the code itself."""
 
     rows = 2
-    window, padding = (rows + 1, 2 * REACH + 1), (REACH, REACH, rows, 0)
+    window = (rows + 1, 2 * REACH + 1)
+    padding = (REACH, REACH, rows, 0)
     taps = rows * window[1] + REACH
 
 
@@ -216,11 +219,14 @@ class _AttentionMix(nn.Module):
     def __init__(self, channel: int, dropout: float) -> None:
         super().__init__()
         # `asking` prepares the queries, and `asked` the keys and values. Files hold these names.
-        n_query, n_key, width = channel + 2, 2 * channel + 2, channel // 2
+        n_query = channel + 2
+        n_key = 2 * channel + 2
+        width = channel // 2
         self.asking = _Gated(Dense, n_query, channel, dropout)
         self.asked = _Gated(Dense, n_key, channel, dropout)
         self.query = Dense(n_query, width)
-        self.key, self.value = Dense(n_key, width), Dense(n_key, width)
+        self.key = Dense(n_key, width)
+        self.value = Dense(n_key, width)
         self.attend = CausalAttention(dropout)
         self.merge = _Gated(Dense, channel, channel, dropout, side=width)
 
@@ -234,7 +240,8 @@ class _AttentionMix(nn.Module):
 class _Block(nn.Module):
     def __init__(self, config: PriorConfig, dropout: float) -> None:
         super().__init__()
-        channel, hidden = config.channel, config.n_res_channel
+        channel = config.channel
+        hidden = config.n_res_channel
         context = hidden if config.hier == "bottom" or config.n_class else 0
         self.units = nn.ModuleList(
             _Gated(CausalConv, channel, hidden, dropout, context=context)
@@ -266,7 +273,8 @@ class PixelSNAIL(nn.Module):
                 "dropout", f"is {dropout}: give a probability of at least 0 and below 1"
             )
         self.config = config
-        channel, hidden = config.channel, config.n_res_channel
+        channel = config.channel
+        hidden = config.n_res_channel
 
         if config.hier == "bottom":
             units = (_Gated(Conv, hidden, hidden, dropout) for _ in range(config.n_cond_res_block))
@@ -322,7 +330,8 @@ class PixelSNAIL(nn.Module):
 
     def check_shapes(self, codes: Tensor, condition: Tensor | None, label: Tensor | None) -> None:
         """Values are not checked, because reading them would synchronise with the device."""
-        config, batch = self.config, codes.shape[0]
+        config = self.config
+        batch = codes.shape[0]
         top_shape = (batch, *config.condition_grid) if config.hier == "bottom" else None
         for name, given, shape in (
             ("codes", codes, (batch, *config.grid)),

@@ -45,7 +45,8 @@ class _CachedDense(nn.Module):
 
     def __init__(self, layer: Dense) -> None:
         super().__init__()
-        self.kernel, self.bias = layer.kernel(), layer.bias
+        self.kernel = layer.kernel()
+        self.bias = layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.kernel, self.bias)
@@ -56,7 +57,9 @@ class _CachedEmbedding(nn.Module):
 
     def __init__(self, layer: CausalEmbedding, at: _Cursor) -> None:
         super().__init__()
-        self.layer, self.rows, self.at = layer.forward, layer.rows, at
+        self.layer = layer.forward
+        self.rows = layer.rows
+        self.at = at
 
     def forward(self, codes: Tensor) -> Tensor:
         row, column = self.at.row, self.at.column
@@ -71,7 +74,9 @@ class _CachedConv(nn.Module):
     def __init__(self, layer: CausalConv, at: _Cursor) -> None:
         super().__init__()
         self.above, left = layer.kernels()
-        self.left, self.bias, self.at = left.flatten(1).T, layer.bias, at
+        self.left = left.flatten(1).T
+        self.bias = layer.bias
+        self.at = at
         # The inputs of the last rows and of the current one, after a margin of zeros.
         self.seen = left.new_zeros(at.batch, layer.rows + 1, REACH + at.width, left.shape[3])
 
@@ -136,7 +141,8 @@ def _scan(
 ) -> Iterator[tuple[int, int, Tensor]]:
     """Yields (row, column, logits) in raster order. The caller writes that code into `codes`."""
     plain = _eval_copy(prior, {})
-    place, context = plain.place(codes), plain.context(condition, label)
+    place = plain.place(codes)
+    context = plain.context(condition, label)
     if context is not None:
         context = context.expand(*codes.shape, -1)
 
@@ -188,8 +194,10 @@ def sample_codes(
     seed has its own noise, so a sample depends on its batch only through rounding.
     """
     check_options(seeds, temperature, top_k, top_p)
-    config, weight = prior.config, next(prior.parameters())
-    device, width = weight.device, config.grid[1]
+    config = prior.config
+    weight = next(prior.parameters())
+    device = weight.device
+    width = config.grid[1]
     codes = torch.zeros(len(seeds), *config.grid, dtype=torch.long, device=device)
     prior.check_shapes(codes, condition, label)
     _check_range("top code", condition, config.n_embed)

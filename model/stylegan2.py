@@ -114,7 +114,8 @@ class Discriminator(nn.Module):
 
     def __init__(self, config: GANConfig, mbstd: int = 4) -> None:
         super().__init__()
-        self.config, self.mbstd = config, mbstd
+        self.config = config
+        self.mbstd = mbstd
         widths = level_widths(config, config.d_widths)
         finest = config.n_level - 1
         # Keyed by level, so that fine-tuning at another size does not load it into the wrong one.
@@ -138,7 +139,8 @@ class Discriminator(nn.Module):
 
     def forward(self, image: Tensor, labels: Tensor | None = None) -> Tensor:
         shape = (self.config.channels, *self.config.size)
-        n_level, full = self.config.n_level, self.out.weight.dtype
+        n_level = self.config.n_level
+        full = self.out.weight.dtype
         if image.shape[1:] != shape:
             raise ValueError(
                 f"the discriminator takes a batch of {list(shape)} images, not {list(image.shape)}"
@@ -172,7 +174,8 @@ class Discriminator(nn.Module):
 @torch.no_grad()
 def mean_w(generator: Generator, label: int | None = None, count: int = 4096) -> Tensor:
     """The mean w of `count` fixed latents, for one class or over all the training classes."""
-    config, device = generator.config, generator.w_avg.device
+    config = generator.config
+    device = generator.w_avg.device
     z = torch.randn(count, config.latent, generator=torch.Generator().manual_seed(0))
     labels = labels_for(range(count), label, config.n_class, generator.default_labels)
     return generator.mapping(z.to(device), labels.to(device)).mean(0)
@@ -182,7 +185,8 @@ class _ClassMeans:
     """The mean w of each class, computed when it is first needed."""
 
     def __init__(self, count: int) -> None:
-        self.count, self.known = count, dict[int, Tensor]()
+        self.count = count
+        self.known = dict[int, Tensor]()
 
     def of(self, generator: Generator, labels: Tensor) -> Tensor:
         classes = labels.tolist()
@@ -255,7 +259,9 @@ class _Synthesis(nn.Module):
         return [x.style for block in self.blocks for x in block.children() if isinstance(x, styled)]
 
     def forward(self, w: Tensor, noise: str | Sequence[Tensor] = "random") -> Tensor:
-        n_style, w_dim, full = self.config.n_style, self.config.w_dim, self.const.dtype
+        n_style = self.config.n_style
+        w_dim = self.config.w_dim
+        full = self.const.dtype
         if w.shape[1:] not in ((w_dim,), (n_style, w_dim)):
             raise ValueError(
                 f"w must be [batch, {w_dim}] or [batch, {n_style}, {w_dim}], not {list(w.shape)}"
@@ -264,7 +270,8 @@ class _Synthesis(nn.Module):
 
         with manual_precision(w.device) as half:
             styles = iter(self.styles(self._style_layers(), w.to(full)))
-            x, image = self.const.expand(len(w), -1, -1, -1), None
+            x = self.const.expand(len(w), -1, -1, -1)
+            image = None
             for level, block in enumerate(self.blocks):
                 x = ops.cast(x, ops.level_dtype(level, len(self.blocks), half, full))
                 x, detail = block(x, styles, noises)
@@ -301,8 +308,10 @@ class _Synthesis(nn.Module):
 class _UpBlock(nn.Module):
     def __init__(self, level: int, widths: Sequence[int], config: GANConfig) -> None:
         super().__init__()
-        width, size = widths[level], level_size(config, level)
-        w_dim, clamp = config.w_dim, config.conv_clamp
+        width = widths[level]
+        size = level_size(config, level)
+        w_dim = config.w_dim
+        clamp = config.conv_clamp
         self.up = (
             ops.StyledConv(widths[level - 1], width, w_dim, size, clamp, up=True) if level else None
         )

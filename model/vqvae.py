@@ -85,7 +85,8 @@ class VQVAE(Tokenizer):
     def __init__(self, config: VQVAEConfig, **quantizer_recipe: float) -> None:
         super().__init__()
         self.config = config
-        channel, dim = config.channel, config.embed_dim
+        channel = config.channel
+        dim = config.embed_dim
         self.bottom_encoder = _Encoder(config, [config.channels, channel // 2, channel])
         self.top_encoder = _Encoder(config, [channel, channel // 2])
         self.top_projection = nn.Conv2d(channel, dim, 1)

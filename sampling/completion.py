@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import media
-from cli.console import leaving_out, notice, with_progress
+from cli.console import counted, leaving_out, notice
 from cli.models import LoadedModel
 from cli.ranks import check_same
 from dataset import open_pixels
@@ -76,7 +76,8 @@ def vary(
         given = model.encode(clips)
         return model.generate(seeds, labels, given=given, strength=strength, **text, **options)
 
-    spec, texts = model.pixels, read_prompts(model, prompt, prompts)
+    spec = model.pixels
+    texts = read_prompts(model, prompt, prompts)
     inputs = _open(input, spec, job)
     return _for_each(
         model, job, run, inputs, spec.frames or 1, seeds, n_sample, label, texts, options
@@ -233,7 +234,7 @@ def _sliding_window(
         first = model.generate(seeds, labels, **text, **options) if start is None else start
         frames = list(first.unbind(2))
         windows = math.ceil((length - len(frames)) / (window - overlap))
-        for turn in with_progress(range(1, windows + 1)):
+        for turn in counted(range(1, windows + 1)):
             # Encode the overlap again: a window's first frame has codes of its own.
             known = padded(model.encode(torch.stack(frames[-overlap:], 2).clamp(-1, 1)))
             clip = model.generate(seeds, labels, turn=turn, **known, **text, **options)
@@ -272,7 +273,8 @@ def _for_each(
     options: Settings,
 ) -> Samples:
     """`run` on the first `length` frames of evenly spaced inputs, for each seed and prompt."""
-    variants, texts = seed_names(seeds) if seeds else [], list[str]()
+    variants = seed_names(seeds) if seeds else []
+    texts = list[str]()
     if prompts:
         seeds, texts, variants = prompted(prompts, seeds or [0], None)
     chosen = spread(inputs.count, count or job.default_inputs or inputs.count)

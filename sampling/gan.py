@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import media
-from cli.console import notice, with_progress
+from cli.console import counted, notice
 from cli.models import LoadedModel
 from errors import UserError
 from model.stylegan2 import Generator
@@ -104,7 +104,8 @@ def mix_styles(
     **options: Any,
 ) -> Samples:
     """`mix` holds seeds, or the paths of latents."""
-    g, nvlabs = model.network, layout == "nvlabs"
+    g = model.network
+    nvlabs = layout == "nvlabs"
     if layout == "rosinality":
         raise UserError("--mix does not apply to --layout rosinality. Drop it.")
     seeding = (label, layout, options["truncation"], truncation_mean)
@@ -136,7 +137,9 @@ def edit(
     layout: str | None = None,
     **options: Any,
 ) -> Samples:
-    g, truncation, noise = model.network, options["truncation"], options["noise"]
+    g = model.network
+    truncation = options["truncation"]
+    noise = options["noise"]
     if layout == "nvlabs":
         raise UserError("--direction does not apply to --layout nvlabs. Drop it.")
     points = _points(model, latents, seeds, n_sample, label, layout, truncation, truncation_mean)
@@ -201,7 +204,7 @@ def render(g: Generator, points: Sequence[Point], noise: str, batch: int) -> Ite
     """Each point's image. `noise` is const, random or none."""
     if noise not in ("const", "random", "none"):
         raise UserError(f"--noise {noise}: give const, random or none.")
-    for start in with_progress(range(0, len(points), batch)):
+    for start in counted(range(0, len(points), batch)):
         part = points[start : start + batch]
         w, *own_noise = map(torch.cat, zip(*(point.load() for point in part)))
         if noise == "random":

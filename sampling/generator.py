@@ -69,7 +69,8 @@ def new_samples(
     if model.spec.source_size:
         raise UserError(f"{model} generates from a source image. Give --input DATA.")
     own = seeds_or_count(seeds, count, GRID_SAMPLES)
-    names, texts = seed_names(own), list[str]()
+    names = seed_names(own)
+    texts = list[str]()
     if prompts:
         own, texts, names = prompted(prompts, seeds, count)
     labels = seed_labels(label, model, own)

@@ -67,8 +67,10 @@ def moved(point: Point, offset: Tensor, suffix: str) -> Point:
 
 def saved_points(paths: Sequence[str], g: Generator, flag: str = "--latents") -> list[Point]:
     """The latents in these files or folders. Each file is checked now, and read again on demand."""
-    read, points = functools.lru_cache(1)(_read), list[Point]()
-    config, stored = g.config, g.synthesis.stored_noise()
+    read = functools.lru_cache(1)(_read)
+    points = list[Point]()
+    config = g.config
+    stored = g.synthesis.stored_noise()
     w_shapes = [(config.w_dim,), (config.n_style, config.w_dim)]
     noise_shapes = [[], [x.shape for x in stored]]
 
@@ -77,7 +79,8 @@ def saved_points(paths: Sequence[str], g: Generator, flag: str = "--latents") ->
         parts = [entry["latent"].expand(1, config.n_style, -1), *(entry.get("noise") or stored)]
         return [part.detach().to(g.w_avg) for part in parts]
 
-    generators, digests = set(), []
+    generators = set()
+    digests = []
     for file in (file for path in paths for file in latent_files(path, flag)):
         for name, entry in read(file).items():
             noise = [x.shape for x in entry.get("noise", ())]

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 import distributed as dist
 import media
 from cli import outputs
-from cli.console import leaving_out, notice, progress_bar, with_progress
+from cli.console import counted, leaving_out, notice, progress_bar
 from distributed.checkpoint import staged
 from errors import UserError, import_extra
 from model.spec import Size
@@ -102,24 +102,31 @@ def is_npz(out: str) -> bool:
     return Path(out).suffix.lower() == ".npz"
 
 
-def write(samples: Samples, out: str, format: str, shared: bool, **options: Any) -> None:
-    """Compute the samples and write them to `out`. `options` are those of `outputs.writing`."""
+def write(
+    samples: Samples,
+    out: str,
+    format: str,
+    shared: bool,
+    inputs: outputs.Paths,
+    overwrite: bool,
+    job: object,
+) -> None:
+    """Compute the samples and write them to `out`. The rest is as in `outputs.writing`."""
     if format == "mp4" or is_animation(out, moving=False):
         import_extra("av", "av", "writing MP4")
     if is_folder(out):
         # A clip of PNG frames is a folder, and which samples are clips is not known yet.
         names = [*samples.names, *(f"{name}.{format}" for name in samples.names)]
         names += [_METADATA] if samples.captions else []
-        with outputs.writing(out, names=names, shared=shared, **options) as output:
+        with outputs.writing(out, inputs, overwrite, names=names, job=job, shared=shared) as output:
             count = _write_folder(samples, output, format)
         notice(f"Wrote {count} to {out}")
     elif is_npz(out):
-        with outputs.writing(out, **options) as output:
+        with outputs.writing(out, inputs, overwrite, job=job) as output:
             count = _write_npz(samples, output)
         notice(f"Wrote {count} to {out}")
     else:
-        del options["job"]  # one grid or animation is not resumed
-        with outputs.writing(out, **options) as output:
+        with outputs.writing(out, inputs, overwrite) as output:  # with no job, it is not resumed
             if not samples.save:
                 detail = _write_grid(samples, output.path)
             else:
@@ -167,7 +174,8 @@ def _save_png(image: Tensor, path: Path, crop: str) -> None:
 
 def _write_npz(samples: Samples, output: outputs.Output) -> str:
     """The layout of ADM's evaluator: `arr_0` is uint8 [N, H, W, 3], and `arr_1` the labels."""
-    pieces, done = output.pieces, output.pieces.done
+    pieces = output.pieces
+    done = output.pieces.done
     for sample in samples.compute([n for n in range(len(samples.names)) if n not in done]):
         if sample.length > 1:
             raise UserError("an .npz holds images, and these are clips. Give a folder as OUT.")
@@ -196,7 +204,8 @@ def _write_grid(samples: Samples, path: Path) -> str:
     cells = sorted(itertools.chain(*dist.all_gather(own)), key=lambda x: x.number)
     if not cells:
         raise UserError(NONE_READABLE)
-    length, columns = cells[0].length, samples.columns
+    length = cells[0].length
+    columns = samples.columns
     if samples.fps and length == 1:
         raise UserError("--fps does not apply to still images, but to clips or --interpolate.")
     if dist.is_primary() and is_animation(path, length > 1):
@@ -218,10 +227,11 @@ def write_animation(
             yield media.grid(torch.stack([black if x is None else x for x in frames]), columns)
 
     fps = fps or clips[0].fps
-    length, frames = max(clip.length for clip in clips), grids()
+    length = max(clip.length for clip in clips)
+    frames = grids()
     first = list(itertools.islice(frames, 1))
     for frame in first:
         check_length(path, length, (frame.shape[1], frame.shape[2]))
     with progress_bar(length, "frame", aside="writing") as bar:
-        count = save_video(with_progress(itertools.chain(first, frames), bar), path, fps)
+        count = save_video(counted(itertools.chain(first, frames), bar), path, fps)
     return f": {count} frames at {fps:.4g} a second"

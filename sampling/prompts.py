@@ -88,7 +88,8 @@ def seed_labels(label: str | None, model: LoadedModel, seeds: Sequence[int]) -> 
 
 def parse_label(label: str, model: LoadedModel) -> int | list[float]:
     """`--label` as a class number or a vector. A class name wins over a number that looks alike."""
-    spec, path = model.spec, model.file.path
+    spec = model.spec
+    path = model.file.path
     if not (names := spec.classes):
         raise UserError(f"--label {label}: {path} was trained without labels. Drop the flag.")
     name = unicodedata.normalize("NFC", label)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import distributed as dist
 import media
-from cli.console import leaving_out, notice, with_progress
+from cli.console import counted, leaving_out, notice
 from cli.models import LoadedModel
 from cli.ranks import check_same
 from cli.tokenizers import matching, open_tokenizer
@@ -41,7 +41,9 @@ class StoredCodes(Inputs):
         except UserError as error:
             raise UserError(f"--codes {error}" if str(error).startswith(path) else error) from error
         check_same({"--codes": codes})
-        spec, places, subject = codes.base_spec, codes.tokenizer_places, f"--codes {path} holds"
+        spec = codes.base_spec
+        places = codes.tokenizer_places
+        subject = f"--codes {path} holds"
         if model:
             model = matching(model, spec, subject, places[-1])
         else:
@@ -62,7 +64,8 @@ class StoredCodes(Inputs):
             )
 
     def item(self, index: int) -> Item:
-        row, spec = self._codes.row(index), self._codes.base_spec
+        row = self._codes.row(index)
+        spec = self._codes.base_spec
         codes = row[next(iter(self._codes.grids))]
         is_clip = len(self._codes.grid_of(codes)) == 3
         most = 1 + (len(codes) - 1) * self.model.network.time_compression if is_clip else 1
@@ -73,9 +76,7 @@ class StoredCodes(Inputs):
     def stream(self, index: int) -> Iterator[Levels]:
         row = self._codes.row(index)
         codes = {level: x[None] for level, x in self._codes.levels(row).items()}
-        return with_progress(
-            unstacked({level: x.to(self.model.device) for level, x in codes.items()})
-        )
+        return counted(unstacked({level: x.to(self.model.device) for level, x in codes.items()}))
 
 
 def reconstruct(
@@ -143,7 +144,7 @@ def _through(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samples
 def _write_comparison(samples: Sequence[_Frames], out: Path) -> str:
     """Rows of inputs above rows of outputs. A row is one clip's first frames, or several images."""
     rows = []
-    for sample in with_progress(samples):
+    for sample in counted(samples):
         with leaving_out():
             rows.append(list(itertools.islice(sample, _GRID_FRAMES)))
     if not rows:
@@ -151,7 +152,8 @@ def _write_comparison(samples: Sequence[_Frames], out: Path) -> str:
     if all(len(row) == 1 for row in rows):
         images = [row[0] for row in rows]
         rows = [images[n : n + _GRID_COLUMNS] for n in range(0, len(images), _GRID_COLUMNS)]
-    columns, black = max(map(len, rows)), -torch.ones_like(rows[0][0][0])
+    columns = max(map(len, rows))
+    black = -torch.ones_like(rows[0][0][0])
     lines = [line for row in rows for line in reversed([*zip(*row)])]
     cells = [x for line in lines for x in (*line, *[black] * columns)[:columns]]
     media.save_image(torch.cat(cells), out, columns)

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 import distributed as dist
-from cli.console import progress_bar, with_progress
+from cli.console import counted, progress_bar
 from errors import UserError
 from model.spec import JsonObject
 
@@ -52,7 +52,7 @@ class Archives(Tree):
         # Each rank starts at another archive, so ranks that share a cache also share the work.
         start = len(archives) * dist.get_rank() // dist.get_world_size()
         with progress_bar(len(archives), "file", aside="indexing") as bar:
-            for n in with_progress([*range(start, len(archives)), *range(start)], bar):
+            for n in counted([*range(start, len(archives)), *range(start)], bar):
                 path = self._paths[n]
                 index = cached_value(path, "index", functools.partial(_index, path))
                 prefix = f"{portable(archives[n])}/" if len(archives) > 1 else ""
@@ -87,7 +87,8 @@ class Archives(Tree):
 
     def stream(self, file: str) -> IO[bytes]:
         archive, number = self._place(self._find(file))
-        path, numbers = self._paths[archive], self._indexes[archive].numbers
+        path = self._paths[archive]
+        numbers = self._indexes[archive].numbers
         return _format(path).open_member(path, numbers[number, 0].tolist())
 
     def key(self, file: str) -> str:
@@ -101,7 +102,8 @@ class Archives(Tree):
 
     def _read_sidecar(self, index: int, field: str, limit: int) -> bytes | None:
         archive, number = self._place(index)
-        path, (fields, _, numbers) = self._paths[archive], self._indexes[archive]
+        path = self._paths[archive]
+        fields, _, numbers = self._indexes[archive]
         own = numbers[number, 1 + fields.index(field)].tolist() if field in fields else []
         return _format(path).read_member(path, own, limit) if any(own) else None
 

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from cli.console import with_progress
+from cli.console import counted
 from errors import UserError
 from model.spec import JsonObject
 
@@ -49,10 +49,11 @@ def save_arrays(codes: "Codes", folder: Path) -> None:
     """One array for each level and one of labels, written a row at a time."""
     dtype = np.int16 if (codes.base_spec.n_embed or 0) <= 2**15 else np.int32
     keys = [key for key in codes.row(0) if key in (*codes.grids, *_more(codes.grids), "label")]
-    names, captions = [], []
+    names = []
+    captions = []
     with ExitStack() as stack:
         files = {key: stack.enter_context(open(folder / f"{key}.npy", "wb")) for key in keys}
-        for index in with_progress(range(len(codes))):
+        for index in counted(range(len(codes))):
             row = codes.row(index)
             names.append(str(row["name"]))
             captions.append(str(row.get("caption", "")))
@@ -66,7 +67,7 @@ def save_arrays(codes: "Codes", folder: Path) -> None:
 def save_clip_arrays(codes: "Codes", folder: Path) -> None:
     """Whole videos differ in length, so each gets its own arrays."""
     clips = []
-    for index in with_progress(range(len(codes))):
+    for index in counted(range(len(codes))):
         row = codes.row(index)
         file = f"{numbered(index, len(codes), str(row['name']))}.npy"
         for level, name in _files(file, list(codes.grids)).items():
@@ -98,7 +99,8 @@ class Arrays:
         self._folder = Path(path)
         try:
             self.meta: JsonObject = json.loads((self._folder / "meta.json").read_bytes())
-            grids, self._clips = self.meta["grids"], self.meta.pop("clips", None)
+            grids = self.meta["grids"]
+            self._clips = self.meta.pop("clips", None)
             coarsest_first = sorted(grids, key=lambda level: math.prod(grids[level]))
             self._levels = self.meta.pop("levels", coarsest_first)
             self.meta["grids"] = {level: grids[level] for level in self._levels}

@@ -8,11 +8,11 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from cli.console import with_progress
+from cli.console import counted
 from cli.outputs import cache_folder
 from errors import UserError, import_extra
 from model.spec import JsonObject
@@ -100,7 +100,7 @@ class ArrowTable(Table):
         self._groups: list[tuple[str, int, int]] = []  # file, number in it, first row in it
         counts: list[int] = []
         unpacked = 0
-        for file in with_progress(files):
+        for file in counted(files):
             path = tree.location(file)
             if file.endswith(".arrow"):
                 own = [len(_mapped(path))]
@@ -125,7 +125,7 @@ class ArrowTable(Table):
             self.notes.append(f"{self.path}: its images are cached in {cache_folder()}")
 
     def _paths_with(self, column: str) -> Iterator[str]:
-        for path in with_progress(map(self._tree.location, self._files)):
+        for path in counted(map(self._tree.location, self._files)):
             schema = _schema(path)
             is_alike = _features(schema).get(column) == self._features.get(column)
             if column not in schema.names or not is_alike:
@@ -169,7 +169,7 @@ class ArrowTable(Table):
         file, _, first = self._groups[group]
         return f"{file}/{first + place:06d}"
 
-    def _cell(self, column: str, row: int) -> Any:
+    def _cell(self, column: str, row: int) -> object:
         def unpack(cache: BinaryIO) -> None:
             with _reading(path) as pyarrow, _parquet(path) as file:
                 schema = pyarrow.schema([file.schema_arrow.field(column)])
@@ -186,7 +186,8 @@ class ArrowTable(Table):
 
     def _read(self, column: str, row: int) -> bytes:
         cell = self._cell(column, row)
-        if not (data := cell.get("bytes") if isinstance(cell, dict) else cell):
+        data = cell.get("bytes") if isinstance(cell, dict) else cell
+        if not (isinstance(data, bytes) and data):
             raise ValueError("the row holds no image, only a path or nothing")
         return data
 

@@ -46,7 +46,8 @@ class Archive(Source):
                     f"{label_file} has {len(labels):,} labels for {len(self):,} images. "
                     "Download both again."
                 )
-            self.labels, self.classes = labels, class_numbers(int(labels.max()) + 1)
+            self.labels = labels
+            self.classes = class_numbers(int(labels.max()) + 1)
         except UserError as error:
             if need_labels or (need_labels is None and os.path.exists(label_file)):
                 raise
@@ -122,7 +123,8 @@ def _unpickle(tar: tarfile.TarFile, name: str) -> JsonObject:
 
 
 def _cifar_batch(batch: JsonObject) -> tuple[np.ndarray, np.ndarray]:
-    pixels, labels = batch.get("data"), batch.get("labels")
+    pixels = batch.get("data")
+    labels = batch.get("labels")
     if isinstance(labels, np.ndarray) and labels.ndim == 1:
         labels = labels.tolist()
     if not isinstance(labels, list) or not all(type(x) is int and 0 <= x < 10 for x in labels):

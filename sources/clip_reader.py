@@ -52,7 +52,9 @@ class _Cursor:
     """An open video. It keeps the frames that a later, overlapping clip can use."""
 
     def __init__(self, video: Video, fitting: Fitting, where: str) -> None:
-        self.video, self._wanted, self._kept = video, deque[int](), dict[int, Tensor]()
+        self.video = video
+        self._wanted = deque[int]()
+        self._kept = dict[int, Tensor]()
         self._frames = read_frames(video, iter(self._wanted.popleft, None), fitting, where)
 
     def read(self, numbers: range) -> list[Tensor]:
@@ -67,7 +69,8 @@ class ClipReader:
     """An animation is decoded once into a cache. With `in_order`, the last video stays open."""
 
     def __init__(self, path: str, videos: list[Video], fitting: Fitting, in_order: bool) -> None:
-        self._where, self._fitting = f" in {path}", fitting
+        self._where = f" in {path}"
+        self._fitting = fitting
         self._keep_open = in_order and fitting.crop != "random"
         self._cursors: dict[int, _Cursor] = {}  # by process: a fork shares an open file's position
         animations = [video for video in videos if not video.can_seek]
@@ -105,7 +108,8 @@ class ClipReader:
         raise UnreadableError(f"{video.name}{self._where} has fewer frames than a clip spans")
 
     def _cached_frame(self, video: Video, number: int) -> Tensor:
-        first, how = self._first_slots[video], (self._fitting, self._where)
+        first = self._first_slots[video]
+        how = (self._fitting, self._where)
 
         def decode_all() -> Tensor:
             with suppress(UnreadableError):  # the frames before a damaged one are still good

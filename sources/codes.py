@@ -158,7 +158,8 @@ class Codes(Data):
         try:
             row = self._store.row(index)
             for level, grid in self.grids.items():
-                codes, sides = row[level], tuple(grid[-2:])
+                codes = row[level]
+                sides = tuple(grid[-2:])
                 has_sides = codes.shape[-2:] == (sides or codes.shape)
                 if len(self.grid_of(codes)) not in (2, 3) or not has_sides:
                     raise ValueError(
@@ -174,7 +175,8 @@ class Codes(Data):
         return row
 
     def _sample_rows(self) -> list[CodeRow]:
-        rows, failure = [], None
+        rows = []
+        failure = None
         for index in spread(len(self), _SAMPLED_ROWS):
             try:
                 rows.append(self._read(index))
@@ -256,7 +258,8 @@ class Codes(Data):
 
     def index_hash(self) -> str:
         """A hash of the length and of the codes and labels in a sample of the rows."""
-        rows, codes = self._sample_rows(), hashlib.sha256(b"%d" % len(self))
+        rows = self._sample_rows()
+        codes = hashlib.sha256(b"%d" % len(self))
         for row in rows:  # not its bytes: an .npz may hold the time at which it was written
             codes.update(b"".join(x.numpy().tobytes() for x in self.levels(row).values()))
         labels = [np.asarray(row["label"]).tolist() for row in rows]

@@ -85,8 +85,8 @@ def open_tree(path: str, is_sample: Callable[[str], bool]) -> Tree:
         tree.list_files(files)
         tree.tables = {os.path.basename(path): tree}
         if files and not os.path.exists(tree.location(files[0])) and os.path.exists(files[0]):
-            tree.folder, table = "", Tree(path)  # its paths begin at the working folder
-            tree.tables = dict.fromkeys(tree.tables, table)
+            tree.folder = ""  # its paths begin at the working folder
+            tree.tables = dict.fromkeys(tree.tables, Tree(path))
     return tree
 
 

@@ -102,7 +102,8 @@ class Writer:
             try:
                 with self._handle.begin(write=True) as transaction:
                     transaction.cursor().putmulti(self._pending)
-                self._pending, self._bytes = [], 0
+                self._pending = []
+                self._bytes = 0
             except lmdb.MapFullError:
                 # Starting with a huge map fails under limits on file size or address space.
                 self._handle.set_mapsize(2 * self._handle.info()["map_size"])

@@ -158,7 +158,8 @@ class Files(Table):
 
     def _find_labels(self) -> Numbered:
         """From a dataset.json, or else from a column, or else from class folders."""
-        names, given = self.names(), self._options.label_column
+        names = self.names()
+        given = self._options.label_column
         folders = names.folders
         self._root = common_folder(list(folders))
         top = {folder: folder[len(self._root) :].partition("/")[0] for folder in folders}
@@ -193,7 +194,8 @@ class Files(Table):
         folders = {x: portable(x).removesuffix("dataset.json") for x in self._tree.tables}
         if not (tables := [x for x, folder in folders.items() if self._root.startswith(folder)]):
             return None
-        table, text = min(tables, key=len), None
+        table = min(tables, key=len)
+        text = None
         try:
             text = self._tree.tables[table].read(table)
             return from_json(text, [name[len(folders[table]) :] for name in names])

@@ -64,7 +64,8 @@ class ImageLMDB(Source):
 
     def _sizes(self) -> list[str]:
         """The stored sizes. Upstream has them only in the keys, so seek from prefix to prefix."""
-        sizes, key = [], self._reader.key_from(b"0")
+        sizes = []
+        key = self._reader.key_from(b"0")
         while key and key[:1].isdigit() and b"-" in key:
             prefix = key.partition(b"-")[0]
             sizes.append(prefix.decode(errors="replace"))

@@ -68,7 +68,8 @@ def from_column(
 
 
 def _check_kinds(labels: Sequence[object], name: Callable[[int], str]) -> None:
-    first, known = _kind(labels[0]), set()
+    first = _kind(labels[0])
+    known = set()
     for index, label in enumerate(labels):
         if isinstance(label, list | dict) or label not in known:
             if not (kind := _kind(label)):

@@ -21,7 +21,8 @@ PROBES = 16  # how many samples have their bytes hashed
 
 def joined(separator: str, texts: Iterable[str]) -> Iterator[str]:
     """`separator.join(texts)` in pieces, so that a million names are never in memory at once."""
-    rest, start = iter(texts), ""
+    rest = iter(texts)
+    start = ""
     while chunk := list(itertools.islice(rest, 10_000)):
         yield start + separator.join(chunk)
         start = separator

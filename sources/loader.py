@@ -65,7 +65,9 @@ class Reader(Dataset[Loaded]):
     replace: bool
 
     def __getitem__(self, batch: BatchIndices) -> Loaded:
-        samples, indices, failures = [], [], []
+        samples = []
+        indices = []
+        failures = []
         for index, seed in batch:
             for attempt in range(_TRIES if self.replace else 1):
                 seed_all(None, seed, attempt)

@@ -120,7 +120,8 @@ def _header(text: io.StringIO, is_sample: Callable[[str], bool]) -> tuple[list[s
             if not by_name and len(above) > 1 and any(_is_path(x, is_sample) for x in cells):
                 return above, delimiter, line
             if any(cells):
-                above, line = cells, reader.line_num
+                above = cells
+                line = reader.line_num
     raise LookupError("it has no column named file_name, and none of paths")
 
 

@@ -42,7 +42,8 @@ class Movie(Video):
     has_rate = True
 
     def __init__(self, name: str, opener: Opener, options: ReadOptions) -> None:
-        self.name, self.opener = name, opener
+        self.name = name
+        self.opener = opener
         with media.decoder_errors(), opener(name) as file:
             if _ends_early(file):
                 raise ValueError(_TRUNCATED)
@@ -57,7 +58,8 @@ class Movie(Video):
             times = _times_from_packets(container, stream, ticks) if times is None else times
             is_mpeg = container.format.name in ("mpeg", "mpegts")
         gaps = np.diff(np.unique(times)) if times[-1] > times[0] else np.array([ticks])
-        self.length, self._origin = len(times), int(times[0])
+        self.length = len(times)
+        self._origin = int(times[0])
         self._ticks = float(gaps[gaps <= 2 * np.median(gaps)].mean())  # per frame, without pauses
         self._times = None if _is_steady(times) else times  # most movies need no table
         self.fps = float(rate) * (1 if abs(ticks / self._ticks - 1) < 0.05 else ticks / self._ticks)
@@ -73,7 +75,8 @@ class Movie(Video):
     @contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
         """PyAV's container and its video stream."""
-        av, options = self._av, {"format_whitelist": _CONTAINERS}
+        av = self._av
+        options = {"format_whitelist": _CONTAINERS}
         with media.decoder_errors(), self.opener(self.name) as file:
             try:
                 with av.open(file, container_options=options, metadata_errors="ignore") as movie:
@@ -112,7 +115,8 @@ class Movie(Video):
         self, container: InputContainer, stream: VideoStream, start: int, after_seek: bool
     ) -> Iterator[tuple[float, VideoFrame]]:
         """Each frame with its number. Where a timestamp is missing or repeated, count instead."""
-        number, previous = math.inf if after_seek else -1, None
+        number = math.inf if after_seek else -1
+        previous = None
         has_times = after_seek and container.format.name.startswith(("mov", "matroska"))
         needed = self._time(start) - self._ticks / 2 if has_times else -math.inf
         for frame in self._decode(container, stream, needed):
@@ -141,10 +145,12 @@ class Movie(Video):
             yield from decoder.decode(packet)
 
     def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
-        scaler, position = self._av.video.reformatter.VideoReformatter(), math.inf
+        scaler = self._av.video.reformatter.VideoReformatter()
+        position = math.inf
         for wanted in numbers:
             if not position <= wanted <= position + _SEEK_AFTER:
-                decoded, position = self._decode_from(wanted), wanted - 1
+                decoded = self._decode_from(wanted)
+                position = wanted - 1
             while position < wanted:
                 if (found := next(decoded, None)) is None:
                     return
@@ -181,7 +187,8 @@ class Movie(Video):
 
 def _ends_early(file: IO[bytes]) -> bool:
     """Whether an ASF, Ogg or Matroska file is cut. FFmpeg reads those up to the cut in silence."""
-    head, size = file.read(2**16), file.seek(0, os.SEEK_END)
+    head = file.read(2**16)
+    size = file.seek(0, os.SEEK_END)
     if head.startswith(b"\x30\x26\xb2\x75") and (at := head.find(b"\xa1\xdc\xab\x8c\x47\xa9")) > 0:
         return int.from_bytes(head[at + 40 : at + 48], "little") > size  # in its File Properties
     if head.startswith(b"OggS"):  # a stream's last page has the flag 4
@@ -252,7 +259,8 @@ def _times_from_index(container: InputContainer, stream: VideoStream) -> np.ndar
 
 def _times_from_packets(container: InputContainer, stream: VideoStream, ticks: float) -> np.ndarray:
     """The frames' times, from one pass through the file that decodes nothing."""
-    packets, is_cut = [], False
+    packets = []
+    is_cut = False
     with suppress(IndexError):  # PyAV raises it after the last packet if a track began late
         for packet in (packet for packet in container.demux() if packet.size):
             is_cut = packet.is_corrupt

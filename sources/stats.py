@@ -23,7 +23,8 @@ def used_classes(
     """The classes that have samples. A class none of whose samples can be `read` is an error."""
     if not classes or isinstance(label(0), list):
         return []
-    used, failures = set(), dict[int, Exception]()
+    used = set()
+    failures = dict[int, Exception]()
     # A few evenly spaced samples usually show every class, which saves reading all the labels.
     for index in itertools.chain(spread(count, 8 * len(classes)), range(count)):
         if not isinstance(number := label(index), list) and number not in used:

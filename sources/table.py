@@ -162,7 +162,8 @@ class Table(Source):
         return cells if len(self.rows) == len(cells) else [cells[row] for row in self.rows]
 
     def _choose_split(self) -> None:
-        options, chosen = self._options, None
+        options = self._options
+        chosen = None
         if column := self._column("split", self.columns, None):
             values = list(map(as_caption, self._values(column)))
             if chosen := in_split(self.path, set(values), options, is_column=True):

@@ -39,7 +39,10 @@ class _Slice(io.RawIOBase):
     """A part of a file on disk, as a file of its own."""
 
     def __init__(self, path: str, offset: int, size: int) -> None:
-        self._path, self._offset, self._size, self._position = path, offset, size, 0
+        self._path = path
+        self._offset = offset
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -78,7 +81,8 @@ def _members(fd: int, start: int, end: int, folder: str = "") -> Iterator[tuple[
             size = int(extended.get(b"size", size))
         except ValueError:
             is_intact = False
-        kind, start = header[156:157], start + 512
+        kind = header[156:157]
+        start = start + 512
         if not is_intact or not 0 <= size <= end - start:
             raise ValueError(f"{damaged}. Copy it again, and unpack it if it is compressed")
         if kind in (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME):
@@ -89,7 +93,8 @@ def _members(fd: int, start: int, end: int, folder: str = "") -> Iterator[tuple[
             raw = header[:100].partition(b"\0")[0]
             if header[345] and header[257:263] == b"ustar\0":
                 raw = header[345:500].partition(b"\0")[0] + b"/" + raw
-            name, extended = portable(os.fsdecode(extended.get(b"path", raw))), {}
+            name = portable(os.fsdecode(extended.get(b"path", raw)))
+            extended = {}
             if kind == tarfile.DIRTYPE or not is_visible(name):
                 pass
             elif kind not in (tarfile.REGTYPE, tarfile.AREGTYPE):

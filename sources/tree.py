@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 import media
-from cli.console import some, with_progress
+from cli.console import counted, some
 from errors import UserError
 
 from .paths import expand
@@ -101,7 +101,8 @@ def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.D
     Links are followed, but each folder is read once, by the path with the fewest links.
     The other paths to it are appended to `repeats`.
     """
-    waiting, seen = [(0, "", top)], set()
+    waiting = [(0, "", top)]
+    seen = set()
     while waiting:
         links, prefix, folder = heapq.heappop(waiting)
         if (real := os.path.realpath(folder)) in seen:
@@ -114,7 +115,8 @@ def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.D
         except OSError as error:
             raise UserError(f"cannot read {folder}: {error.strerror}") from error
         for entry in entries:
-            name, is_link = prefix + entry.name, entry.is_symlink()
+            name = prefix + entry.name
+            is_link = entry.is_symlink()
             if os.path.isdir(entry) if is_link else entry.is_dir():  # is_dir() raises on a loop
                 heapq.heappush(waiting, (links + is_link, f"{name}/", entry.path))
             else:
@@ -189,9 +191,11 @@ class Tree:
                 "a pattern such as 'shards/train-*.tar', or `demo`."
             )
         if tops == [path] and os.path.isdir(path):
-            self.folder, files = path, [name for name, _ in walk(path, links)]
+            self.folder = path
+            files = [name for name, _ in walk(path, links)]
         else:
-            self.folder, files = os.path.commonpath(list(map(os.path.dirname, tops))), []
+            self.folder = os.path.commonpath(list(map(os.path.dirname, tops)))
+            files = []
             for top in tops:
                 name = os.path.relpath(top, self.folder or ".")
                 files += [f"{name}/{x}" for x, _ in walk(top)] if os.path.isdir(top) else [name]
@@ -238,7 +242,7 @@ class Tree:
         """The size of each file, or -1 if it cannot be had."""
         sizes = np.full(len(files), -1)
         numbered = enumerate(files)
-        for _ in with_progress(range(0, len(files), 1024)):
+        for _ in counted(range(0, len(files), 1024)):
             for index, file in itertools.islice(numbered, 1024):
                 try:  # noqa: SIM105 (`suppress` would take as long as the call)
                     sizes[index] = self.size(file)
@@ -287,7 +291,7 @@ class Tree:
 
     def column(self, name: str, files: Sequence[str]) -> list[object]:
         """One column of `row` for many samples, with None where it is missing."""
-        return [self.row(file, name).get(name) for file in with_progress(files)]
+        return [self.row(file, name).get(name) for file in counted(files)]
 
     def open(self, file: str) -> IO[bytes]:
         """Raises ValueError for an image or a table that is over its size limit."""

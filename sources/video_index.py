@@ -16,7 +16,7 @@ from PIL import Image
 
 import distributed as dist
 import media
-from cli.console import progress_bar, with_progress
+from cli.console import counted, progress_bar
 from distributed.shares import shares
 from errors import UnreadableError, UserError
 
@@ -60,7 +60,8 @@ class Videos:
         options: ReadOptions = DEFAULT_OPTIONS,
     ) -> None:
         self._path = path
-        self._options, self._need_labels = options, None if labels else False
+        self._options = options
+        self._need_labels = None if labels else False
         self.videos: list[Video] = []
         self.broken: dict[str, str] = {}
         self.notes: list[str] = []
@@ -81,7 +82,8 @@ class Videos:
             if not stills:
                 raise UserError(f"{path} holds single images, not videos. Use it with --frames 1.")
             rows = self._data
-            rows.value_range, rows.raw = options.range, bool(options.raw_pixels)
+            rows.value_range = options.range
+            rows.raw = bool(options.raw_pixels)
             decode = partial(_decode_row, rows)
             self.videos = [Stills(rows.name(n), [n], decode) for n in range(len(rows))]
         self.fps = self._set_rate(path, 0 if stills and options.fps is None else options.fps)
@@ -121,7 +123,9 @@ class Videos:
         return fps
 
     def _search(self, tree: Tree, stills: bool, together: bool) -> None:
-        files, folders, others = sorted(tree.files), defaultdict(list), Counter[str]()
+        files = sorted(tree.files)
+        folders = defaultdict(list)
+        others = Counter[str]()
         candidates = [file for file in files if file.lower().endswith((*MOVIES, *ANIMATED))]
         candidates += _animated_pngs(tree, files)
         movies = {os.path.splitext(file)[0] for file in candidates if file.lower().endswith(MOVIES)}
@@ -129,7 +133,8 @@ class Videos:
         # A bad TIFF among still ones is a bad frame. Leaving it out would make a jump in the video.
         of_frames = {posixpath.dirname(file) for file, video in headers.items() if video is None}
         for file in files:
-            video, (stem, suffix) = headers.get(file), os.path.splitext(file)
+            video = headers.get(file)
+            stem, suffix = os.path.splitext(file)
             is_frame = suffix.lower() in (".tif", ".tiff") and posixpath.dirname(file) in of_frames
             if isinstance(video, str) and not is_frame:
                 self.broken[file] = video
@@ -223,7 +228,7 @@ def _animated_pngs(tree: Tree, files: list[str]) -> list[str]:
         if file.lower().endswith(".png"):
             folders[posixpath.dirname(file)].append(file)
     animated = []
-    for pngs in with_progress(folders.values()):
+    for pngs in counted(folders.values()):
         with suppress(ValueError):
             if _is_animated_png(tree.read(pngs[0], 4096)):
                 animated += pngs
@@ -292,7 +297,5 @@ def _read_headers(
     bar = progress_bar(len(rest), "file", aside="reading headers")
     with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool, bar:
         warnings.simplefilter("ignore")  # Pillow's, about odd metadata and files that we reject
-        found = list(
-            with_progress(pool.map(lambda file: _read_header(tree, file, options), rest), bar)
-        )
+        found = list(counted(pool.map(lambda file: _read_header(tree, file, options), rest), bar))
     return headers | dict(zip(rest, found))

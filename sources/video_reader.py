@@ -59,7 +59,10 @@ class Stills(Video, Generic[_Key]):
     def __init__(
         self, name: str, files: Sequence[_Key], decode: Callable[[_Key, int], Image.Image]
     ) -> None:
-        self.name, self.length, self.files, self._decode = name, len(files), files, decode
+        self.name = name
+        self.length = len(files)
+        self.files = files
+        self._decode = decode
 
     def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
         for index in numbers:
@@ -74,7 +77,9 @@ class DemoVideo(Video):
     """A camera that circles over one of the demo's images."""
 
     def __init__(self, index: int, length: int) -> None:
-        self.name, self.length, self._index = f"{index:03d}", length, index
+        self.name = f"{index:03d}"
+        self.length = length
+        self._index = index
 
     def _angle(self, frame: int) -> float:
         return self._index + (-1) ** self._index * frame / 6
@@ -108,7 +113,9 @@ class Animation(Video):
     can_seek = False
 
     def __init__(self, name: str, opener: Opener, options: ReadOptions) -> None:
-        self.name, self.opener, self._options = name, opener, options
+        self.name = name
+        self.opener = opener
+        self._options = options
         with self._open() as image:
             self.length = media.count_frames(image)
             if self.length > 1 and image.format != "TIFF":
@@ -117,7 +124,8 @@ class Animation(Video):
                 for frame in self._seek(image, range(min(self.length, 30))):
                     frame.load()
                     durations.append(frame.info.get("duration") or 100)
-                self.fps, self.has_rate = 1000 * len(durations) / sum(durations), True
+                self.fps = 1000 * len(durations) / sum(durations)
+                self.has_rate = True
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
@@ -132,7 +140,8 @@ class Animation(Video):
             yield image
 
     def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:
-        value_range, raw = self._options.range, bool(self._options.raw_pixels)
+        value_range = self._options.range
+        raw = bool(self._options.raw_pixels)
         with self._open() as image:
             for frame in self._seek(image, numbers):
                 yield media.decode_frame(frame, channels, value_range, raw)
@@ -142,8 +151,11 @@ class Retimed(Video):
     """A video at another frame rate. Frames are dropped or repeated, never blended."""
 
     def __init__(self, original: Video, fps: float, step: float) -> None:
-        self.original, self.fps, self._step = original, fps, step  # original frames per frame
-        self.name, self.can_seek = original.name, original.can_seek
+        self.original = original
+        self.fps = fps
+        self._step = step  # original frames per frame
+        self.name = original.name
+        self.can_seek = original.can_seek
         self.length = math.ceil(original.length / step - 1e-6)
 
     def frames(self, numbers: Iterable[int], size: tuple[int, int], channels: int) -> Frames:

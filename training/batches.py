@@ -85,7 +85,8 @@ def batch_indices(
     length: int, seed: int, position: int, steps: int, plan: Plan, rank: int
 ) -> Iterator[BatchIndices]:
     """This rank's micro-batches, cut from an endless stream of shuffled epochs at `position`."""
-    epoch, order = -1, np.arange(0)
+    epoch = -1
+    order = np.arange(0)
     for step, index in ((step, index) for step in range(steps) for index in plan.indices(rank)):
         first = position + step * plan.batch + index * plan.micro_batch
         samples = []
@@ -159,6 +160,7 @@ def prefetching(
     indices = batch_indices(len(data), seed, position, steps, plan, dist.get_rank())
     workers = workers if own else 0
     ahead = 2 * math.ceil(own / (workers or 1))
-    reader, pin = Reader(data, replace=True), device.type == "cuda"
+    reader = Reader(data, replace=True)
+    pin = device.type == "cuda"
     with in_workers(reader, indices, workers, ahead, pin, may_give_up=True) as loader:
         yield Prefetcher(loader, own, plan.micro_batch)

@@ -43,7 +43,8 @@ def open_run(
     # The flags are compared again, because the data and a checkpoint have now filled some in.
     check_same({"DATA": data, "--val": val} | {f"--{name}": x for name, x in command.flags.items()})
 
-    spec, record = spec_of(data, flags), data_record(data)
+    spec = spec_of(data, flags)
+    record = data_record(data)
     architecture = _architecture(start.kind, state, flags["architecture"])
     check_same_data(start, data, spec, record)
     # Data that is recognised by its length alone may now have other classes.

@@ -113,7 +113,8 @@ class RunFolder:
 
     def _outputs(self) -> list[Path]:
         """What a new run would overwrite."""
-        log, samples = self.path / "log.jsonl", self.path / "sample"
+        log = self.path / "log.jsonl"
+        samples = self.path / "sample"
         outputs = []
         if log.is_file() and log.stat().st_size > 0:
             outputs.append(log)

@@ -71,13 +71,15 @@ class SampleRandom:
         if not self._calls:
             self._shared.manual_seed(derive(*self._key, "by place"))
         self._calls += 1
-        size, block = math.prod(shape), self._block
+        size = math.prod(shape)
+        block = self._block
         if samples := self._val_samples:
             if size % len(samples):  # it is not for each sample, so all batches get the same
                 samples = [-1]
             return self._seeded(function, size, size // len(samples), samples).view(shape)
 
-        total, start = size * self._count, size * self._index
+        total = size * self._count
+        start = size * self._index
         if total <= block:
             whole = function(total, device=self._device, generator=self._shared)
             return whole[start : start + size].view(shape)

@@ -92,7 +92,8 @@ def find_start(kind: str, out: str, typed: Flags, words: list[str], lock: bool) 
 
 def _check_same_command(start: Start, newest: Checkpoint, given: str | None) -> None:
     """A folder resumes from its newest checkpoint. Refuse if the command meant another run."""
-    out, typed = start.folder.path, start.typed
+    out = start.folder.path
+    typed = start.typed
     if (seed := typed.get("seed")) not in (None, had := newest.flags.get("seed", seed)):
         raise UserError(
             f"{out} holds the run of --seed {had}, and another seed is another run. To start "
@@ -100,7 +101,8 @@ def _check_same_command(start: Start, newest: Checkpoint, given: str | None) -> 
         )
     if not given:
         return
-    flag, path = "--ckpt" if typed.get("ckpt") else "--finetune", Path(given).resolve()
+    flag = "--ckpt" if typed.get("ckpt") else "--finetune"
+    path = Path(given).resolve()
     commands = start.folder.commands()
     used_before = any(x.rpartition("=")[2] == given for words in commands for x in words)
     if not path.is_relative_to(out.resolve()):
@@ -167,7 +169,8 @@ def check_same_data(start: Start, data: Data, spec: DataSpec, record: JsonObject
 def restore(start: Start, state: TrainingState, spec: DataSpec, command: Command) -> None:
     """On rank 0, load the file into the objects that are named in `Run(...)`."""
     assert start.file
-    file, saved = start.file, start.file.state
+    file = start.file
+    saved = start.file.state
     file.state = {}
     if not command.flags.get("old_relu"):  # a VQ-VAE's one note suggests that flag
         for note in file.notes:
@@ -199,7 +202,8 @@ def _resume(
     start: Start, file: Checkpoint, state: TrainingState, saved: StateDict, command: Command
 ) -> None:
     """Load everything. Where the script now passes another setting, such as a rate, that wins."""
-    discarded, copies = start.typed.get("discard") or (), _find_copies(state, saved)
+    discarded = start.typed.get("discard") or ()
+    copies = _find_copies(state, saved)
     for name in sorted(saved.keys() - state.objects.keys() - set(discarded)):
         if _is_network(saved[name]):
             raise UserError(

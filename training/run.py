@@ -202,7 +202,8 @@ class Run:
     @contextmanager
     def _training(self, saved_step: int) -> Iterator[Prefetcher]:
         """The signal handlers, loader workers and log, for as long as the loop runs."""
-        args, watchdog = self.args, job.watchdog
+        args = self.args
+        watchdog = job.watchdog
         assert watchdog is not None
         deadline = args.time_limit and self._start.time + args.time_limit
         steps = self.total_steps - self._record.step
@@ -257,7 +258,8 @@ class Run:
         record.bar.update()
 
     def _report_stop(self) -> None:
-        reason, step = self._prefetcher.stop_reason(), self._record.step
+        reason = self._prefetcher.stop_reason()
+        step = self._record.step
         notice(f"Stopped by {reason} and saved at step {step}. The same command resumes.")
         if reason.startswith("SIG") and not stop.signal:
             restart_without_stopped_nodes()
@@ -440,7 +442,8 @@ class Run:
         """This rank's share of the validation data. The lowest mean `val_loss` becomes best.pt."""
         if self._val is None:
             raise misuse("run.val_batches needs a `val` in Run(...). Check run.eval_due first.")
-        call, seed = self._count_call("run.val_batches"), self.args.seed
+        call = self._count_call("run.val_batches")
+        seed = self.args.seed
         context = EvalContext(self._device, self.micro_batch, self.args.workers)
         self._loop = "val"
         try:
@@ -558,7 +561,8 @@ class Run:
     @property
     def checkpoint(self) -> Path:
         """After the loop, the file of the last whole step."""
-        step, resumed = self._record.step, self._start.resumed
+        step = self._record.step
+        resumed = self._start.resumed
         if self._whole.in_step and not self._whole.stepped:
             step -= 1
         if resumed and step == resumed.step:

@@ -169,7 +169,8 @@ class Saver:
         return state
 
     def _keep_late_imports(self) -> None:
-        code, resumed = self._command.code, self._resumed
+        code = self._command.code
+        resumed = self._resumed
         late = code.scan()
         for name in late.intersection(self._command.changed_files(resumed) if resumed else ()):
             notice(f"{name} has changed since this checkpoint")
@@ -178,7 +179,8 @@ class Saver:
     def _write(self, files: dict[Path, Checkpoint]) -> None:
         for path, file in files.items():
             dist.save_checkpoint(file.as_dict(), path)
-        flags, pinned = self._header.flags, self._header.run["pinned"]
+        flags = self._header.flags
+        pinned = self._header.run["pinned"]
         self._folder.remove(
             steps_to_prune(self._folder.steps(), flags["keep"], flags["keep_older"], pinned)
         )
@@ -188,7 +190,8 @@ class Saver:
         if self._unconfirmed is None:
             return
         if self._writing and (wait or self._writing.done()):
-            writing, self._writing = self._writing, None
+            writing = self._writing
+            self._writing = None
             writing.result()
         # This is also a barrier: no rank exits, or uses the file, before it is written.
         if dist.all_gather(self._writing is None)[0]:

@@ -24,7 +24,8 @@ def learning_rate(
 
 def cycle(step: int, total: int, warmup: float) -> float:
     """The one-cycle factor: a linear rise from 1/25 over the fraction `warmup`, then a cosine."""
-    low, peak = 1 / 25, int(total * warmup)
+    low = 1 / 25
+    peak = int(total * warmup)
     if step <= peak:
         return low + (1 - low) * step / peak
     end = low / 1e4

@@ -28,7 +28,8 @@ class ShardedOptimizer:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._plain, kind = optimizer, type(optimizer)
+        self._plain = optimizer
+        kind = type(optimizer)
         accepted = inspect.signature(kind).parameters
         defaults = {name: x for name, x in optimizer.defaults.items() if name in accepted}
         with as_user_error("--shard"):
@@ -51,7 +52,8 @@ class ShardedOptimizer:
 
     def gather(self) -> dict[int, StateDict]:
         """On rank 0, the `state` entry of the plain optimiser's state dict."""
-        local, gathered = self.local.state_dict()["state"], {}
+        local = self.local.state_dict()["state"]
+        gathered = {}
         for number, owner in self._owners.items():
             entry = _send(on_cpu(local.get(self._numbers.get(number))), owner)
             if entry and dist.is_primary():

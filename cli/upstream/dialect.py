@@ -13,7 +13,8 @@ from cli.console import notice
 from cli.flags import Flags, Parser
 from errors import UserError
 
-_TRUE, _FALSE = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off")
+_TRUE = ("1", "true", "t", "yes", "y", "on")
+_FALSE = ("0", "false", "f", "no", "n", "off")
 
 # Our flags and their values. True is a switch, None and False are left out, and a name without
 # dashes is a positional argument.
@@ -33,7 +34,8 @@ class Command(argparse.Namespace):
 
     def words(self, native: Native) -> list[str]:
         """Our command line. A flag that the user typed wins over the one in `native`."""
-        actions, words = self.parser._option_string_actions, []
+        actions = self.parser._option_string_actions
+        words = []
         for name, value in native.items():
             typed = name in actions and actions[name].dest in self.own
             if not name.startswith("-"):
@@ -76,7 +78,8 @@ class Dialect:
         return not taken and any(word.partition("=")[0] in self.signs for word in argv)
 
     def translate(self, parser: Parser, argv: list[str]) -> list[str]:
-        command, reader = Command(parser=parser, passed={}, own={}), _Reader(self.name)
+        command = Command(parser=parser, passed={}, own={})
+        reader = _Reader(self.name)
         for flag, action in parser._option_string_actions.items():
             if flag not in self.shadows:
                 reader.add_argument(
@@ -122,10 +125,9 @@ class _PassOn(argparse.Action):
         values: str | Sequence[str] | None,
         flag: str | None = None,
     ) -> None:
-        texts = [values] if isinstance(values, str) else values or []
-        command.passed.setdefault(self.const.dest, []).extend(
-            _spell(self.option_strings[0], list(texts))
-        )
+        texts = [values] if isinstance(values, str) else list(values or ())
+        words = _spell(self.option_strings[0], texts)
+        command.passed.setdefault(self.const.dest, []).extend(words)
         command.own[self.const.dest] = command.parser._get_values(self.const, list(texts))
 
 

@@ -41,7 +41,8 @@ def _resume(text: str) -> str:
 
 
 def _train(command: Command) -> Native:
-    own, parser = command.own, command.parser
+    own = command.own
+    parser = command.parser
     assert isinstance(parser, flags.TrainingParser)
     source = open_data(command, command.data, False)
     found = shapes(source)
@@ -115,7 +116,9 @@ def _augmentation(command: Command) -> Native:
 def _subset(command: Command) -> str:
     """Copy the images that NVlabs' --subset would choose into a zip beside the runs."""
     source = open_data(command, command.data, None)
-    count, seed, data = command.subset, command.own.get("seed", 0), Path(command.data).resolve()
+    count = command.subset
+    seed = command.own.get("seed", 0)
+    data = Path(command.data).resolve()
     if count > len(source):
         raise UserError(f"--subset {count} is more than the {len(source)} images in {command.data}")
     name = f"{data.stem}-subset{count}-seed{seed}-{source.fingerprint()[:8]}.zip"
@@ -154,7 +157,8 @@ def _run_name(command: Command) -> str:
     def numbered(word: str, value: float | None) -> str | None:
         return None if value is None else f"{word}{value:.10g}"
 
-    own, cfg = command.own, command.own.get("cfg", "auto")
+    own = command.own
+    cfg = command.own.get("cfg", "auto")
     parts = [
         Path(os.path.abspath(command.data)).stem,
         command.cond and "cond",
@@ -183,7 +187,8 @@ def _run_folder(command: Command, native: Native) -> Path:
         files = [os.path.abspath(typed.get(name) or "") for name in ("path", "finetune")]
         return [*files, typed.get("seed", 0), typed.get("amp") == "off"]
 
-    name, wanted = _run_name(command), identity(command.words(native))
+    name = _run_name(command)
+    wanted = identity(command.words(native))
     claim = f".run-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:16]}"  # an empty file
     numbers = {
         path: int(match[0])

@@ -63,7 +63,9 @@ def locate(path: str | os.PathLike[str]) -> Path:
         raise ValueError("write it as hf://OWNER/NAME or hf://OWNER/NAME/FILE.")
     from huggingface_hub import snapshot_download
 
-    repo, revision, given = match[1], match[2], PurePosixPath(match[3])
+    repo = match[1]
+    revision = match[2]
+    given = PurePosixPath(match[3])
     names = [given / name for name in (*_IN_FOLDER, *(f"transformer/{x}" for x in _IN_FOLDER))]
     for name in [given, *names] if given.name else names:
         beside = ["config.json", "*.yaml", "latents_stats.pt"] if name.suffix else []

@@ -68,7 +68,8 @@ def _convert(state: StateDict, network: Transformer) -> dict[str, torch.Tensor]:
         "heads.0.0.weight": "norm.weight",
         "heads.0.1.weight": "output.weight",
     }
-    weights, shapes = Weights(state, names), network.state_dict()
+    weights = Weights(state, names)
+    shapes = network.state_dict()
     for n in range(network.config.depth):
         names |= {f"blocks.{n}.{a}.weight": f"layers.{n}.{b}.weight" for a, b in _BLOCK.items()}
         half = shapes[f"blocks.{n}.mlp.3.weight"].T.shape

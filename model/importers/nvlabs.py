@@ -91,7 +91,8 @@ def _import(content: StateDict, file_size: int) -> ImportedGAN:
 
 def _pytorch_network(root: StateDict, is_d: bool, copy: "_Copier") -> Network:
     modules = _walk(root, ".", lambda meta: meta["state"]["_modules"])
-    states, tensors = {prefix: meta["state"] for prefix, meta in modules}, {}
+    states = {prefix: meta["state"] for prefix, meta in modules}
+    tensors = {}
     if "synthesis.input." in states:
         raise _Unsupported("is a StyleGAN3")
     for prefix, state in states.items():
@@ -128,7 +129,8 @@ def _tensorflow_network(root: StateDict, is_d: bool, copy: "_Copier") -> Network
     """A file holds only the options that were given, so upstream's defaults are repeated here."""
     if _number(root["version"]) < 4:
         raise _Unsupported("is older than StyleGAN2")
-    options, tensors = root["static_kwargs"], {}
+    options = root["static_kwargs"]
+    tensors = {}
     _expect(
         options,
         architecture=["resnet", "orig"] if is_d else ["skip"],
@@ -225,7 +227,8 @@ class _Copier:
     """
 
     def __init__(self, file_size: int) -> None:
-        self.bytes_left, self.entries_left = file_size, _MAX_ENTRIES
+        self.bytes_left = file_size
+        self.entries_left = _MAX_ENTRIES
 
     def __call__(self, array: np.ndarray) -> Tensor:
         self.bytes_left -= array.nbytes

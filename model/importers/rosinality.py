@@ -18,7 +18,8 @@ from . import stylegan2_keys as keys
 from .stylegan2 import ImportedGAN, ada_probability, assemble, drop_blurs, skeleton
 from .weights import Weights, checked, count, unwrapped
 
-_LR_MLP, _MBSTD = 0.01, 4
+_LR_MLP = 0.01
+_MBSTD = 4
 _BARE = {"g_ema": "input.input", "d": "final_conv.0.weight"}  # a key of each bare state dict
 
 # Training flags that mean the same here. `ada_every` is not one of them: upstream ignores it.
@@ -62,7 +63,8 @@ def from_rosinality(content: StateDict) -> ImportedGAN:
     args = unwrapped(vars(args) if isinstance(args, Namespace) else args)
 
     gan = assemble({part: (x, {}) for part, x in networks.items()}, args.get("channel_multiplier"))
-    gan.args, gan.mbstd = args, _MBSTD if "d" in networks else None
+    gan.args = args
+    gan.mbstd = _MBSTD if "d" in networks else None
     if content.get("ada_aug_p") is not None:
         gan.ada_p = ada_probability(content["ada_aug_p"])
     for part, name in (("g", "g_optim"), ("d", "d_optim")):
@@ -96,7 +98,8 @@ def _adam(adam: StateDict, weights: Weights, ours: torch.nn.Module) -> StateDict
     (group,) = adam["param_groups"]
     # Upstream's order is that of its state dict. Old files number the parameters by address.
     order = [key for key in weights.tensors if key in parameters]
-    numbers, state = dict(zip(order, group["params"], strict=True)), {}
+    numbers = dict(zip(order, group["params"], strict=True))
+    state = {}
     for index, (key, parameter) in enumerate(parameters.items()):
         if (theirs := adam["state"].get(numbers[key])) is not None:
             state[index] = {"step": torch.tensor(float(theirs["step"]))} | {
@@ -145,7 +148,8 @@ def to_rosinality(generator: Generator) -> StateDict:
 
 def discriminator_to_rosinality(d: Discriminator) -> dict[str, Tensor]:
     """The checkpoint's `d`, for a GAN whose generator can be exported."""
-    config, ours = d.config, d.state_dict()
+    config = d.config
+    ours = d.state_dict()
     if config.d_arch != "resnet":
         raise ValueError("rosinality's discriminator has skip connections, and this one has none")
     if config.conv_clamp is not None:

@@ -89,7 +89,8 @@ def ada_probability(value: object) -> float:
 
 
 def _generator_fields(weights: Weights) -> Settings:
-    n_level, n_class = count(weights.names, r"synthesis\.blocks\.(\d+)"), _n_class(weights)
+    n_level = count(weights.names, r"synthesis\.blocks\.(\d+)")
+    n_class = _n_class(weights)
     w_dim, n_in = weights.shape("mapping.layers.0.weight", 2)
     convs = [f"synthesis.blocks.{level}.conv.weight" for level in range(n_level)]
     return {

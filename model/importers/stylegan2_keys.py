@@ -40,7 +40,8 @@ def rosinality_discriminator(n_level: int) -> Table:
 def nvlabs_generator(keys: Collection[str]) -> Table:
     n_level = count_levels(keys, r"synthesis\.b(\d+)\.")
     blocks = {f"synthesis.blocks.{n}.": f"synthesis.b{4 << n}." for n in range(n_level)}
-    convs, to_rgbs = _inside(blocks, up="conv0.", conv="conv1."), _inside(blocks, to_image="torgb.")
+    convs = _inside(blocks, up="conv0.", conv="conv1.")
+    to_rgbs = _inside(blocks, to_image="torgb.")
     return {
         "w_avg": "mapping.w_avg",
         "synthesis.const": "synthesis.b4.const",

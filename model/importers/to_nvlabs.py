@@ -21,7 +21,10 @@ class _Network:
     """Stands in for NVlabs' class, whose name replaces this one in the pickle."""
 
     def __init__(self, name: str, options: Settings, arrays: dict[str, np.ndarray]) -> None:
-        self.version, self.name, self.static_kwargs, self.components = 4, name, options, {}
+        self.version = 4
+        self.name = name
+        self.static_kwargs = options
+        self.components = {}
         for part in ("synthesis", "mapping"):
             if inside := [key for key in arrays if key.startswith(f"{part}/")]:
                 own = {key.partition("/")[2]: arrays.pop(key) for key in inside}

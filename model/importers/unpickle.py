@@ -132,7 +132,8 @@ class _Machine:
         """Pops this many values, or all since the last mark."""
         if count is not None:
             return [self.stack.pop() for _ in range(count)][::-1]
-        items, self.stack = self.stack, self.below_marks.pop()
+        items = self.stack
+        self.stack = self.below_marks.pop()
         return items
 
     def _look_up(self, module: str, name: str) -> object:

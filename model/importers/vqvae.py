@@ -87,7 +87,8 @@ def import_vqvae(content: StateDict) -> tuple[VQVAEConfig, dict[str, Tensor]]:
 
 def export_vqvae(network: VQVAE) -> dict[str, Tensor]:
     """The state dict for upstream's class, or a ValueError if that would compute other images."""
-    config, names = network.config, _names(network.config.n_res_block)
+    config = network.config
+    names = _names(network.config.n_res_block)
     if config.quantizer != "vq" or config.old_relu:
         has = "the older residual block" if config.old_relu else f"the quantizer {config.quantizer}"
         raise ValueError(f"this VQ-VAE does not fit rosinality's format: it has {has}")
