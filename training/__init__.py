@@ -2,6 +2,7 @@
 # ruff: noqa: F401
 
 from cli.console import notice, progress_bar
+from cli.launch import join
 from cli.script import command, command_line
 
 from . import flags
