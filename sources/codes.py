@@ -7,6 +7,7 @@ import random
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -265,6 +266,13 @@ class Codes(Data):
         labels = [np.asarray(row["label"]).tolist() for row in rows]
         both = repr(([codes.hexdigest()[:16]], labels))
         return hashlib.sha256(both.encode()).hexdigest()[:16]
+
+
+def holds_codes(path: str) -> bool:
+    """Whether `path` is from extract_code.py, ours or rosinality's."""
+    if not is_lmdb(path):
+        return is_arrays(path) and b'"grids"' in Path(path, "meta.json").read_bytes()
+    return Reader(path, "its script", CODES_FORMAT).get("0") is not None
 
 
 def open_codes(
