@@ -7,20 +7,29 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 
 from cli.console import counted
 from errors import UserError
-from model.spec import JsonObject
+from model.spec import DataSpec, JsonObject
 
 from .base import numbered
 
-if TYPE_CHECKING:
-    from .codes import Codes
-
 CodeRow = dict[str, Any]  # a sample's arrays by level, and its name, label and so on
+
+
+class _Codes(Protocol):
+    """What is saved of a `Codes`, whose file imports this one."""
+
+    meta: JsonObject
+    grids: dict[str, tuple[int, ...]]
+    base_spec: DataSpec
+
+    def __len__(self) -> int: ...
+
+    def row(self, index: int) -> CodeRow: ...
 
 
 def is_arrays(path: str) -> bool:
@@ -45,7 +54,7 @@ def _more(levels: Iterable[str]) -> list[str]:
     return ["source", *(f"{level}_std" for level in levels)]
 
 
-def save_arrays(codes: "Codes", folder: Path) -> None:
+def save_arrays(codes: _Codes, folder: Path) -> None:
     """One array for each level and one of labels, written a row at a time."""
     dtype = np.int16 if (codes.base_spec.n_embed or 0) <= 2**15 else np.int32
     keys = [key for key in codes.row(0) if key in (*codes.grids, *_more(codes.grids), "label")]
@@ -64,7 +73,7 @@ def save_arrays(codes: "Codes", folder: Path) -> None:
     _save_meta(codes, folder, names=names, **({"captions": captions} if any(captions) else {}))
 
 
-def save_clip_arrays(codes: "Codes", folder: Path) -> None:
+def save_clip_arrays(codes: _Codes, folder: Path) -> None:
     """Whole videos differ in length, so each gets its own arrays."""
     clips = []
     for index in counted(range(len(codes))):
@@ -80,7 +89,7 @@ def save_clip_arrays(codes: "Codes", folder: Path) -> None:
     _save_meta(codes, folder, clips=clips)
 
 
-def _save_meta(codes: "Codes", folder: Path, **rows: object) -> None:
+def _save_meta(codes: _Codes, folder: Path, **rows: object) -> None:
     """`levels` keeps the order of `grids`, which a tool that sorts JSON keys would lose."""
     (folder / "meta.json").write_text(json.dumps(codes.meta | {"levels": [*codes.grids], **rows}))
 
