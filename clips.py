@@ -119,24 +119,17 @@ class Clips(Data):
 
     def _unusable(self) -> list[str]:
         """Notes on the broken and the short videos. Too many of them are an error."""
-        broken = [
-            f"cannot read {name} in {self.path}: {reason}"
-            for name, reason in sorted(self._found.broken.items())
-        ]
+        broken = self._found.failures()
         short = [
             f"{x.name} in {self.path} has {x.length} of the {self._span} frames that a clip spans"
             for x in self._found.videos
             if x.length < self._span
         ]
-        if not self._videos or too_many_unreadable(
-            len(broken), len(broken) + len(self._found.videos)
-        ):
-            lower = "Lower --frames or --frame_stride (images need --frames 1)"
-            cure = (
-                lower
-                if len(short) > len(broken) and not self._videos
-                else "Repair or remove the files"
-            )
+        total = len(broken) + len(self._found.videos)
+        if not self._videos or too_many_unreadable(len(broken), total):
+            cure = "Repair or remove the files"
+            if len(short) > len(broken) and not self._videos:
+                cure = "Lower --frames or --frame_stride (images need --frames 1)"
             examples = "".join(f"\n  {line}" for line in (broken + short)[:5])
             problem = (
                 "over 5% of it is unreadable" if self._videos else "it has too few usable videos"
@@ -162,7 +155,8 @@ class Clips(Data):
     def keep_decoded(self, budget: float) -> int:
         starts = (video.length - self._span + 1 for video in self._videos)
         slots = list(itertools.accumulate(starts, initial=0))
-        count, shape = slots[-1] if self._shift else len(self), (self.frames, *self.size)
+        count = slots[-1] if self._shift else len(self)
+        shape = (self.frames, *self.size)
         used = self._reader.cache_animations(budget)
         budget = 0 if self.crop == "random" else budget - used
         self._cache = SampleCache(count, (self.channels, *shape), budget)
@@ -173,8 +167,11 @@ class Clips(Data):
         """A sample's video, and the frames at which its clip can start."""
         index = range(len(self))[index]
         number = bisect.bisect(self._first_samples, index) - 1
-        video, (first, end) = self._videos[number], self._first_samples[number : number + 2]
-        part, parts, starts = index - first, end - first, video.length - self._span + 1
+        video = self._videos[number]
+        first, end = self._first_samples[number : number + 2]
+        part = index - first
+        parts = end - first
+        starts = video.length - self._span + 1
         if self._hop:
             return video, range(part * self._hop, part * self._hop + 1)
         return video, range(part * starts // parts, (part + 1) * starts // parts)
@@ -189,7 +186,8 @@ class Clips(Data):
     def caption(self, index: int) -> str:
         """The caption of the sample's video, or ""."""
         video, starts = self._locate(index)
-        caption, start = self._found.caption(self._numbers[video]), starts[len(starts) // 2]
+        caption = self._found.caption(self._numbers[video])
+        start = starts[len(starts) // 2]
         if isinstance(video, DemoVideo):
             caption += video.motion(start, start + self._span - 1)
         return caption
@@ -237,10 +235,8 @@ def default_size(
         return most, most
     options = options._replace(all_splits=True)  # they are checked when the data is opened for use
     tree = open_data(path, None, is_sample, False, None, options)
-    if stored := getattr(tree, "stored_sizes", None):  # an LMDB is read only at its own sizes
-        return max([size for size in stored if max(size) <= most] or [min(stored)])
     if not isinstance(tree, Tree):
-        return stats.default_size(len(tree), tree.measure, most)
+        return stats.default_size_of(tree, most)
     movies = [file for file in tree.files if file.lower().endswith(MOVIES)]
     if movies:
         return stats.default_size(

@@ -10,7 +10,7 @@ import shutil
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,12 +35,13 @@ from metrics.networks import load_distance
 from metrics.statistics import describe
 from model.precision import eval_context
 from model.seeds import derive
+from model.settings import Settings
 from model.stylegan2 import Generator
 from model.tokenizer import digest, psnr, tokenizer_id
 from sampling.projection import Latents, Search, mean_and_std, project
 from sampling.prompts import parse_label
 from sources.base import numbered
-from sources.data import Data
+from sources.data import Data, Label
 from sources.options import ReadOptions
 from sources.passes import EvalContext, check_readable
 from sources.paths import input_files
@@ -51,12 +52,13 @@ _FRAMES = 50  # of a progress animation
 class _Task(NamedTuple):
     name: str
     file: Path
-    record: dict[str, Any]  # everything that the result depends on; it is saved too
+    record: Settings  # everything that the result depends on; it is saved too
 
 
 def own_label(data: Data, index: int, model: LoadedModel) -> int | list[float]:
     """An image's label in its dataset, or else the class that one of its folders is named after."""
-    names, label = model.spec.classes, data.label(index)
+    names = model.spec.classes
+    label = data.label(index)
     subject = f"{data.name(index)} in {data}"
     if isinstance(label, list) and len(label) == len(names):
         return label
@@ -78,9 +80,13 @@ def own_label(data: Data, index: int, model: LoadedModel) -> int | list[float]:
     return names.index(found[0])
 
 
-def all_labels(label: str | None, sets: list[Data], model: LoadedModel) -> list[Any]:
+def all_labels(
+    label: str | None, sets: list[Data], model: LoadedModel
+) -> list[int | tuple[float, ...] | None]:
     if label is None and model.spec.classes:
-        labels: list[Any] = [own_label(data, n, model) for data in sets for n in range(len(data))]
+        labels: list[Label | None] = [
+            own_label(data, n, model) for data in sets for n in range(len(data))
+        ]
     else:
         labels = [None if label is None else parse_label(label, model)] * sum(map(len, sets))
     return [tuple(x) if isinstance(x, list) else x for x in labels]  # they are used as keys
@@ -126,7 +132,8 @@ def project_batch(
     # Seeded by the image itself, so that neither its position nor its batch matters.
     seeds = [derive(args.seed, task.record["target"]) for task in tasks]
     streams = [torch.Generator(args.device).manual_seed(seed) for seed in seeds]
-    search, frames = Search(**tasks[0].record["search"]), []
+    search = Search(**tasks[0].record["search"])
+    frames = []
 
     def render(found: Latents) -> Tensor:
         noise = "stored" if args.layout else found.noise  # NVlabs' file keeps no noise
@@ -201,7 +208,8 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     args.device, args.workers = join(args)
     model = open_model(args.ckpt, args.device, args.state, "gan", args.size)
-    g, size = model.network, model.network.config.size
+    g = model.network
+    size = model.network.config.size
     if args.progress == "mp4":
         import_extra("av", "av", "--progress mp4")
 
@@ -232,7 +240,8 @@ def main() -> None:
     share = math.ceil(len(names) / dist.get_world_size())
     batch = min(share, args.batch or max(1, min(32, 2**19 // math.prod(size))))  # 8 at 256 px
 
-    scores, skipped = list[float](), 0
+    scores = list[float]()
+    skipped = 0
     batches = EvalContext(args.device, batch, args.workers).read(ConcatDataset(sets), "images")
     job = (settings, files, labels, args.progress)
     inputs = input_files(model.file.path, *args.files)

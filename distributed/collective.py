@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as c10d
@@ -35,7 +35,9 @@ def checked(
         raise RuntimeError("call init() before any collective")
 
     state = watchdog.state
-    state.place, state.detail, state.status = site or call_site(), f"in {name}", "waiting"
+    state.place = site or call_site()
+    state.detail = f"in {name}"
+    state.status = "waiting"
     try:
         watchdog.announce(name if any_line else f"{name} at {state.place}")
         operation()
@@ -45,7 +47,8 @@ def checked(
         state.detail += f", which failed ({str(error).partition(chr(10))[0][:200]}),"
         watchdog.investigate()
     finally:
-        state.status, state.detail = "running", ""
+        state.status = "running"
+        state.detail = ""
 
 
 def sum_in_place(tensor: Tensor, name: str, site: str | None = None) -> Tensor:
@@ -67,7 +70,7 @@ def all_gather(value: T, any_line: bool = False) -> list[T]:
 
     With `any_line`, the ranks may call it from different lines.
     """
-    values: list[Any] = [value] * get_world_size()
+    values = [value] * get_world_size()
     checked("all_gather", lambda: c10d.all_gather_object(values, value), any_line=any_line)
     return values
 

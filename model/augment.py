@@ -1,7 +1,7 @@
 """Adaptive discriminator augmentation (ADA): Karras et al., arXiv:2006.06676, appendix B."""
 
 import math
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -33,6 +33,14 @@ _SYM6 = (
 _Params = dict[str, Tensor]
 
 
+class RandomSource(Protocol):
+    """The `Run`, or the `torch` module."""
+
+    def rand(self, *shape: int) -> Tensor: ...
+
+    def randn(self, *shape: int) -> Tensor: ...
+
+
 class Augment(nn.Module):
     """Applies each transform of a pipeline to each image with probability `p`.
 
@@ -51,11 +59,10 @@ class Augment(nn.Module):
         self.register_buffer("lowpass", torch.tensor(_SYM6) / math.sqrt(2), persistent=False)
         self.register_buffer("bands", _octave_bands(), persistent=False)
 
-    def forward(self, images: Tensor, p: Tensor | float, rng: Any) -> Tensor:
+    def forward(self, images: Tensor, p: Tensor | float, rng: RandomSource) -> Tensor:
         """Augment grey, RGB or RGBA `images` in [-1, 1]. The result is at least float32.
 
-        `rng` provides `rand(*shape)` and `randn(*shape)`: pass the `Run`, or the `torch` module.
-        How many numbers are taken from it does not depend on `p`.
+        How many numbers are taken from `rng` does not depend on `p`.
         """
         if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or min(images.shape[2:]) < 2:
             raise ValueError(
@@ -106,7 +113,10 @@ class AdaptiveP(nn.Module):
             raise ValueError(f"expected 0 <= p <= cap <= 1, got p = {p} and cap = {cap}")
         if not (length > 0 and every >= 1):
             raise ValueError(f"length and every must be positive, got {length} and {every}")
-        self.target, self.length, self.every, self.cap = target, length, every, cap
+        self.target = target
+        self.length = length
+        self.every = every
+        self.cap = cap
         self.register_buffer("p", torch.tensor(float(p)))
         self.register_buffer("sign_sum", torch.tensor(0.0))
         self.register_buffer("count", torch.tensor(0.0))
@@ -131,7 +141,9 @@ class AdaptiveP(nn.Module):
         return bool(self.p >= self.cap)
 
 
-def _sample_params(groups: tuple[str, ...], images: Tensor, p: Tensor | float, rng: Any) -> _Params:
+def _sample_params(
+    groups: tuple[str, ...], images: Tensor, p: Tensor | float, rng: RandomSource
+) -> _Params:
     """The distributions of appendix B. Gains are log2, angles radians, and lengths image sizes."""
     # One row of random numbers per image. The transforms use up its columns in turn.
     chances, uniforms = rng.rand(len(images), 30).to(images).split([19, 11], 1)
@@ -139,7 +151,8 @@ def _sample_params(groups: tuple[str, ...], images: Tensor, p: Tensor | float, r
     unused = {"chosen": chances[:, 2:] < p, "uniform": uniforms, "normal": normals}
 
     def take(kind: str, columns: int) -> Tensor:
-        taken, unused[kind] = unused[kind][:, :columns], unused[kind][:, columns:]
+        taken = unused[kind][:, :columns]
+        unused[kind] = unused[kind][:, columns:]
         return taken
 
     def uniform(low: float, high: float, columns: int = 1) -> Tensor:

@@ -9,7 +9,6 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, product
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +26,7 @@ from .pixelsnail import (
     conv2d,
 )
 from .precision import autocast
+from .spec import GivenLabels
 
 
 @dataclass
@@ -45,7 +45,8 @@ class _CachedDense(nn.Module):
 
     def __init__(self, layer: Dense) -> None:
         super().__init__()
-        self.kernel, self.bias = layer.kernel(), layer.bias
+        self.kernel = layer.kernel()
+        self.bias = layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.kernel, self.bias)
@@ -56,7 +57,9 @@ class _CachedEmbedding(nn.Module):
 
     def __init__(self, layer: CausalEmbedding, at: _Cursor) -> None:
         super().__init__()
-        self.layer, self.rows, self.at = layer.forward, layer.rows, at
+        self.layer = layer.forward
+        self.rows = layer.rows
+        self.at = at
 
     def forward(self, codes: Tensor) -> Tensor:
         row, column = self.at.row, self.at.column
@@ -71,7 +74,9 @@ class _CachedConv(nn.Module):
     def __init__(self, layer: CausalConv, at: _Cursor) -> None:
         super().__init__()
         self.above, left = layer.kernels()
-        self.left, self.bias, self.at = left.flatten(1).T, layer.bias, at
+        self.left = left.flatten(1).T
+        self.bias = layer.bias
+        self.at = at
         # The inputs of the last rows and of the current one, after a margin of zeros.
         self.seen = left.new_zeros(at.batch, layer.rows + 1, REACH + at.width, left.shape[3])
 
@@ -136,7 +141,8 @@ def _scan(
 ) -> Iterator[tuple[int, int, Tensor]]:
     """Yields (row, column, logits) in raster order. The caller writes that code into `codes`."""
     plain = _eval_copy(prior, {})
-    place, context = plain.place(codes), plain.context(condition, label)
+    place = plain.place(codes)
+    context = plain.context(condition, label)
     if context is not None:
         context = context.expand(*codes.shape, -1)
 
@@ -188,8 +194,10 @@ def sample_codes(
     seed has its own noise, so a sample depends on its batch only through rounding.
     """
     check_options(seeds, temperature, top_k, top_p)
-    config, weight = prior.config, next(prior.parameters())
-    device, width = weight.device, config.grid[1]
+    config = prior.config
+    weight = next(prior.parameters())
+    device = weight.device
+    width = config.grid[1]
     codes = torch.zeros(len(seeds), *config.grid, dtype=torch.long, device=device)
     prior.check_shapes(codes, condition, label)
     _check_range("top code", condition, config.n_embed)
@@ -230,7 +238,7 @@ class PriorPair(nn.Module):
     def generate(
         self,
         seeds: Sequence[int],
-        labels: Any = None,
+        labels: GivenLabels = None,
         temperature: float = 1.0,
         top_k: int = 0,
         top_p: float = 1.0,
@@ -239,9 +247,16 @@ class PriorPair(nn.Module):
             label = None
             if n_class := prior.config.n_class:
                 label = labels_for(seeds, labels, n_class, getattr(prior, "default_labels", None))
-            options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
             with autocast(next(self.parameters()).device, self.precision):
-                return sample_codes(prior, seeds, condition, label, **options)
+                return sample_codes(
+                    prior,
+                    seeds,
+                    condition,
+                    label,
+                    temperature=temperature,
+                    top_k=top_k,
+                    top_p=top_p,
+                )
 
         top = sample(self.top, None)
         return {"top": top, "bottom": sample(self.bottom, top)}

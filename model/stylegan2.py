@@ -8,7 +8,6 @@ resolution, so a tensor has the same name at every image size.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from torch.nn import functional as F
 from .decoding import labels_for
 from .ops import styled as ops
 from .ops.convolution import manual_precision
+from .spec import GivenLabels
 from .stylegan2_config import GANConfig, level_size, level_widths
 
 
@@ -68,7 +68,7 @@ class Generator(nn.Module):
         self.class_means = _ClassMeans(count) if self.config.n_class else None
 
     def seeded_w(
-        self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, nth: int = 0
+        self, seeds: Sequence[int], labels: GivenLabels = None, truncation: float = 1, nth: int = 0
     ) -> Tensor:
         """The w of each seed's `nth` latent. The first is the z that NVlabs' generate.py uses."""
         shape = (nth + 1, self.config.latent)
@@ -79,10 +79,9 @@ class Generator(nn.Module):
 
     def draw_noise(self, streams: Sequence[torch.Generator | int]) -> list[Tensor]:
         """Random noise for every layer, from one generator or seed per sample."""
+        device = self.w_avg.device
         rngs = [
-            torch.Generator(self.w_avg.device).manual_seed(int(x))
-            if not isinstance(x, torch.Generator)
-            else x
+            x if isinstance(x, torch.Generator) else torch.Generator(device).manual_seed(int(x))
             for x in streams
         ]
         return [
@@ -93,7 +92,11 @@ class Generator(nn.Module):
         ]
 
     def generate(
-        self, seeds: Sequence[int], labels: Any = None, truncation: float = 1, noise: str = "const"
+        self,
+        seeds: Sequence[int],
+        labels: GivenLabels = None,
+        truncation: float = 1,
+        noise: str = "const",
     ) -> Tensor:
         """The images that `sample.py` generates for these seeds, which also seed random noise."""
         w = self.seeded_w(seeds, labels, truncation)
@@ -111,7 +114,8 @@ class Discriminator(nn.Module):
 
     def __init__(self, config: GANConfig, mbstd: int = 4) -> None:
         super().__init__()
-        self.config, self.mbstd = config, mbstd
+        self.config = config
+        self.mbstd = mbstd
         widths = level_widths(config, config.d_widths)
         finest = config.n_level - 1
         # Keyed by level, so that fine-tuning at another size does not load it into the wrong one.
@@ -129,15 +133,14 @@ class Discriminator(nn.Module):
             widths[0] * math.prod(level_size(config, 0)), widths[0], activate=True
         )
         self.out = ops.Dense(widths[0], widths[0] if config.n_class else 1)
-        self.mapping = (
-            _Mapping(0, config.n_class, widths[0], config.d_n_mlp, config.d_lr_mlp)
-            if config.n_class
-            else None
-        )
+        self.mapping: _Mapping | None = None
+        if config.n_class:
+            self.mapping = _Mapping(0, config.n_class, widths[0], config.d_n_mlp, config.d_lr_mlp)
 
     def forward(self, image: Tensor, labels: Tensor | None = None) -> Tensor:
         shape = (self.config.channels, *self.config.size)
-        n_level, full = self.config.n_level, self.out.weight.dtype
+        n_level = self.config.n_level
+        full = self.out.weight.dtype
         if image.shape[1:] != shape:
             raise ValueError(
                 f"the discriminator takes a batch of {list(shape)} images, not {list(image.shape)}"
@@ -171,7 +174,8 @@ class Discriminator(nn.Module):
 @torch.no_grad()
 def mean_w(generator: Generator, label: int | None = None, count: int = 4096) -> Tensor:
     """The mean w of `count` fixed latents, for one class or over all the training classes."""
-    config, device = generator.config, generator.w_avg.device
+    config = generator.config
+    device = generator.w_avg.device
     z = torch.randn(count, config.latent, generator=torch.Generator().manual_seed(0))
     labels = labels_for(range(count), label, config.n_class, generator.default_labels)
     return generator.mapping(z.to(device), labels.to(device)).mean(0)
@@ -181,7 +185,8 @@ class _ClassMeans:
     """The mean w of each class, computed when it is first needed."""
 
     def __init__(self, count: int) -> None:
-        self.count, self.known = count, dict[int, Tensor]()
+        self.count = count
+        self.known = dict[int, Tensor]()
 
     def of(self, generator: Generator, labels: Tensor) -> Tensor:
         classes = labels.tolist()
@@ -250,16 +255,13 @@ class _Synthesis(nn.Module):
         self.styles = ops.Styles(self._style_layers(), slots)
 
     def _style_layers(self) -> list[ops.Dense]:
-        blocks: Any = self.blocks
-        return [
-            x.style
-            for block in blocks
-            for x in (block.up, block.conv, block.to_image)
-            if x is not None
-        ]
+        styled = (ops.StyledConv, ops.ToImage)
+        return [x.style for block in self.blocks for x in block.children() if isinstance(x, styled)]
 
     def forward(self, w: Tensor, noise: str | Sequence[Tensor] = "random") -> Tensor:
-        n_style, w_dim, full = self.config.n_style, self.config.w_dim, self.const.dtype
+        n_style = self.config.n_style
+        w_dim = self.config.w_dim
+        full = self.const.dtype
         if w.shape[1:] not in ((w_dim,), (n_style, w_dim)):
             raise ValueError(
                 f"w must be [batch, {w_dim}] or [batch, {n_style}, {w_dim}], not {list(w.shape)}"
@@ -268,7 +270,8 @@ class _Synthesis(nn.Module):
 
         with manual_precision(w.device) as half:
             styles = iter(self.styles(self._style_layers(), w.to(full)))
-            x, image = self.const.expand(len(w), -1, -1, -1), None
+            x = self.const.expand(len(w), -1, -1, -1)
+            image = None
             for level, block in enumerate(self.blocks):
                 x = ops.cast(x, ops.level_dtype(level, len(self.blocks), half, full))
                 x, detail = block(x, styles, noises)
@@ -305,8 +308,10 @@ class _Synthesis(nn.Module):
 class _UpBlock(nn.Module):
     def __init__(self, level: int, widths: Sequence[int], config: GANConfig) -> None:
         super().__init__()
-        width, size = widths[level], level_size(config, level)
-        w_dim, clamp = config.w_dim, config.conv_clamp
+        width = widths[level]
+        size = level_size(config, level)
+        w_dim = config.w_dim
+        clamp = config.conv_clamp
         self.up = (
             ops.StyledConv(widths[level - 1], width, w_dim, size, clamp, up=True) if level else None
         )

@@ -104,7 +104,8 @@ def mix_styles(
     **options: Any,
 ) -> Samples:
     """`mix` holds seeds, or the paths of latents."""
-    g, nvlabs = model.network, layout == "nvlabs"
+    g = model.network
+    nvlabs = layout == "nvlabs"
     if layout == "rosinality":
         raise UserError("--mix does not apply to --layout rosinality. Drop it.")
     seeding = (label, layout, options["truncation"], truncation_mean)
@@ -136,7 +137,9 @@ def edit(
     layout: str | None = None,
     **options: Any,
 ) -> Samples:
-    g, truncation, noise = model.network, options["truncation"], options["noise"]
+    g = model.network
+    truncation = options["truncation"]
+    noise = options["noise"]
     if layout == "nvlabs":
         raise UserError("--direction does not apply to --layout nvlabs. Drop it.")
     points = _points(model, latents, seeds, n_sample, label, layout, truncation, truncation_mean)
@@ -166,9 +169,7 @@ def _seeded(
     truncation_mean: int | None,
 ) -> list[Point]:
     _recentre(model, truncation, truncation_mean)
-    if (
-        layout == "nvlabs" and label is not None and not model.spec.classes
-    ):  # their script only warns
+    if layout == "nvlabs" and label is not None and not model.spec.classes:  # theirs only warns
         notice(f"warning: --class does nothing for {model}, which is unconditional")
         label = None
     rows = zip(seed_names(seeds), seeds, seed_labels(label, model, seeds))

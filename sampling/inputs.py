@@ -82,7 +82,7 @@ class WholeVideos(Inputs):
     ) -> None:
         assert spec.size
         found = Videos(path, spec.size, stills, True, labels, options=options.following(spec))
-        broken = [f"cannot read {x} in {path}: {why}" for x, why in sorted(found.broken.items())]
+        broken = found.failures()
         if not found.videos:
             raise UserError(f"{broken[0]}. Repair it, or give another video.")
         if too_many_unreadable(len(broken), len(broken) + len(found.videos)):
@@ -187,7 +187,8 @@ def adapt_to_data(
     if old_relu is not None or "old_relu" not in tokenizer.file.architecture:
         return tokenizer
 
-    data, images = open_pixels(path, tokenizer.pixels, options), []
+    data = open_pixels(path, tokenizer.pixels, options)
+    images = []
     check_readable(data)
     for index in spread(len(data), 16):
         with suppress(UnreadableError):

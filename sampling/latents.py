@@ -4,11 +4,12 @@ import functools
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 import distributed as dist
 from cli.console import notice
@@ -66,8 +67,10 @@ def moved(point: Point, offset: Tensor, suffix: str) -> Point:
 
 def saved_points(paths: Sequence[str], g: Generator, flag: str = "--latents") -> list[Point]:
     """The latents in these files or folders. Each file is checked now, and read again on demand."""
-    read, points = functools.lru_cache(1)(_read), list[Point]()
-    config, stored = g.config, g.synthesis.stored_noise()
+    read = functools.lru_cache(1)(_read)
+    points = list[Point]()
+    config = g.config
+    stored = g.synthesis.stored_noise()
     w_shapes = [(config.w_dim,), (config.n_style, config.w_dim)]
     noise_shapes = [[], [x.shape for x in stored]]
 
@@ -76,7 +79,8 @@ def saved_points(paths: Sequence[str], g: Generator, flag: str = "--latents") ->
         parts = [entry["latent"].expand(1, config.n_style, -1), *(entry.get("noise") or stored)]
         return [part.detach().to(g.w_avg) for part in parts]
 
-    generators, digests = set(), []
+    generators = set()
+    digests = []
     for file in (file for path in paths for file in latent_files(path, flag)):
         for name, entry in read(file).items():
             noise = [x.shape for x in entry.get("noise", ())]
@@ -103,7 +107,7 @@ def _other_shape(path: object) -> UserError:
     return UserError(f"{path} is for a generator of another shape. Give the --ckpt that made it.")
 
 
-def _read(file: Path) -> dict[str, dict[str, Any]]:
+def _read(file: Path) -> dict[str, StateDict]:
     """Image name -> its `latent` and perhaps `noise`, from our, rosinality's or NVlabs' file."""
     entries = _read_npz(file) if file.suffix == ".npz" else dist.load_checkpoint(file)
     values = entries.values() if isinstance(entries, dict) else ()
@@ -114,7 +118,7 @@ def _read(file: Path) -> dict[str, dict[str, Any]]:
     )
 
 
-def _read_npz(file: Path) -> dict[str, dict[str, Any]]:
+def _read_npz(file: Path) -> dict[str, StateDict]:
     try:
         with np.load(file, allow_pickle=False) as arrays:
             too_large = arrays.zip.getinfo("w.npy").file_size > _NPZ_BYTES

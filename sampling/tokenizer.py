@@ -41,7 +41,9 @@ class StoredCodes(Inputs):
         except UserError as error:
             raise UserError(f"--codes {error}" if str(error).startswith(path) else error) from error
         check_same({"--codes": codes})
-        spec, places, subject = codes.base_spec, codes.tokenizer_places, f"--codes {path} holds"
+        spec = codes.base_spec
+        places = codes.tokenizer_places
+        subject = f"--codes {path} holds"
         if model:
             model = matching(model, spec, subject, places[-1])
         else:
@@ -62,7 +64,8 @@ class StoredCodes(Inputs):
             )
 
     def item(self, index: int) -> Item:
-        row, spec = self._codes.row(index), self._codes.base_spec
+        row = self._codes.row(index)
+        spec = self._codes.base_spec
         codes = row[next(iter(self._codes.grids))]
         is_clip = len(self._codes.grid_of(codes)) == 3
         most = 1 + (len(codes) - 1) * self.model.network.time_compression if is_clip else 1
@@ -149,7 +152,8 @@ def _write_comparison(samples: Sequence[_Frames], out: Path) -> str:
     if all(len(row) == 1 for row in rows):
         images = [row[0] for row in rows]
         rows = [images[n : n + _GRID_COLUMNS] for n in range(0, len(images), _GRID_COLUMNS)]
-    columns, black = max(map(len, rows)), -torch.ones_like(rows[0][0][0])
+    columns = max(map(len, rows))
+    black = -torch.ones_like(rows[0][0][0])
     lines = [line for row in rows for line in reversed([*zip(*row)])]
     cells = [x for line in lines for x in (*line, *[black] * columns)[:columns]]
     media.save_image(torch.cat(cells), out, columns)

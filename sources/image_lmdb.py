@@ -4,10 +4,10 @@ import copy
 import json
 import math
 import re
-from typing import Any
 
 import media
 from errors import UserError
+from model.spec import JsonObject
 
 from .base import Label, Source
 from .database import Reader
@@ -64,14 +64,15 @@ class ImageLMDB(Source):
 
     def _sizes(self) -> list[str]:
         """The stored sizes. Upstream has them only in the keys, so seek from prefix to prefix."""
-        sizes, key = [], self._reader.key_from(b"0")
+        sizes = []
+        key = self._reader.key_from(b"0")
         while key and key[:1].isdigit() and b"-" in key:
             prefix = key.partition(b"-")[0]
             sizes.append(prefix.decode(errors="replace"))
             key = self._reader.key_from(prefix + b".")
         return sorted(sizes, key=lambda size: (len(size), size))
 
-    def _info(self, index: int) -> dict[str, Any]:
+    def _info(self, index: int) -> JsonObject:
         return json.loads(self._reader.get(f"info-{index:05d}") or b"{}")
 
     def __len__(self) -> int:

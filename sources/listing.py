@@ -4,39 +4,48 @@ import hashlib
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from distributed.shares import spread
 
 from .paths import common_folder
+
+_T = TypeVar("_T")
 
 PROBES = 16  # how many samples have their bytes hashed
 
 
 def joined(separator: str, texts: Iterable[str]) -> Iterator[str]:
     """`separator.join(texts)` in pieces, so that a million names are never in memory at once."""
-    rest, start = iter(texts), ""
+    rest = iter(texts)
+    start = ""
     while chunk := list(itertools.islice(rest, 10_000)):
         yield start + separator.join(chunk)
         start = separator
 
 
+def read_spread(count: int, probes: int, read: Callable[[int], _T]) -> Iterator[tuple[int, _T]]:
+    """The readable ones of up to `probes` evenly spaced samples, each with its index."""
+    for index in spread(count, probes):
+        with suppress(ValueError):
+            yield index, read(index)
+
+
 def probe(count: int, read: Callable[[int], bytes]) -> list[tuple[int, str]]:
     """The index and the hash of a few evenly spaced samples."""
-    digests = []
-    for index in spread(count, PROBES):
-        with suppress(ValueError):
-            digests.append((index, hashlib.sha256(read(index)).hexdigest()[:16]))
-    return digests
+    found = read_spread(count, PROBES, read)
+    return [(index, hashlib.sha256(data).hexdigest()[:16]) for index, data in found]
 
 
 class Listing(NamedTuple):
     names: Sequence[str]
-    facts: dict[str, list[Any]]  # such as "label", with a value for each name
+    facts: Mapping[str, Sequence[object]]  # such as "label", with a value for each name
     digests: list[tuple[int, str]]
-    sizes: Sequence[int] = ()  # of each file
+    sizes: Sequence[int] | np.ndarray = ()  # of each file
 
     def pack(self) -> bytes:
         """The listing as compressed JSON."""

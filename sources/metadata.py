@@ -8,9 +8,9 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from errors import UserError
+from model.spec import JsonObject
 
 from .tree import Tree, portable
 
@@ -18,7 +18,7 @@ LISTS = (".csv", ".tsv", ".jsonl", ".txt", ".lst")  # each can be DATA itself
 
 _FILE_NAME = re.compile("^file[ _]?name$", re.IGNORECASE)
 _LINE = re.compile(r"(.*?)(?:[\s,]+([0-9]+))?")  # a path, and perhaps a class number
-_Rows = Iterator[tuple[int, Any]]  # each with its line's number
+_Rows = Iterator[tuple[int, object]]  # each with its line's number
 
 
 class UnrelatedError(UserError):
@@ -33,7 +33,7 @@ class Metadata:
     """
 
     def __init__(self, tree: Tree, is_sample: Callable[[str], bool]) -> None:
-        self.rows: dict[str, dict[str, Any]] = {}
+        self.rows: dict[str, JsonObject] = {}
         self.columns: dict[str, None] = {}
         self.path_columns: dict[str, None] = {}  # the first is the key of `rows`
         self.conflicts: dict[str, str] = {}
@@ -120,7 +120,8 @@ def _header(text: io.StringIO, is_sample: Callable[[str], bool]) -> tuple[list[s
             if not by_name and len(above) > 1 and any(_is_path(x, is_sample) for x in cells):
                 return above, delimiter, line
             if any(cells):
-                above, line = cells, reader.line_num
+                above = cells
+                line = reader.line_num
     raise LookupError("it has no column named file_name, and none of paths")
 
 

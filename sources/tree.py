@@ -44,7 +44,7 @@ class Names(Sequence[str]):
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> str:
         index = range(len(self._bounds) - 1)[index]
         return self._text[self._bounds[index] : self._bounds[index + 1]]
 
@@ -101,7 +101,8 @@ def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.D
     Links are followed, but each folder is read once, by the path with the fewest links.
     The other paths to it are appended to `repeats`.
     """
-    waiting, seen = [(0, "", top)], set()
+    waiting = [(0, "", top)]
+    seen = set()
     while waiting:
         links, prefix, folder = heapq.heappop(waiting)
         if (real := os.path.realpath(folder)) in seen:
@@ -114,7 +115,8 @@ def walk(top: str, repeats: list[str] | None = None) -> Iterator[tuple[str, os.D
         except OSError as error:
             raise UserError(f"cannot read {folder}: {error.strerror}") from error
         for entry in entries:
-            name, is_link = prefix + entry.name, entry.is_symlink()
+            name = prefix + entry.name
+            is_link = entry.is_symlink()
             if os.path.isdir(entry) if is_link else entry.is_dir():  # is_dir() raises on a loop
                 heapq.heappush(waiting, (links + is_link, f"{name}/", entry.path))
             else:
@@ -189,9 +191,11 @@ class Tree:
                 "a pattern such as 'shards/train-*.tar', or `demo`."
             )
         if tops == [path] and os.path.isdir(path):
-            self.folder, files = path, [name for name, _ in walk(path, links)]
+            self.folder = path
+            files = [name for name, _ in walk(path, links)]
         else:
-            self.folder, files = os.path.commonpath(list(map(os.path.dirname, tops))), []
+            self.folder = os.path.commonpath(list(map(os.path.dirname, tops)))
+            files = []
             for top in tops:
                 name = os.path.relpath(top, self.folder or ".")
                 files += [f"{name}/{x}" for x, _ in walk(top)] if os.path.isdir(top) else [name]
@@ -262,12 +266,12 @@ class Tree:
     def _read_sidecar(self, index: int, field: str, limit: int) -> bytes | None:
         return self.read(name, limit) if (name := self._sidecars[field][index]) else None
 
-    def row(self, file: str, column: str = "") -> dict[str, Any]:
+    def row(self, file: str, column: str = "") -> dict[str, object]:
         """The file's sidecars as cells. If `column` is a sidecar's field, only that is read."""
         return self._row(index, column) if (index := self._find(file)) >= 0 else {}
 
-    def _row(self, index: int, column: str) -> dict[str, Any]:
-        cells: dict[str, Any] = {}
+    def _row(self, index: int, column: str) -> dict[str, object]:
+        cells: dict[str, object] = {}
         for field in [column] if column in self.fields else self.fields:
             try:
                 if (data := self._read_sidecar(index, field, _SIDECAR_BYTES)) is None:
@@ -285,7 +289,7 @@ class Tree:
             cells |= value if isinstance(value, dict) else {field: value}
         return cells
 
-    def column(self, name: str, files: Sequence[str]) -> list[Any]:
+    def column(self, name: str, files: Sequence[str]) -> list[object]:
         """One column of `row` for many samples, with None where it is missing."""
         return [self.row(file, name).get(name) for file in counted(files)]
 

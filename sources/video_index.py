@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from functools import partial
 
 from PIL import Image
 
@@ -59,7 +59,9 @@ class Videos:
         held_out: str | None = None,
         options: ReadOptions = DEFAULT_OPTIONS,
     ) -> None:
-        self._options, self._need_labels = options, None if labels else False
+        self._path = path
+        self._options = options
+        self._need_labels = None if labels else False
         self.videos: list[Video] = []
         self.broken: dict[str, str] = {}
         self.notes: list[str] = []
@@ -80,8 +82,10 @@ class Videos:
             if not stills:
                 raise UserError(f"{path} holds single images, not videos. Use it with --frames 1.")
             rows = self._data
-            rows.value_range, rows.raw = options.range, bool(options.raw_pixels)
-            self.videos = [Stills(rows.name(n), [n], self._decode) for n in range(len(rows))]
+            rows.value_range = options.range
+            rows.raw = bool(options.raw_pixels)
+            decode = partial(_decode_row, rows)
+            self.videos = [Stills(rows.name(n), [n], decode) for n in range(len(rows))]
         self.fps = self._set_rate(path, 0 if stills and options.fps is None else options.fps)
 
         if labels and self.videos:
@@ -98,20 +102,12 @@ class Videos:
         self.videos = [by_name[name] for name in table.files]
         return table
 
+    def failures(self) -> list[str]:
+        return [f"cannot read {x} in {self._path}: {why}" for x, why in sorted(self.broken.items())]
+
     def caption(self, index: int) -> str:
         """The caption of `videos[index]`, or ""."""
         return self._table.caption(index)
-
-    def _decode(self, file: Any, channels: int) -> Image.Image:
-        if isinstance(self._data, Tree):
-            data, options = self._data.read(file), self._options
-            if _is_animated_png(data):
-                raise ValueError("it is an animated PNG; give it the extension .apng")
-            return media.decode(data, channels, options.range, bool(options.raw_pixels))
-        try:
-            return self._data.image(file, channels)
-        except UnreadableError as error:
-            raise ValueError(error.__cause__ or error) from error
 
     def _set_rate(self, path: str, fps: float | None) -> float:
         if fps is None:
@@ -127,7 +123,9 @@ class Videos:
         return fps
 
     def _search(self, tree: Tree, stills: bool, together: bool) -> None:
-        files, folders, others = sorted(tree.files), defaultdict(list), Counter[str]()
+        files = sorted(tree.files)
+        folders = defaultdict(list)
+        others = Counter[str]()
         candidates = [file for file in files if file.lower().endswith((*MOVIES, *ANIMATED))]
         candidates += _animated_pngs(tree, files)
         movies = {os.path.splitext(file)[0] for file in candidates if file.lower().endswith(MOVIES)}
@@ -135,7 +133,8 @@ class Videos:
         # A bad TIFF among still ones is a bad frame. Leaving it out would make a jump in the video.
         of_frames = {posixpath.dirname(file) for file, video in headers.items() if video is None}
         for file in files:
-            video, (stem, suffix) = headers.get(file), os.path.splitext(file)
+            video = headers.get(file)
+            stem, suffix = os.path.splitext(file)
             is_frame = suffix.lower() in (".tif", ".tiff") and posixpath.dirname(file) in of_frames
             if isinstance(video, str) and not is_frame:
                 self.broken[file] = video
@@ -147,6 +146,7 @@ class Videos:
                 others[f"{suffix.lower()} named after a movie"] += 1
             else:
                 folders[file if stills else posixpath.dirname(portable(file))].append(file)
+        decode = partial(_decode_file, tree, self._options)
         for folder, frames in folders.items():
             name = portable(frames[0]) if len(frames) == 1 else folder
             name = name or os.path.basename(os.path.abspath(tree.path))
@@ -156,7 +156,7 @@ class Videos:
                 )
             else:
                 self.videos.append(
-                    Stills(name, [frames[n] for n in _natural_order(frames)], self._decode)
+                    Stills(name, [frames[n] for n in _natural_order(frames)], decode)
                 )
         if stills:  # the order of `Pictures`, so that reconstructions pair up with their inputs
             self.videos.sort(key=lambda video: path_order(video.name))
@@ -169,23 +169,20 @@ class Videos:
             raise UserError(
                 f"{tree.path} holds no videos: {found}. Give movies, GIFs or folders of frames."
             )
-        note = f"{tree.path}: skipping files that are neither videos nor frames ({skipped})"
         if skipped:
+            note = f"{tree.path}: skipping files that are neither videos nor frames ({skipped})"
             self.notes.append(note)
 
     def listing(self) -> Listing:
         """Every movie and frame, in path order, with a digest of the first bytes of a few."""
         if isinstance(data := self._data, Source):
             return data.listing()
-        rows = [
-            (
-                file,
-                1 if isinstance(video, Stills) else getattr(video, "original", video).length,
-                video.label,
-            )
-            for video in self.videos
-            for file in (video.files if isinstance(video, Stills) else [video.name])
-        ]
+        rows = []
+        for video in self.videos:
+            if isinstance(video, Stills):
+                rows += [(file, 1, video.label) for file in video.files]
+            else:
+                rows.append((video.name, getattr(video, "original", video).length, video.label))
         rows.sort(key=lambda row: (path_order(row[0]), row[0]))
         files, lengths, labels = map(list, zip(*rows))
         facts = {"number of frames": lengths} | ({"label": labels} if self.classes else {})
@@ -204,6 +201,20 @@ class Videos:
 
 def is_sample(file: str) -> bool:
     return media.is_image(file) or file.lower().endswith(MOVIES)
+
+
+def _decode_file(tree: Tree, options: ReadOptions, file: str, channels: int) -> Image.Image:
+    data = tree.read(file)
+    if _is_animated_png(data):
+        raise ValueError("it is an animated PNG; give it the extension .apng")
+    return media.decode(data, channels, options.range, bool(options.raw_pixels))
+
+
+def _decode_row(rows: Source, index: int, channels: int) -> Image.Image:
+    try:
+        return rows.image(index, channels)
+    except UnreadableError as error:
+        raise ValueError(error.__cause__ or error) from error
 
 
 def _is_animated_png(data: bytes) -> bool:
@@ -229,11 +240,9 @@ def _several_series(frames: list[str]) -> str:
     names = (os.path.splitext(posixpath.basename(portable(frame))) for frame in frames)
     series = Counter(_COUNTER.sub(lambda x: x[1] or "#", stem) + end.lower() for stem, end in names)
     # If no two names share a pattern, the numbering says nothing about series.
-    return (
-        ", ".join(name for name, _ in series.most_common(4))
-        if 1 < len(series) < len(frames)
-        else ""
-    )
+    if 1 < len(series) < len(frames):
+        return ", ".join(name for name, _ in series.most_common(4))
+    return ""
 
 
 def _natural_order(names: list[str]) -> list[int]:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ import distributed as dist
 from cli.stop import stop
 from errors import UserError
 from model.seeds import derive
-from sources.loader import BatchIndices, Reader, Samples, in_workers
+from sources.loader import BatchIndices, Loaded, Reader, Samples, in_workers
 from sources.passes import unreadable_error
 
 _NOMINAL_RANKS = 8  # a default that must not depend on the number of ranks is chosen for this many
@@ -89,7 +88,8 @@ def batch_indices(
     length: int, seed: int, position: int, steps: int, plan: Plan, rank: int
 ) -> Iterator[BatchIndices]:
     """This rank's micro-batches, cut from an endless stream of shuffled epochs at `position`."""
-    epoch, order = -1, np.arange(0)
+    epoch = -1
+    order = np.arange(0)
     for step, index in ((step, index) for step in range(steps) for index in plan.indices(rank)):
         first = position + step * plan.batch + index * plan.micro_batch
         samples = []
@@ -109,7 +109,7 @@ class Prefetcher:
     If reading fails, the rank can thus still do the step that the others have begun, and save.
     """
 
-    def __init__(self, loader: Iterator, count: int, micro_batch: int) -> None:
+    def __init__(self, loader: Iterator[Loaded], count: int, micro_batch: int) -> None:
         self._loader = loader
         self._count = count
         self._micro_batch = micro_batch
@@ -122,13 +122,13 @@ class Prefetcher:
         """Whether this rank asks to stop after this step."""
         return self._error is not None or stop.reason() is not None
 
-    def take(self, more: bool) -> list[tuple[Any, list[int], list[str]]]:
+    def take(self, more: bool) -> list[Loaded]:
         """This step's micro-batches, as `Reader` returns them."""
         batches = self._ahead
         self._ahead = self._read() if more and not self.stopping else []
         return batches
 
-    def _read(self) -> list[tuple[Any, list[int], list[str]]]:
+    def _read(self) -> list[Loaded]:
         try:
             results = list(itertools.islice(self._loader, self._count))
             for _, indices, failures in results:
@@ -163,6 +163,7 @@ def prefetching(
     indices = batch_indices(len(data), seed, position, steps, plan, dist.get_rank())
     workers = workers if own else 0
     ahead = 2 * math.ceil(own / (workers or 1))
-    reader, pin = Reader(data, replace=True), device.type == "cuda"
+    reader = Reader(data, replace=True)
+    pin = device.type == "cuda"
     with in_workers(reader, indices, workers, ahead, pin, may_give_up=True) as loader:
         yield Prefetcher(loader, own, plan.micro_batch)

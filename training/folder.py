@@ -78,9 +78,8 @@ class RunFolder:
             try:
                 checkpoint = open_checkpoint(path)
             except UserError as error:
-                if not isinstance(
-                    error.__cause__ and error.__cause__.__cause__, DamagedCheckpointError
-                ):
+                cause = error.__cause__ and error.__cause__.__cause__
+                if not isinstance(cause, DamagedCheckpointError):
                     raise
                 notice(f"{error}; falling back to the checkpoint before it")
                 self._damaged.append(path)
@@ -114,7 +113,8 @@ class RunFolder:
 
     def _outputs(self) -> list[Path]:
         """What a new run would overwrite."""
-        log, samples = self.path / "log.jsonl", self.path / "sample"
+        log = self.path / "log.jsonl"
+        samples = self.path / "sample"
         outputs = []
         if log.is_file() and log.stat().st_size > 0:
             outputs.append(log)

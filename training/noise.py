@@ -5,7 +5,6 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -72,13 +71,15 @@ class SampleRandom:
         if not self._calls:
             self._shared.manual_seed(derive(*self._key, "by place"))
         self._calls += 1
-        size, block = math.prod(shape), self._block
+        size = math.prod(shape)
+        block = self._block
         if samples := self._val_samples:
             if size % len(samples):  # it is not for each sample, so all batches get the same
                 samples = [-1]
             return self._seeded(function, size, size // len(samples), samples).view(shape)
 
-        total, start = size * self._count, size * self._index
+        total = size * self._count
+        start = size * self._index
         if total <= block:
             whole = function(total, device=self._device, generator=self._shared)
             return whole[start : start + size].view(shape)
@@ -100,10 +101,10 @@ class SampleRandom:
 
 def global_generators(device: torch.device) -> dict[str, object]:
     """The state of each global generator, to see afterwards whether it was used."""
-    numpy: Any = np.random.get_state()
+    numpy = np.random.get_state(legacy=False)["state"]
     states: dict[str, object] = {
         "torch's": torch.get_rng_state().numpy().tobytes(),
-        "NumPy's": (numpy[1].tobytes(), numpy[2]),
+        "NumPy's": (numpy["key"].tobytes(), numpy["pos"]),
         "Python's": random.getstate(),
     }
     if device.type == "cuda":

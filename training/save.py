@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from concurrent import futures
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 import distributed as dist
 from cli.console import notice
@@ -104,11 +104,11 @@ class Saver:
         self,
         step: int,
         images: int,
-        progress: dict[str, Any],
+        progress: StateDict,
         regular: bool,
         best: bool,
         wait: bool,
-        earlier: dict[str, Any] | None = None,
+        earlier: StateDict | None = None,
     ) -> None:
         """Write the step's numbered checkpoint if `regular`, and best.pt if `best`.
 
@@ -139,11 +139,11 @@ class Saver:
         self._unconfirmed = step, self._folder.checkpoint(step) if regular else self._folder.best
         self.check_write(wait=False)
 
-    def _checked_state(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    def _checked_state(self, earlier: StateDict | None) -> StateDict:
         """On rank 0, the state on the CPU, checked to be finite and the same on all ranks."""
         own = self._state
         own.compare_ranks()
-        state: dict[str, Any] = {}
+        state: StateDict = {}
         if dist.is_primary():
             for name, value in own.objects.items():
                 state[name] = (earlier or {}).get(name)
@@ -169,7 +169,8 @@ class Saver:
         return state
 
     def _keep_late_imports(self) -> None:
-        code, resumed = self._command.code, self._resumed
+        code = self._command.code
+        resumed = self._resumed
         late = code.scan()
         for name in late.intersection(self._command.changed_files(resumed) if resumed else ()):
             notice(f"{name} has changed since this checkpoint")
@@ -178,7 +179,8 @@ class Saver:
     def _write(self, files: dict[Path, Checkpoint]) -> None:
         for path, file in files.items():
             dist.save_checkpoint(file.as_dict(), path)
-        flags, pinned = self._header.flags, self._header.run["pinned"]
+        flags = self._header.flags
+        pinned = self._header.run["pinned"]
         self._folder.remove(
             steps_to_prune(self._folder.steps(), flags["keep"], flags["keep_older"], pinned)
         )
@@ -188,7 +190,8 @@ class Saver:
         if self._unconfirmed is None:
             return
         if self._writing and (wait or self._writing.done()):
-            writing, self._writing = self._writing, None
+            writing = self._writing
+            self._writing = None
             writing.result()
         # This is also a barrier: no rank exits, or uses the file, before it is written.
         if dist.all_gather(self._writing is None)[0]:

@@ -4,10 +4,10 @@ import warnings
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from ..augment import AdaptiveP
 from ..checkpoint import Checkpoint
@@ -18,7 +18,8 @@ from . import stylegan2_keys as keys
 from .stylegan2 import ImportedGAN, ada_probability, assemble, drop_blurs, skeleton
 from .weights import Weights, checked, count, unwrapped
 
-_LR_MLP, _MBSTD = 0.01, 4
+_LR_MLP = 0.01
+_MBSTD = 4
 _BARE = {"g_ema": "input.input", "d": "final_conv.0.weight"}  # a key of each bare state dict
 
 # Training flags that mean the same here. `ada_every` is not one of them: upstream ignores it.
@@ -28,11 +29,11 @@ _FLAGS = (
 )
 
 
-def matches(content: dict[str, Any]) -> bool:
+def matches(content: StateDict) -> bool:
     return not unwrapped(content).keys().isdisjoint(["g_ema", "g", "d", *_BARE.values()])
 
 
-def convert(content: dict[str, Any], path: Path) -> Checkpoint:
+def convert(content: StateDict, path: Path) -> Checkpoint:
     """A file with all three networks and both optimisers can be resumed."""
     gan = from_rosinality(content)
     file = gan.as_checkpoint()
@@ -48,7 +49,7 @@ def convert(content: dict[str, Any], path: Path) -> Checkpoint:
     return file
 
 
-def from_rosinality(content: dict[str, Any]) -> ImportedGAN:
+def from_rosinality(content: StateDict) -> ImportedGAN:
     """Read a checkpoint with any of its parts, or a bare state dict."""
     states = {part: content[part] for part in ("g_ema", "g", "d") if content.get(part) is not None}
     states = states or {part: content for part, key in _BARE.items() if key in unwrapped(content)}
@@ -62,7 +63,8 @@ def from_rosinality(content: dict[str, Any]) -> ImportedGAN:
     args = unwrapped(vars(args) if isinstance(args, Namespace) else args)
 
     gan = assemble({part: (x, {}) for part, x in networks.items()}, args.get("channel_multiplier"))
-    gan.args, gan.mbstd = args, _MBSTD if "d" in networks else None
+    gan.args = args
+    gan.mbstd = _MBSTD if "d" in networks else None
     if content.get("ada_aug_p") is not None:
         gan.ada_p = ada_probability(content["ada_aug_p"])
     for part, name in (("g", "g_optim"), ("d", "d_optim")):
@@ -74,7 +76,7 @@ def from_rosinality(content: dict[str, Any]) -> ImportedGAN:
     return gan
 
 
-def _weights(part: str, state: Any) -> Weights:
+def _weights(part: str, state: object) -> Weights:
     tensors = unwrapped(state)
     if not (tensors and all(isinstance(value, Tensor) for value in tensors.values())):
         raise ValueError(f"{part} is not a state dict")
@@ -90,13 +92,14 @@ def _weights(part: str, state: Any) -> Weights:
     return Weights(tensors, keys.rosinality_generator(n_level, n_mlp))
 
 
-def _adam(adam: dict[str, Any], weights: Weights, ours: torch.nn.Module) -> dict[str, Any]:
+def _adam(adam: StateDict, weights: Weights, ours: torch.nn.Module) -> StateDict:
     """Adam's state, renumbered in the order of our parameters."""
     parameters = {weights.names[key]: parameter for key, parameter in ours.named_parameters()}
     (group,) = adam["param_groups"]
     # Upstream's order is that of its state dict. Old files number the parameters by address.
     order = [key for key in weights.tensors if key in parameters]
-    numbers, state = dict(zip(order, group["params"], strict=True)), {}
+    numbers = dict(zip(order, group["params"], strict=True))
+    state = {}
     for index, (key, parameter) in enumerate(parameters.items()):
         if (theirs := adam["state"].get(numbers[key])) is not None:
             state[index] = {"step": torch.tensor(float(theirs["step"]))} | {
@@ -106,7 +109,7 @@ def _adam(adam: dict[str, Any], weights: Weights, ours: torch.nn.Module) -> dict
     return {"state": state, "param_groups": [{**group, "params": list(range(len(parameters)))}]}
 
 
-def to_rosinality(generator: Generator) -> dict[str, Any]:
+def to_rosinality(generator: Generator) -> StateDict:
     """A checkpoint with `g_ema` and `latent_avg`, for tools built on rosinality's generator.
 
     Raises ValueError if that generator cannot compute the same images. Warns if its table of
@@ -145,7 +148,8 @@ def to_rosinality(generator: Generator) -> dict[str, Any]:
 
 def discriminator_to_rosinality(d: Discriminator) -> dict[str, Tensor]:
     """The checkpoint's `d`, for a GAN whose generator can be exported."""
-    config, ours = d.config, d.state_dict()
+    config = d.config
+    ours = d.state_dict()
     if config.d_arch != "resnet":
         raise ValueError("rosinality's discriminator has skip connections, and this one has none")
     if config.conv_clamp is not None:
@@ -162,7 +166,8 @@ def discriminator_to_rosinality(d: Discriminator) -> dict[str, Tensor]:
 
 
 def _check_expressible(config: GANConfig, state: dict[str, Tensor]) -> None:
-    (height, width), z_dim, w_dim = config.size, config.latent, config.w_dim
+    height, width = config.size
+    z_dim, w_dim = config.latent, config.w_dim
     square = height == width == 2 << config.n_level
     misfits = {
         f"it is conditional on {config.n_class} classes": config.n_class > 0,
