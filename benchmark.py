@@ -37,6 +37,7 @@ from distributed import collective
 from distributed.watchdog import Watchdog
 from errors import UserError
 from model import Tokenizer, load
+from model.ops.linear import linear
 from model.pixelsnail_sampler import sample_codes
 from model.precision import DTYPES
 from training import Run, flags
@@ -143,7 +144,7 @@ def peak_flops(device: torch.device, amp: str) -> float:
     """The rate of a large matrix product in this precision, which is the most a model can reach."""
     side = 8192 if device.type == "cuda" else 768
     x = torch.randn(side, side, device=device, dtype=DTYPES[amp])
-    return 4 * 2 * side**3 / best_seconds(lambda: [x @ x for _ in range(4)], device)
+    return 4 * 2 * side**3 / best_seconds(lambda: [linear(x, x) for _ in range(4)], device)
 
 
 class FlopCounter(TorchDispatchMode):
@@ -154,6 +155,8 @@ class FlopCounter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         # An operator that works in place, or on a CPU only, counts as its plain form.
+        if op.namespace == "mkldnn":  # model/ops/linear.py
+            self.total += 2 * args[0].numel() * len(args[1])
         plain = op.overloadpacket.__name__.replace("_for_cpu", "").removesuffix("_")
         if formula := flop_registry.get(getattr(torch.ops.aten, plain, None)):
             self.total += formula(*args, **(kwargs or {}), out_val=result)

@@ -27,7 +27,7 @@ from torchvision.transforms.functional import five_crop
 import distributed as dist
 import media
 from cli import flags, outputs
-from cli.console import counted, leaving_out, notice
+from cli.console import leaving_out, notice, with_progress
 from cli.launch import join
 from cli.model_flags import add_model_flags, open_models
 from cli.models import LoadedModel
@@ -135,7 +135,7 @@ def check_captions(inputs: Inputs) -> None:
     """Say before the work, and not after it, if a text model could not train on the result."""
     own = [
         n
-        for part in counted(shares(inputs.count, 1024))
+        for part in with_progress(shares(inputs.count, 1024))
         for n in part
         if not inputs.caption(n).strip()
     ]

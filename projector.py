@@ -22,7 +22,7 @@ import distributed as dist
 import media
 import video
 from cli import flags, outputs, upstream
-from cli.console import counted, notice, progress_bar, some
+from cli.console import notice, progress_bar, some, with_progress
 from cli.launch import join
 from cli.models import LoadedModel, open_model
 from cli.ranks import check_same
@@ -140,7 +140,7 @@ def project_batch(
         return g.synthesis(found.w, noise)
 
     steps = project(g, targets, [starts[label] for label in labels], streams, distance, search)
-    for step, found in enumerate(counted(steps, bar)):
+    for step, found in enumerate(with_progress(steps, bar)):
         if args.progress and step % math.ceil(args.step / _FRAMES) == 0:
             frames.append(media.to_uint8(render(found)).cpu())
 
@@ -155,7 +155,7 @@ def project_batch(
             # The last frame is repeated, so that the animation pauses there.
             clip = [*(frame[n] / 127.5 - 1 for frame in frames), *[images[n].cpu()] * 10]
             beside = (torch.cat([targets[n].cpu(), frame], 2) for frame in clip)
-            video.save_video(counted(beside), file.with_suffix(f".{args.progress}"), fps=15)
+            video.save_video(with_progress(beside), file.with_suffix(f".{args.progress}"), fps=15)
         if args.layout:
             media.save_image(targets[n], file.with_name("target.png"))
             with replacing(file.with_name("projected_w.npz")) as stream:

@@ -50,7 +50,7 @@ def progress_bar(total: int, unit: str, done: int = 0, aside: str | None = None)
     )
 
 
-def counted(items: Iterable[_T], bar: tqdm | None = None) -> Iterator[_T]:
+def with_progress(items: Iterable[_T], bar: tqdm | None = None) -> Iterator[_T]:
     """Yield `items`, restarting the time-out for each, so that waiting ranks see progress."""
     source = iter(items)
     while True:

@@ -22,7 +22,7 @@ from distributed.checkpoint import DamagedCheckpointError, discard, staged
 from errors import UserError, as_write_error
 
 from .code import SourceFiles, library_files
-from .console import counted, notice
+from .console import notice, with_progress
 from .lock import Lock
 
 Paths = Sequence[str | os.PathLike[str]]
@@ -56,7 +56,9 @@ def _files(path: Path) -> Iterator[Path]:
     """`path` itself, or every file below it."""
     if not path.is_dir():
         return iter([path])
-    return (Path(folder, name) for folder, _, names in counted(os.walk(path)) for name in names)
+    return (
+        Path(folder, name) for folder, _, names in with_progress(os.walk(path)) for name in names
+    )
 
 
 def _stamps(paths: Iterable[str | os.PathLike[str]]) -> set[str]:
@@ -135,7 +137,7 @@ class Pieces:
         return self._values(files, keep=shutil.disk_usage(self.folder).free > 2 * size)
 
     def _values(self, files: list[Path], keep: bool) -> Iterator[Any]:
-        for file in counted(files):
+        for file in with_progress(files):
             try:
                 yield dist.load_checkpoint(file)
             except DamagedCheckpointError as error:  # as after a power cut
@@ -338,7 +340,7 @@ def _publish(new: Path, target: Path, old: list[Path], trash: Path) -> None:
         target.rename(trash / "folder")
         new.rename(target)
     else:  # it holds other files, which stay
-        for entry in counted(old):
+        for entry in with_progress(old):
             entry.rename(trash / entry.name)
-        for entry in counted(list(new.iterdir())):
+        for entry in with_progress(list(new.iterdir())):
             entry.rename(target / entry.name)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cli.console import counted
+from cli.console import with_progress
 from distributed.shares import spread
 from errors import UnreadableError, UserError
 from media import to_uint8
@@ -55,7 +55,7 @@ def read_reference(path: str) -> Reference | None:
 
 def write_reference(data: Data, statistics: Statistics, out: Path) -> None:
     images = []
-    for index in counted(spread(len(data), _IMAGES)):
+    for index in with_progress(spread(len(data), _IMAGES)):
         with suppress(UnreadableError):  # the pass for the statistics has named it
             images.append(to_uint8(rgb(data[index].input[None] / 127.5 - 1)).permute(0, 2, 3, 1))
     arrays = {}

@@ -3,6 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .ops.linear import Linear
+
 
 class Alignment(nn.Sequential):
     """Projects a diffusion transformer's tokens onto a frozen encoder's features."""
@@ -10,11 +12,11 @@ class Alignment(nn.Sequential):
     def __init__(self, width: int, features: int) -> None:
         inner = min(2048, 4 * width)
         super().__init__(
-            nn.Linear(width, inner),
+            Linear(width, inner),
             nn.SiLU(),
-            nn.Linear(inner, inner),
+            Linear(inner, inner),
             nn.SiLU(),
-            nn.Linear(inner, features),
+            Linear(inner, features),
         )
 
     def loss(

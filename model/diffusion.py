@@ -16,6 +16,7 @@ from .attention import Rotation, SwiGLU, Words, attend
 from .conditioning import Condition, Conditioned
 from .diffusion_config import DiffusionConfig
 from .diffusion_sampler import FAMILIES, SAMPLERS, ddim_times, flow_times, integrate, is_guided
+from .ops.linear import Linear
 from .precision import autocast, compile_layers, default_precision
 from .seeds import derive
 from .spec import Levels
@@ -90,18 +91,18 @@ class _Block(nn.Module):
         width = config.width
         inner = 8 * width // 3 if config.swiglu else 4 * width
         self.heads = config.heads
-        self.modulation = nn.Linear(width, 6 * width)
+        self.modulation = Linear(width, 6 * width)
         self.norm = _Norm(config)
-        self.qkv = nn.Linear(width, 3 * width)
+        self.qkv = Linear(width, 3 * width)
         self.qk_gain = None
         if config.qk_norm:
             self.qk_gain = nn.Parameter(torch.ones(2 * width // config.heads))
-        self.out = nn.Linear(width, width)
+        self.out = Linear(width, width)
         self.mlp_norm = _Norm(config, config.mlp_eps)
         self.mlp = nn.Sequential(
-            nn.Linear(width, 2 * inner if config.swiglu else inner),
+            Linear(width, 2 * inner if config.swiglu else inner),
             SwiGLU() if config.swiglu else nn.GELU("tanh"),
-            nn.Linear(inner, width),
+            Linear(inner, width),
         )
 
     def forward(
@@ -134,25 +135,23 @@ class Diffusion(Conditioned):
         self.config = config
         width, values = config.width, (config.patch + 2 * config.overlap) ** 2 * config.channels
         self.embed = nn.Sequential(
-            nn.Linear(values, config.bottleneck or width, not config.bottleneck)
+            Linear(values, config.bottleneck or width, not config.bottleneck)
         )
         if config.bottleneck:
-            self.embed.append(nn.Linear(config.bottleneck, width))
+            self.embed.append(Linear(config.bottleneck, width))
         if config.source_shape:
             channels, height, _ = config.source_shape
             self.source_patch = max(config.patch, math.ceil(height / config.tokens[1]))
             side = self.source_patch + 2 * config.overlap
-            self.embed_source = nn.Linear(side * side * channels, width)
-        self.time = nn.Sequential(
-            nn.Linear(_TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width)
-        )
+            self.embed_source = Linear(side * side * channels, width)
+        self.time = nn.Sequential(Linear(_TIME_FEATURES, width), nn.SiLU(), Linear(width, width))
         self.label = nn.Embedding(config.n_class + 1, width)
         if config.class_tokens:
             self.class_position = nn.Parameter(0.02 * torch.randn(config.class_tokens, width))
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.depth))
-        self.modulation = nn.Linear(width, 2 * width)
+        self.modulation = Linear(width, 2 * width)
         self.norm = _Norm(config)
-        self.head = nn.Linear(width, values)
+        self.head = Linear(width, values)
         self.add_text_layers()
         self._initialise(zero_init)
 

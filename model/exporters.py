@@ -9,8 +9,6 @@ from pathlib import Path
 
 import torch
 
-from errors import import_extra
-
 from .checkpoint import Checkpoint
 from .running import LatentScale
 from .spec import class_numbers
@@ -98,7 +96,8 @@ def diffusers(
     network: VQGAN, file: Checkpoint, out: Path, scaling_factor: float | None = None
 ) -> str:
     """A model from diffusers keeps its scaling factor. A new one gets unit variance in training."""
-    writer = import_extra("model.importers.to_diffusers", "safetensors", "diffusers' format")
+    from .importers.to_diffusers import to_diffusers
+
     is_known = scaling_factor or "scaling_factor" in dict(network.config.latent_options)
     if network.continuous and not is_known:
         if "latent_scale" not in file.state:
@@ -108,4 +107,4 @@ def diffusers(
             )
         (scale := LatentScale()).load_state_dict(file.state["latent_scale"])
         scaling_factor = 1 / scale.std
-    return writer.to_diffusers(network, out, scaling_factor)
+    return to_diffusers(network, out, scaling_factor)

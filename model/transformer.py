@@ -18,6 +18,7 @@ from .conditioning import Condition, Conditioned, Labels
 from .decoding import check_options, stepwise_attention, streams
 from .dropout import Dropout
 from .ops.cross_entropy import linear_cross_entropy
+from .ops.linear import Linear
 from .precision import autocast, default_precision
 from .spec import Levels
 from .transformer_config import TransformerConfig
@@ -67,7 +68,7 @@ def _norm(config: TransformerConfig) -> nn.Module:
 
 
 def _linear(config: TransformerConfig, inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=config.style != "llamagen")
+    return Linear(inputs, outputs, bias=config.style != "llamagen")
 
 
 def _mlp(config: TransformerConfig) -> nn.Sequential:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +11,6 @@ from torch import Tensor
 
 from .conditioning import Labels
 from .decoding import code_noise, gumbel, truncate
-
-if TYPE_CHECKING:
-    from .transformer import Transformer
 
 _NOISE_CHUNK = 2**14  # random numbers generated at a time for each sample
 
@@ -32,7 +29,7 @@ class Sampler:
 
     def __init__(
         self,
-        model: "Transformer",
+        model: Any,  # a Transformer
         codes: Tensor,
         labels: Labels,
         streams: list[np.random.Generator],

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import media
-from cli.console import counted, leaving_out, notice
+from cli.console import leaving_out, notice, with_progress
 from cli.models import LoadedModel
 from cli.ranks import check_same
 from dataset import open_pixels
@@ -234,7 +234,7 @@ def _sliding_window(
         first = model.generate(seeds, labels, **text, **options) if start is None else start
         frames = list(first.unbind(2))
         windows = math.ceil((length - len(frames)) / (window - overlap))
-        for turn in counted(range(1, windows + 1)):
+        for turn in with_progress(range(1, windows + 1)):
             # Encode the overlap again: a window's first frame has codes of its own.
             known = padded(model.encode(torch.stack(frames[-overlap:], 2).clamp(-1, 1)))
             clip = model.generate(seeds, labels, turn=turn, **known, **text, **options)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import media
-from cli.console import counted, notice
+from cli.console import notice, with_progress
 from cli.models import LoadedModel
 from errors import UserError
 from model.stylegan2 import Generator
@@ -204,7 +204,7 @@ def render(g: Generator, points: Sequence[Point], noise: str, batch: int) -> Ite
     """Each point's image. `noise` is const, random or none."""
     if noise not in ("const", "random", "none"):
         raise UserError(f"--noise {noise}: give const, random or none.")
-    for start in counted(range(0, len(points), batch)):
+    for start in with_progress(range(0, len(points), batch)):
         part = points[start : start + batch]
         w, *own_noise = map(torch.cat, zip(*(point.load() for point in part)))
         if noise == "random":

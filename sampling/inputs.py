@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import media
-from cli.console import counted, notice, progress_bar
+from cli.console import notice, progress_bar, with_progress
 from cli.models import LoadedModel
 from cli.ranks import check_same
 from clips import Clips, play
@@ -65,7 +65,7 @@ class Inputs(Protocol):
         total = sum(self.item(chosen[place]).length for place in own)
         with progress_bar(total, "frame", aside="encoding") as bar:
             for place in own:
-                yield Stream([place], counted(self.stream(chosen[place]), bar))
+                yield Stream([place], with_progress(self.stream(chosen[place]), bar))
 
 
 class WholeVideos(Inputs):
@@ -105,7 +105,7 @@ class WholeVideos(Inputs):
         return Item(video.name, video.label if self.classes else 0, video.length, video.fps)
 
     def stream(self, index: int) -> Iterator[Tensor]:
-        frames = counted(play(self.data.videos[index], **self._fit))
+        frames = with_progress(play(self.data.videos[index], **self._fit))
         return (frame[None].to(self._device) for frame in frames)
 
 

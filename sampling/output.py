@@ -17,7 +17,7 @@ from torch import Tensor
 import distributed as dist
 import media
 from cli import outputs
-from cli.console import counted, leaving_out, notice, progress_bar
+from cli.console import leaving_out, notice, progress_bar, with_progress
 from distributed.checkpoint import staged
 from errors import UserError, import_extra
 from model.spec import Size
@@ -233,5 +233,5 @@ def write_animation(
     for frame in first:
         check_length(path, length, (frame.shape[1], frame.shape[2]))
     with progress_bar(length, "frame", aside="writing") as bar:
-        count = save_video(counted(itertools.chain(first, frames), bar), path, fps)
+        count = save_video(with_progress(itertools.chain(first, frames), bar), path, fps)
     return f": {count} frames at {fps:.4g} a second"

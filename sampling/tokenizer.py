@@ -11,7 +11,7 @@ from torch import Tensor
 
 import distributed as dist
 import media
-from cli.console import counted, leaving_out, notice
+from cli.console import leaving_out, notice, with_progress
 from cli.models import LoadedModel
 from cli.ranks import check_same
 from cli.tokenizers import matching, open_tokenizer
@@ -76,7 +76,9 @@ class StoredCodes(Inputs):
     def stream(self, index: int) -> Iterator[Levels]:
         row = self._codes.row(index)
         codes = {level: x[None] for level, x in self._codes.levels(row).items()}
-        return counted(unstacked({level: x.to(self.model.device) for level, x in codes.items()}))
+        return with_progress(
+            unstacked({level: x.to(self.model.device) for level, x in codes.items()})
+        )
 
 
 def reconstruct(
@@ -144,7 +146,7 @@ def _through(tokenizer: Tokenizer, inputs: Inputs, count: int | None) -> Samples
 def _write_comparison(samples: Sequence[_Frames], out: Path) -> str:
     """Rows of inputs above rows of outputs. A row is one clip's first frames, or several images."""
     rows = []
-    for sample in counted(samples):
+    for sample in with_progress(samples):
         with leaving_out():
             rows.append(list(itertools.islice(sample, _GRID_FRAMES)))
     if not rows:

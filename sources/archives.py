@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 import distributed as dist
-from cli.console import counted, progress_bar
+from cli.console import progress_bar, with_progress
 from errors import UserError
 from model.spec import JsonObject
 
@@ -52,7 +52,7 @@ class Archives(Tree):
         # Each rank starts at another archive, so ranks that share a cache also share the work.
         start = len(archives) * dist.get_rank() // dist.get_world_size()
         with progress_bar(len(archives), "file", aside="indexing") as bar:
-            for n in counted([*range(start, len(archives)), *range(start)], bar):
+            for n in with_progress([*range(start, len(archives)), *range(start)], bar):
                 path = self._paths[n]
                 index = cached_value(path, "index", functools.partial(_index, path))
                 prefix = f"{portable(archives[n])}/" if len(archives) > 1 else ""

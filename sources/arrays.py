@@ -11,7 +11,7 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
-from cli.console import counted
+from cli.console import with_progress
 from errors import UserError
 from model.spec import DataSpec, JsonObject
 
@@ -62,7 +62,7 @@ def save_arrays(codes: _Codes, folder: Path) -> None:
     captions = []
     with ExitStack() as stack:
         files = {key: stack.enter_context(open(folder / f"{key}.npy", "wb")) for key in keys}
-        for index in counted(range(len(codes))):
+        for index in with_progress(range(len(codes))):
             row = codes.row(index)
             names.append(str(row["name"]))
             captions.append(str(row.get("caption", "")))
@@ -76,7 +76,7 @@ def save_arrays(codes: _Codes, folder: Path) -> None:
 def save_clip_arrays(codes: _Codes, folder: Path) -> None:
     """Whole videos differ in length, so each gets its own arrays."""
     clips = []
-    for index in counted(range(len(codes))):
+    for index in with_progress(range(len(codes))):
         row = codes.row(index)
         file = f"{numbered(index, len(codes), str(row['name']))}.npy"
         for level, name in _files(file, list(codes.grids)).items():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from cli.console import counted
+from cli.console import with_progress
 from cli.outputs import cache_folder
 from errors import UserError, import_extra
 from model.spec import JsonObject
@@ -100,7 +100,7 @@ class ArrowTable(Table):
         self._groups: list[tuple[str, int, int]] = []  # file, number in it, first row in it
         counts: list[int] = []
         unpacked = 0
-        for file in counted(files):
+        for file in with_progress(files):
             path = tree.location(file)
             if file.endswith(".arrow"):
                 own = [len(_mapped(path))]
@@ -125,7 +125,7 @@ class ArrowTable(Table):
             self.notes.append(f"{self.path}: its images are cached in {cache_folder()}")
 
     def _paths_with(self, column: str) -> Iterator[str]:
-        for path in counted(map(self._tree.location, self._files)):
+        for path in with_progress(map(self._tree.location, self._files)):
             schema = _schema(path)
             is_alike = _features(schema).get(column) == self._features.get(column)
             if column not in schema.names or not is_alike:

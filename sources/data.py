@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 import distributed as dist
-from cli.console import counted
+from cli.console import with_progress
 from distributed.shares import shares, spread
 from errors import UnreadableError, UserError
 from model.spec import Batch, DataSpec, Levels
@@ -86,7 +86,7 @@ class Data(Dataset[Batch]):
     def use_captions(self, inspect: Callable[[list[str]], object] = len) -> None:
         """From now on samples have captions. The ranks share one pass that `inspect`s them all."""
         checksum = 0
-        for part in counted(shares(len(self), 1024)):
+        for part in with_progress(shares(len(self), 1024)):
             captions = []
             for index in part:
                 with suppress(UnreadableError):  # training reports it

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from cli.console import counted, progress_bar
+from cli.console import progress_bar, with_progress
 from cli.stop import stop
 from distributed.shares import shares
 from errors import UserError
@@ -39,7 +39,7 @@ def check_readable(data: Samples) -> list[str]:
         raise UserError("the dataset is empty.")
     probes = random.Random(0).sample(range(len(data)), min(len(data), _MOST_PROBES))
     failures = list[str]()
-    for tried, index in enumerate(counted(probes), 1):
+    for tried, index in enumerate(with_progress(probes), 1):
         failures += Reader(data, replace=False)[[(index, index)]].failures
         if too_many_unreadable(len(failures), len(probes)):
             raise unreadable_error(failures)
@@ -62,7 +62,7 @@ class EvalContext:
         size = size or self.batch
         parts = shares(count, size)
         with progress_bar(len(parts), "batch", aside=what) as bar:
-            yield from counted(stop.between(parts, math.ceil(count / size)), bar)
+            yield from with_progress(stop.between(parts, math.ceil(count / size)), bar)
 
     def read(
         self, data: Samples, what: str, failures: list[str] | None = None
@@ -79,7 +79,7 @@ class EvalContext:
             progress_bar(len(parts), "batch", aside=what) as bar,
         ):
             batches = stop.between(results, math.ceil(len(data) / self.batch))
-            for samples, indices, failed in counted(batches, bar):
+            for samples, indices, failed in with_progress(batches, bar):
                 if failures is not None:
                     failures += failed
                 else:

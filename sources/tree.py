@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 import media
-from cli.console import counted, some
+from cli.console import some, with_progress
 from errors import UserError
 
 from .paths import expand
@@ -242,7 +242,7 @@ class Tree:
         """The size of each file, or -1 if it cannot be had."""
         sizes = np.full(len(files), -1)
         numbered = enumerate(files)
-        for _ in counted(range(0, len(files), 1024)):
+        for _ in with_progress(range(0, len(files), 1024)):
             for index, file in itertools.islice(numbered, 1024):
                 try:  # noqa: SIM105 (`suppress` would take as long as the call)
                     sizes[index] = self.size(file)
@@ -291,7 +291,7 @@ class Tree:
 
     def column(self, name: str, files: Sequence[str]) -> list[object]:
         """One column of `row` for many samples, with None where it is missing."""
-        return [self.row(file, name).get(name) for file in counted(files)]
+        return [self.row(file, name).get(name) for file in with_progress(files)]
 
     def open(self, file: str) -> IO[bytes]:
         """Raises ValueError for an image or a table that is over its size limit."""

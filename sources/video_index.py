@@ -16,7 +16,7 @@ from PIL import Image
 
 import distributed as dist
 import media
-from cli.console import counted, progress_bar
+from cli.console import progress_bar, with_progress
 from distributed.shares import shares
 from errors import UnreadableError, UserError
 
@@ -228,7 +228,7 @@ def _animated_pngs(tree: Tree, files: list[str]) -> list[str]:
         if file.lower().endswith(".png"):
             folders[posixpath.dirname(file)].append(file)
     animated = []
-    for pngs in counted(folders.values()):
+    for pngs in with_progress(folders.values()):
         with suppress(ValueError):
             if _is_animated_png(tree.read(pngs[0], 4096)):
                 animated += pngs
@@ -297,5 +297,7 @@ def _read_headers(
     bar = progress_bar(len(rest), "file", aside="reading headers")
     with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool, bar:
         warnings.simplefilter("ignore")  # Pillow's, about odd metadata and files that we reject
-        found = list(counted(pool.map(lambda file: _read_header(tree, file, options), rest), bar))
+        found = list(
+            with_progress(pool.map(lambda file: _read_header(tree, file, options), rest), bar)
+        )
     return headers | dict(zip(rest, found))

@@ -10,6 +10,7 @@ from distributed.gradients import FlatGradients
 from distributed.pairwise import PairwiseSum, reduce_pairwise
 from model import decoding
 from model.ops import cross_entropy
+from model.ops.linear import linear
 from model.transformer import Transformer
 from model.transformer_config import TransformerConfig
 from training.batches import Plan
@@ -85,3 +86,15 @@ def test_a_large_vocabulary_takes_one_random_number_for_a_code_and_keeps_its_pro
     assert counts.tolist() == pytest.approx([0.5, 0.2, 0.05, 0.25], abs=0.015)
     fresh.integers(2**22, size=8000)
     assert stream.random() == fresh.random()
+
+
+def test_the_quicker_linear_layer_has_the_same_first_and_second_derivatives():
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((4, 100, 64), (200, 64), (200,))]
+
+    def derivatives(function):
+        out = function(inputs[0].transpose(0, 1), inputs[1] / 8, inputs[2]).tanh()
+        first = torch.autograd.grad(out.mean(), inputs, create_graph=True)
+        return out, *first, *torch.autograd.grad(sum(x.sum() for x in first), inputs)
+
+    torch.testing.assert_close(derivatives(linear), derivatives(torch.nn.functional.linear), atol=1e-5, rtol=1e-4)

@@ -56,7 +56,7 @@ def test_the_vqvae_trainer_is_short_and_loads_only_what_it_uses(jobs):
         print(*sys.modules)
     """
     loaded = set(jobs.run(jobs.script(script)).ok().text.split()) & MODULES.keys() - {"__main__"}
-    assert 20 < len(loaded) <= 72 and not loaded & {"video", "metrics", "model.stylegan2"}, sorted(loaded)
+    assert 20 < len(loaded) <= 73 and not loaded & {"video", "metrics", "model.stylegan2"}, sorted(loaded)
     assert len(MODULES["train_vqvae"].read_text().splitlines()) <= 200
 
 

@@ -33,7 +33,7 @@ def test_a_kl_autoencoder_gives_its_mean_and_its_pixels(published):
     close(vae.encode(golden["pictures"]), torch.cat([golden["mean"], golden["logvar"]], 1))
     close(vae.to_codes(golden["pictures"])["code"], golden["mean"])
     close(vae.from_codes({"code": golden["mean"]}), golden["reconstruction"])
-    assert vae.continuous and vae.grids == {"code": (8, 8)}
+    assert vae.continuous and vae.grids == {"code": (64, 64)}  # its sample_size is diffusers' unused default
 
 
 @pytest.mark.parametrize("name", ["llamagen_gpt", "llamagen_gpt_fsdp"])

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from ..vqgan import VQGAN, VQGANConfig
 
@@ -72,6 +71,11 @@ def _options(config: VQGANConfig) -> dict[str, object]:
 
 def to_diffusers(network: VQGAN, out: Path, scaling_factor: float | None) -> str:
     """Returns the class that opens the folder `out`."""
+    try:
+        from safetensors.torch import save_file
+    except ImportError as error:
+        raise ValueError("diffusers' format needs a package: pip install safetensors") from error
+
     config, weights = network.config, {}
     _check_fits(config)
     last = len(config.widths) - 1

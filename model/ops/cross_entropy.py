@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .convolution import manual_precision
+from .linear import linear, transposed_product
 
 # Logits computed at once: 16 MB are reused by a CPU's allocator, and more save launches on a GPU.
 _CPU_LOGITS, _GPU_LOGITS = 2**22, 2**27
@@ -35,13 +36,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         exact = torch.promote_types(x.dtype, torch.float32)
         rows = max(1, (_CPU_LOGITS if x.is_cpu else _GPU_LOGITS) // len(weight))
-        d_weight = torch.zeros_like(weight, dtype=exact)
+        d_weight = None
         d_bias = None if bias is None else torch.zeros_like(bias)
         nats, d_x = [], []
         for part, index, factor in zip(
             *(y.split(rows) for y in (x, target[:, None], share[:, None]))
         ):
-            logits = torch.nn.functional.linear(part, weight, None if bias is None else bias.to(x))
+            logits = linear(part, weight, None if bias is None else bias.to(x))
             logs = logits.log_softmax(1, exact)
             own = logs.gather(1, index)
             nats.append(-factor * (own.lerp(logs.mean(1, True), smoothing) if smoothing else own))
@@ -49,11 +50,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
             # The logits' gradient is their softmax, minus the smoothed one-hot target.
             slope = logs.exp_().scatter_(1, index, own.exp() - (1 - smoothing))
             slope = (slope.sub_(smoothing / len(weight)) if smoothing else slope).to(x.dtype)
-            d_x.append(factor * (slope @ weight))
-            if x.dtype == exact:
-                d_weight.addmm_(slope.T, factor * part)
-            else:
-                d_weight += slope.T @ (factor * part).to(x.dtype)
+            d_x.append(factor * linear(slope, weight.T))
+            more = transposed_product(slope, (factor * part).to(x.dtype)).to(exact)
+            d_weight = more if d_weight is None else d_weight.add_(more)
             if d_bias is not None:
                 d_bias += (factor.T.to(x.dtype) @ slope)[0]
         ctx.save_for_backward(torch.cat(d_x), d_weight, d_bias)
