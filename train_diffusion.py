@@ -46,10 +46,10 @@ SIT = PLAIN_BLOCKS | {
     **{"zero_init": True, "bottleneck": 0},
 }
 SMALL = PLAIN_BLOCKS | {
-    **{"size": (32, 32), "width": 64, "depth": 5, "heads": 2, "bottleneck": 0},
+    **{"size": (32, 32), "width": 96, "depth": 5, "heads": 3, "bottleneck": 0},
     **{"predicts": "data", "time_mean": -0.5, "time_std": 1.0, "min_remaining": 0.3},
-    **{"batch": 32, "iter": 5000, "lr": 1e-2, "sched": "linear", "warmup": 40},
-    **{"ema_decay": 0.99, "zero_init": False},
+    **{"batch": 32, "iter": 5000, "lr": 7e-3, "sched": "linear", "warmup": 40},
+    **{"weight_decay": 0.02, "ema_decay": 0.99, "zero_init": False},
 }
 PRESETS: dict[str, Mapping[str, object]] = {  # the larger ones have SiT's shapes
     "small": SMALL,
@@ -225,7 +225,7 @@ def dependent_defaults(args: Namespace) -> dict[str, object]:
 
 
 def make_parser() -> flags.TrainingParser:
-    demo = SMALL | {"iter": 300}
+    demo = SMALL | {"width": 64, "depth": 3, "heads": 2, "iter": 500}
     parser = flags.TrainingParser(__doc__, "diffusion", demo, batch=256, lr=2e-4, epoch=80)
     parser.add_presets(list(PRESETS), preset)
     parser.add_defaults(dependent_defaults)

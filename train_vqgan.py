@@ -42,17 +42,33 @@ SMALL = {  # for a few minutes on a CPU, with the VQ-VAE's gentler adversarial l
 
 
 def tokenizer_losses(
-    out: Tensor, image: Tensor, levels: dict[str, Quantized], perceptual: shared.Perceptual
+    out: Tensor,
+    image: Tensor,
+    levels: dict[str, Quantized],
+    perceptual: shared.Perceptual,
+    chroma: bool,
 ) -> dict[str, Tensor]:
     """Each loss is logged under its name, and weighted by the flag `--NAME_weight`, if any."""
     losses = {"l1": F.l1_loss(out, image), "commit": levels["code"].loss}
     if perceptual is not None:
         losses["perceptual"] = perceptual(out, image)
+    if chroma:
+        red, green, blue = (out - image).unbind(1)[:3]
+        losses["chroma"] = ((green - (red + blue) / 2).abs() + (red - blue).abs() / 3).mean()
     return losses
+
+
+@torch.no_grad()
+def amplify_chroma(first_layer: Tensor) -> None:
+    """Colour varies far less than brightness, so a short run would never give green a code."""
+    for axis, gain in (((-1.0, 2.0, -1.0), 10), ((-1.0, 0.0, 1.0), 3)):
+        unit = F.normalize(torch.tensor(axis), dim=0)[:, None, None]
+        first_layer[:, :3] += gain * unit * (first_layer[:, :3] * unit).sum(1, keepdim=True)
 
 
 def train(args: Namespace, data: Data, val: Data | None, model: VQGAN) -> Run:
     perceptual = shared.open_perceptual(args)
+    loss_of = partial(tokenizer_losses, perceptual=perceptual, chroma=args.chroma_weight > 0)
     optimizer = torch.optim.Adam(model.parameters(), args.lr, (args.beta1, args.beta2), fused=True)
     ema = make_average(model) if args.ema_decay else None
     adversary = shared.Adversary(
@@ -75,9 +91,7 @@ def train(args: Namespace, data: Data, val: Data | None, model: VQGAN) -> Run:
     state |= {"restarts": restarts, "latent_scale": latent_scale}
     cap = 2**26 // (args.size[0] * args.size[1] * args.widths[0])  # 8 images with the defaults
     run = Run(args, data, val=val, max_micro_batch=cap, watch="l1", **state)
-    validate = shared.Validator(
-        args, val, partial(tokenizer_losses, perceptual=perceptual), adversary
-    )
+    validate = shared.Validator(args, val, loss_of, adversary)
     check_codebook = shared.CodebookCheck(run, model)
     preview, _ = run.preview(args.n_sample)
     noise = {"randn": run.randn} if model.continuous else {}  # a KL model samples its latents
@@ -92,7 +106,7 @@ def train(args: Namespace, data: Data, val: Data | None, model: VQGAN) -> Run:
             with run.autocast():
                 out, levels = model(image, **noise)
                 out, gan_losses = adversary.generator_loss(run, step, out, image)
-                losses = tokenizer_losses(out, image, levels, perceptual)
+                losses = loss_of(out, image, levels)
                 losses |= quantizer_losses(levels) | gan_losses
             run.backward(shared.weighted_sum(args, losses))
             run.log(**losses)
@@ -132,8 +146,9 @@ def dependent_defaults(args: Namespace) -> dict[str, Any]:
     defaults = {"attn_levels": (len(args.widths) - 1,), "commit_weight": 0.25 * cls.latent_weight}
     if cls.width_option != "embed_dim":  # LFQ takes one channel for each bit
         defaults["embed_dim"] = getattr(args, cls.width_option)
-    if args.cfg or args.path == "demo":
+    if args.cfg or args.path == "demo":  # a preset would win over the rules below
         defaults["z_channels"] = 16
+        defaults["chroma_weight"] = 2.0 if args.channels > 1 and not args.finetune else 0.0
     if cls.continuous:
         defaults["z_channels"] = args.embed_dim  # as in latent-diffusion and diffusers
         # latent-diffusion weighs sums over latents and over pixels, where these losses are means.
@@ -167,6 +182,7 @@ def make_parser() -> flags.TrainingParser:
     add("--beta1", type=flags.fraction, default=0.5, help="Adam's")
     add("--beta2", type=flags.fraction, default=0.9, help="Adam's")
     add("--commit_weight", type=flags.weight, help="commitment weight (default: by quantiser)")
+    add("--chroma_weight", type=flags.weight, default=0.0, help="weight of an L1 loss on colour")
     add("--d_width", type=flags.up_to(2**16, 4), default=64, help="base width of the discriminator")
     styles, places = ("patchgan", "fine"), ("last_layer", "pixels")
     add("--d_style", choices=styles, default="patchgan", help="the discriminator's layers")
@@ -199,6 +215,10 @@ def main() -> None:
     config = training.make_config(VQGANConfig, args)
     with as_user_error():
         model = VQGAN(config, **shared.quantizer_recipe(args))
+    if args.chroma_weight and args.channels < 3:
+        raise UserError("--chroma_weight needs colour images. Give --chroma_weight 0.")
+    if args.chroma_weight:
+        amplify_chroma(model.encoder.conv_in.weight)
 
     data, val = training.open_data(args)
     run = train(args, data, val, model.to(args.device))

@@ -53,7 +53,7 @@ def join(args: Namespace) -> Launch:
 
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Reuse freed memory. By default the kernel maps and zeroes each large tensor again.
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30)):
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
     if device.type == "cuda" and not getattr(args, "compile", False):
         # Newer torch hands some plain ops to Triton, which needs a C compiler.

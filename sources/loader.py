@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.resource_tracker
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
@@ -139,6 +140,8 @@ def in_workers(
             process.kill()
 
     def close() -> None:
+        if sys.is_finalizing():  # `atexit` has done it, and a new thread would now wait for ever
+            return
         timer = threading.Timer(1, kill)  # one that is stuck in a read ignores all else
         with suppress(RuntimeError):  # no thread starts at exit
             timer.start()

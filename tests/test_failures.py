@@ -55,3 +55,20 @@ def test_the_tokenizer_has_no_wrapper_and_every_rank_has_the_average(jobs):
     text = jobs.run(script, "demo", "--size 8 --channel 8 --iter 2", ranks=2).ok().text
     first, second = re.findall(r"RANK (\w+) 2 (\S+)", text)
     assert first == second and first[0] == "MagViT"
+
+
+def test_a_script_that_fails_while_it_holds_its_steps_exits(jobs):
+    script = jobs.script("""
+        import training, train_vqvae
+        steps = training.Run.steps
+
+        def failing(run):
+            held = steps(run)
+            yield next(held)
+            raise ZeroDivisionError
+
+        training.Run.steps = failing
+        train_vqvae.main.__wrapped__()
+    """)
+    result = jobs.python(script, "demo", "--size 16 --channel 8 --out run").wait()
+    assert result.codes == [1] and "ZeroDivisionError" in result.text
