@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint gpu-check
 
 demo: .venv/.installed
-	$(BIN)/torchrun --local-addr=127.0.0.1 --nproc_per_node=2 train_vqvae.py
+	$(BIN)/python train_vqvae.py --n_gpu 2
 
 # More workers than cores, since the watchdog's tests mostly wait.
 test: .venv/.installed-dev

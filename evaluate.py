@@ -15,7 +15,6 @@ Examples:
   python evaluate.py videos/ samples/ --frames 16 --features i3d=i3d_pretrained_400.pt
 """
 
-import importlib.util
 import io
 import itertools
 import json
@@ -36,7 +35,7 @@ from cli.model_flags import add_model_flags, add_option_flags, open_models, read
 from cli.models import LoadedModel
 from cli.script import command
 from errors import UserError
-from metrics.models import Evaluation, save_statistics, scores_of, two_sets
+from metrics.models import Evaluation, save_statistics, scores_of, trial_sample, two_sets
 from metrics.report import Result, differing, plot_sweep, table
 from metrics.scorer import Scores
 from model.precision import amp_name, eval_context
@@ -115,7 +114,10 @@ def score_model(
     task.settings |= {"kind": model.file.kind, "ckpt": ckpt and model.file.path, "amp": amp}
     task.settings |= {"step": model.file.step, "state": model.state}
     task.identity = [tokenizer_id(x.network) for x in (model, model.tokenizer) if x]
-    for task.sampling in sweep(model, typed) if model.generates else [{}]:
+    columns = sweep(model, typed) if model.generates else [{}]
+    for options in columns[1:]:  # a mistake in the last should not wait for the others' scores
+        trial_sample(model, options)
+    for task.sampling in columns:
         scores: Scores = {}
         for score in scores_of(model):
             scores |= score(model, task)
@@ -171,8 +173,11 @@ def evaluate(parser: flags.Parser, args: Namespace, option_flags: Sequence[str])
 def save_plot(results: Sequence[Result], swept: Sequence[str]) -> None:
     numbered = (f"{swept[0]}{f'-{n}' if n > 1 else ''}.png" for n in itertools.count(1))
     out = Path(next(itertools.filterfalse(os.path.exists, numbered)))
-    plot_sweep(results, swept, out)
-    notice(f"Wrote {out}")
+    try:
+        plot_sweep(results, swept, out)
+        notice(f"Wrote {out}")
+    except (ImportError, OSError) as error:  # the scores must still be printed
+        notice(f"There is no plot ({error}). It needs matplotlib, and a writable folder.")
 
 
 def make_parser() -> tuple[flags.Parser, list[str]]:
@@ -256,10 +261,8 @@ def main() -> None:
 
     swept = [name for name in differing(results, option_flags) if name in parser.typed()]
     notice(table(results, swept))
-    if swept and importlib.util.find_spec("matplotlib"):
+    if swept:
         save_plot(results, swept)
-    elif swept:
-        notice("For a plot too: pip install matplotlib")
     records = [result.record() for result in results]
     notice(json.dumps(records if len(records) > 1 else records[0]))
 

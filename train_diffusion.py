@@ -146,11 +146,11 @@ def train(
     matrices = [p for name, p in model.blocks.named_parameters() if "modulation" not in name]
     for_muon = matrices if args.muon else []
     optimizer = make_optimizer(
-        trained, for_muon, args.lr, args.weight_decay, args.amp == "bf16", args.beta2
+        trained, for_muon, args.lr, args.weight_decay, bf16=args.amp == "bf16", beta2=args.beta2
     )
 
-    cells = math.prod(config.tokens) * config.width * config.depth
-    cap = generators.micro_batch_cap(trained, cells, args.amp, args.deterministic)
+    activations = math.prod(config.tokens) * config.width * config.depth
+    cap = generators.micro_batch_cap(args, trained, activations)
     run = Run(
         args,
         data,
@@ -213,13 +213,15 @@ def dependent_defaults(args: Namespace) -> dict[str, object]:
     small = args.cfg == "small" or (args.path == "demo" and not args.cfg)
     if not holds_codes(args.path):
         defaults |= PIXELS
-        defaults["patch"] = max(2, min(args.size) // (8 if small else 16))
+        wanted = max(2, min(args.size) / (8 if small else 16))
+        fitting = [n for n in range(1, 65) if math.gcd(*args.size) % n == 0]
+        defaults["patch"] = min(fitting, key=lambda n: abs(math.log(n / wanted)))
         defaults["bottleneck"] = 128 if args.patch >= 8 else 0
     if small:
         defaults["overlap"] = args.patch // 2
     if args.finetune or args.class_tokens:  # a trained model has never had tokens skip its blocks
         defaults["route"] = 0.0
-    if args.finetune:
+    if args.finetune and not small:
         defaults |= {"muon": False, "lr": 1e-4}
     return defaults
 

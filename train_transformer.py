@@ -56,11 +56,11 @@ def random_mask(run: Run, config: TransformerConfig, count: int) -> Tensor:
 
     Half the clips keep their first frames unmasked, which teaches video prediction.
     """
-    share, start = run.rand(count, 2, 1).unbind(1)
-    frame = torch.arange(config.length, device=share.device) * config.frames // config.length
-    shown = frame < ((2 * start - 1) * (config.frames - 1)).ceil()
-    chance = run.rand(count, config.length) + 2 * shown
-    return chance <= torch.maximum((math.pi / 2 * share).cos(), chance.amin(1, keepdim=True))
+    progress, start = run.rand(count, 2, 1).unbind(1)
+    frame = torch.arange(config.length, device=start.device) * config.frames // config.length
+    shown = frame < ((2 * start - 1) * (config.frames - 1)).ceil()  # none if start < 0.5
+    chance = run.rand(count, config.length) + 2 * shown  # a shown code is above any threshold
+    return chance <= torch.maximum((math.pi / 2 * progress).cos(), chance.amin(1, keepdim=True))
 
 
 def code_loss(args: Namespace, run: Run, model: Transformer, batch: Batch) -> Tensor:
@@ -74,6 +74,7 @@ def code_loss(args: Namespace, run: Run, model: Transformer, batch: Batch) -> Te
 
 
 def validate(run: Run, ema: Transformer) -> None:
+    """The EMA's bits for each code, without label smoothing or dropped labels."""
     for codes, condition in run.val_batches():
         run.log(val_loss=ema.sequence(ema.nats(codes, condition)) / math.log(2))
 
@@ -98,7 +99,7 @@ def train(
     scorer = Scorer(val, args.features, device=args.device, workers=args.workers)
     ema = make_average(model)
     for_muon = list(model.blocks.parameters()) if args.muon else []
-    optimizer = make_optimizer(model, for_muon, args.lr, args.weight_decay, args.amp == "bf16")
+    optimizer = make_optimizer(model, for_muon, args.lr, args.weight_decay, bf16=args.amp == "bf16")
     ema.precision = DTYPES[args.amp]
     if text:
         model.text_encoder = ema.text_encoder = text
@@ -106,9 +107,10 @@ def train(
         compile_layers(model.blocks)
 
     config = model.config
-    logits = len(config.levels) * sum(config.radices)  # which validation holds all at once
-    cells = config.length * max(config.width * config.depth, logits // 5)
-    cap = generators.micro_batch_cap(model, cells, args.amp, args.deterministic)
+    # Validation holds all logits at once, and five take the memory of one activation in training.
+    logits = len(config.levels) * sum(config.radices)
+    activations = config.length * max(config.width * config.depth, logits // 5)
+    cap = generators.micro_batch_cap(args, model, activations)
     run = Run(args, data, val=val, max_micro_batch=cap, model=model, ema=ema, optimizer=optimizer)
     preview = run.preview(args.n_sample)
 
@@ -149,7 +151,7 @@ def dependent_defaults(args: Namespace) -> dict[str, object]:
 def make_parser() -> flags.TrainingParser:
     demo = PRESETS["small"] | {"width": 64, "depth": 2, "iter": 300, "batch": 32}
     parser = flags.TrainingParser(
-        __doc__, "transformer", demo, "objective", batch=256, lr=1e-4, epoch=300
+        __doc__, "transformer", demo, variant="objective", batch=256, lr=1e-4, epoch=300
     )
     parser.add_presets(list(PRESETS), lambda args: PRESETS.get(args.cfg, {}))
     parser.add_defaults(dependent_defaults)

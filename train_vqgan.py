@@ -97,7 +97,9 @@ def train(args: Namespace, data: Data, val: Data | None, model: VQGAN) -> Run:
     noise = {"randn": run.randn} if model.continuous else {}  # a KL model samples its latents
 
     for step in run.steps():
-        lr = training.learning_rate(args.lr, step, run.total_steps, args.sched, args.warmup, 0.05)
+        lr = training.learning_rate(
+            args.lr, step, run.total_steps, args.sched, args.warmup, peak=0.05
+        )
         training.set_lr(optimizer, lr)
 
         outputs = []
@@ -119,7 +121,9 @@ def train(args: Namespace, data: Data, val: Data | None, model: VQGAN) -> Run:
         if updated and not frozen:
             usage = model.quantizer.update(outputs, run)
             check_codebook(step, usage)
-            run.log(**usage, lr=lr)
+            run.log(**usage)
+        if updated:
+            run.log(lr=lr)
         if updated and restarts:
             restarts.update(model.quantizer, outputs, run)
         if updated and latent_scale:

@@ -52,7 +52,9 @@ def train(args: Namespace, data: Data, val: Data | None, model: VQVAE) -> Run:
     preview, _ = run.preview(args.n_sample)
 
     for step in run.steps():
-        lr = training.learning_rate(args.lr, step, run.total_steps, args.sched, args.warmup, 0.05)
+        lr = training.learning_rate(
+            args.lr, step, run.total_steps, args.sched, args.warmup, peak=0.05
+        )
         training.set_lr(optimizer, lr)
 
         outputs = []

@@ -1,7 +1,7 @@
 """The scores of a model. Each is a function of an `Evaluation`, and `Kind.scores` adds more."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor
 import media
 from cli.console import notice
 from cli.model_flags import load_text_encoder
-from cli.models import LoadedModel
+from cli.models import LoadedModel, build_model
 from cli.ranks import check_same
 from dataset import open_pixels
 from distributed.shares import Table
@@ -191,6 +191,15 @@ def reconstruction(model: LoadedModel, task: Evaluation) -> Scores:
     return scorer.tokenizer(model.network)
 
 
+def trial_sample(model: LoadedModel, options: Mapping[str, object]) -> Tensor:
+    """One sample, which shows their shape and that the model takes these options."""
+    load_text_encoder(model)
+    inputs: dict[str, object] = {"prompt": ["a"]} if "prompt" in model.options else {}
+    if size := model.spec.source_size:
+        inputs["input"] = torch.zeros(1, model.pixels.channels or 3, *size, device=model.device)
+    return model.at_score_size(model.generate([0], model.default_labels([0]), **inputs, **options))
+
+
 def generation(model: LoadedModel, task: Evaluation) -> Scores:
     """A model with a source generates from the data's sources, and is compared with its targets."""
     classes, source_size = model.spec.classes, model.spec.source_size
@@ -199,13 +208,7 @@ def generation(model: LoadedModel, task: Evaluation) -> Scores:
         wanted = "sources. Give paired" if source_size else "text. Give captioned"
         raise UserError(f"{task.path} has none of what {model} takes: {wanted} data.")
 
-    def generate(seeds: Sequence[int], labels: Tensor, **conditions: object) -> Tensor:
-        return model.at_score_size(model.generate(seeds, labels, **conditions, **task.sampling))
-
-    probe: dict[str, object] = {"prompt": ["a"]} if "prompt" in model.options else {}
-    if source_size:
-        probe["input"] = torch.zeros(1, model.pixels.channels or 3, *source_size).to(task.device)
-    _, channels, *frames, height, width = generate([0], model.default_labels([0]), **probe).shape
+    _, channels, *frames, height, width = trial_sample(model, task.sampling).shape
     if not hasattr(task, "scorer"):  # the columns of a sweep share it, with the real features
         spec = task.spec(model.pixels, channels=channels, resample=_GENERATION_FILTER, frames=None)
         if frames:
@@ -239,7 +242,8 @@ def generation(model: LoadedModel, task: Evaluation) -> Scores:
 
     def make(numbers: Sequence[int], **source: object) -> Tensor:
         text = {"prompt": [prompts[n] for n in numbers]} if prompts else {}
-        return generate([seeds[n] for n in numbers], labels[list(numbers)], **text, **source)
+        own = [seeds[n] for n in numbers], labels[list(numbers)]
+        return model.at_score_size(model.generate(*own, **text, **source, **task.sampling))
 
     if not source_size:
         return scorer.generated(count, lambda part: make(range(count)[part]), labels)
@@ -257,6 +261,8 @@ def path_length(model: LoadedModel, task: Evaluation) -> Scores:
     g, distance, work = model.network, task.scorer.distance, task.scorer.work
     if distance is None:
         return {}
+    if model.dtype != torch.float32:  # half precision's rounding is larger than the step
+        g = build_model(model.file, model.device, model.state, quiet=True).network
 
     def lengths_of(part: range) -> Tensor:
         seeds = task.seeds[part.start : part.stop]

@@ -80,7 +80,7 @@ def load_networks(
 ) -> tuple[Features | None, Distance | None]:
     """By default the distance uses the feature network too if that is timm's, or else LPIPS."""
     network = load_features(features, device)
-    if perceptual is None and (network is None or isinstance(network, TimmFeatures)):
+    if perceptual is None and not isinstance(network, InceptionFeatures | HubFeatures | I3D):
         perceptual = features
     return network, load_distance(perceptual, device)
 

@@ -319,6 +319,10 @@ class Nearest(Quantizer):
 class Cosine(Nearest):
     """LlamaGen's: inputs and entries are scaled to unit length first (Yu et al. 2022)."""
 
+    def __init__(self, embed_dim: int, n_embed: int) -> None:
+        super().__init__(embed_dim, n_embed)
+        self.codebook = nn.Parameter(self.normalize(self.codebook.detach()))
+
     def normalize(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors, dim=-1)
 

@@ -164,6 +164,9 @@ class Part(Data):
     def digest(self, index: int) -> bytes | None:
         return self._data.digest(self._indices[index])
 
+    def contents(self) -> str:
+        return self._data.contents()
+
 
 def limited(data: Data, count: int | None) -> Data:
     """At most `count` evenly spaced samples of `data`."""

@@ -9,6 +9,9 @@ import torch
 from support.devices import MODELS, VQVAE, StandIn, sampling, trainings, write_codes
 from support.jobs import log_rows
 
+from model.transformer import Transformer
+from model.transformer_config import TransformerConfig
+
 
 @pytest.fixture
 def stand_in(shared):
@@ -90,11 +93,10 @@ def test_half_precision_nearly_halves_magvits_activations_and_a_rank_uses_its_co
     assert int(workers) == 23 and float(share) < 0.65
 
 
-def test_a_vqgan_keeps_one_layout_and_precision_and_decoding_avoids_cudnns_attention(jobs, stand_in):
+def test_a_vqgan_keeps_one_layout_and_precision(jobs, stand_in):
     script = jobs.script("""
         import torch
-        from model.transformer import Transformer
-        from model.transformer_config import TransformerConfig
+
         from model.vqgan import VQGAN, VQGANConfig
 
         model, seen = VQGAN(VQGANConfig(size=(8, 8), widths=(8, 8), groups=2, attn_levels=(1,))).cuda(), set()
@@ -104,13 +106,16 @@ def test_a_vqgan_keeps_one_layout_and_precision_and_decoding_avoids_cudnns_atten
             model(torch.zeros(2, 3, 8, 8, device="cuda"))
         assert seen == {(torch.bfloat16, 1)}, seen
 
-        config = TransformerConfig(levels=("a",), grids=((2, 2),), n_embed=8, width=32, depth=1, heads=2)
-        model, seen = Transformer(config).cuda().eval(), set()
-        model.blocks[0].register_forward_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
-        model.generate([0])
-        assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
     """)
     stand_in.start(jobs, script).wait().ok()
+
+
+def test_decoding_avoids_cudnns_attention():
+    config = TransformerConfig(levels=("a",), grids=((2, 2),), n_embed=8, width=32, depth=1, heads=2)
+    model, seen = Transformer(config).eval(), set()
+    model.blocks[0].register_forward_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    model.generate([0])
+    assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_magvit_refuses_half_precision_on_torch_2_9(jobs, stand_in):

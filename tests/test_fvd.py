@@ -45,7 +45,7 @@ def test_shuffled_or_frozen_frames_score_at_least_twice_as_far_with_no_network(l
     plain = against(scorer, held_out)
     shuffled = against(scorer, torch.stack([clip[:, torch.randperm(length)] for clip in held_out]))
     frozen = against(scorer, held_out[:, :, :1].expand_as(held_out))
-    assert plain.keys() == {"fd_pixels", "fvd_pixels"}
+    assert plain.keys() == {"fd_pixels", "fd_pixels_se", "fvd_pixels", "fvd_pixels_se"}
     assert shuffled["fd_pixels"] == pytest.approx(plain["fd_pixels"])
     assert min(shuffled["fvd_pixels"], frozen["fvd_pixels"]) > 2 * plain["fvd_pixels"]
     assert against(scorer, held_out // 2 + 128)["fvd_pixels"] > 2 * plain["fvd_pixels"]  # it sees content too
@@ -88,7 +88,8 @@ def test_a_generator_of_clips_scores_as_the_folder_of_its_samples_on_any_ranks(j
     torch.save(header | {"state": {"model": torch.nn.Linear(1, 1).state_dict()}}, "camera.pt")
     model = ["--kinds", jobs.script(CAMERA, "camera.py"), "--ckpt camera.pt --n_sample 7"]
     direct, settings, text = score_as_job(jobs, model, "real", "--features small --batch 2", ranks=3)
-    assert direct.keys() == {"fd_small", "fvd_small"} and "7 generated clips are too few" in text
+    assert direct.keys() == {"fd_small", "fd_small_se", "fvd_small", "fvd_small_se"}
+    assert "7 generated clips are too few" in text
     assert (settings["n_real_clips"], settings["n_sample_clips"], settings["n_sample"]) == (24, 7, 28)
 
     jobs.run("sample.py", model, "out").ok()

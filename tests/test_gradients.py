@@ -98,3 +98,12 @@ def test_the_quicker_linear_layer_has_the_same_first_and_second_derivatives():
         return out, *first, *torch.autograd.grad(sum(x.sum() for x in first), inputs)
 
     torch.testing.assert_close(derivatives(linear), derivatives(torch.nn.functional.linear), atol=1e-5, rtol=1e-4)
+
+
+def test_the_chunked_loss_does_not_overflow_fp16_on_a_frequent_code():
+    weight, bias = torch.zeros(4, 2, requires_grad=True), torch.zeros(4, requires_grad=True)
+    rows = torch.ones(200_000)
+    with torch.autocast("cpu", torch.float16):
+        loss = cross_entropy.linear_cross_entropy(rows[:, None].expand(-1, 2), weight, bias, rows.long(), rows, 0)
+    (loss / len(rows)).backward()
+    assert [*bias.grad, *weight.grad[:, 0]] == pytest.approx([0.25, -0.75, 0.25, 0.25] * 2, abs=0.01)

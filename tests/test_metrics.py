@@ -107,7 +107,7 @@ def test_the_scores_of_two_sets_are_torch_fidelitys(monkeypatch):
     expected |= metric_kid.kid_features_to_metric(fake, real, kid_subset_size=150, verbose=False)
     expected |= metric_prc.prc_features_to_metric(fake, real, verbose=False)
     expected |= metric_isc.isc_features_to_metric(logits)
-    del expected["f_score"]
+    del expected["f_score"], scores["fid_se"]
     names = ["fid", "kid", "kid_std", "precision_inception", "recall_inception", "inception_score"]
     assert scores == pytest.approx(dict(zip([*names, "inception_score_std"], expected.values())), rel=1e-5)
     assert 0.3 < scores["recall_inception"] < scores["precision_inception"] < 1
@@ -285,7 +285,7 @@ def test_path_length_is_torch_fidelitys(monkeypatch):
 @pytest.mark.usefixtures("fake_gpus")
 def test_the_networks_and_the_arithmetic_keep_to_their_device():
     device, g = torch.device("cuda:1"), Generator(GANConfig(size=(16, 16), latent=8, w_dim=8, channel_max=8))
-    network = features.TimmFeatures("test", timm.create_model("test_resnet").eval(), (32, 32))
+    network = features.TimmFeatures("test", timm.create_model("test_resnet").eval(), (32, 32), features._IMAGENET)
     stages = features.VGGStages(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.MaxPool2d(2)))
     distance = features.Distance("test", stages, weights=[torch.ones(4)])
     with FakeTensorMode(), torch.no_grad():

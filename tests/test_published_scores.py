@@ -17,7 +17,7 @@ import media
 from dataset import Pictures
 from errors import UserError
 from metrics import networks
-from metrics.features import InceptionFeatures
+from metrics.features import Distance, Features, InceptionFeatures
 from model import load
 
 FORMATS = ROOT / "tests/formats"
@@ -38,7 +38,8 @@ class Pooling(torch.nn.Module):
 
 
 def test_adms_reference_batch_gives_fid_by_its_statistics_and_precision_and_recall_by_its_images(monkeypatch):
-    monkeypatch.setattr("metrics.inputs._INCEPTION_WIDTH", 12)
+    monkeypatch.setattr("metrics.reference._ARRAYS", {"moments": ("mu", "sigma", 12)})
+    monkeypatch.setattr(InceptionFeatures, "extract", Features.extract)  # this stand-in has no spatial features
     monkeypatch.setattr(networks, "_inception", lambda _: InceptionFeatures("inception", Pooling()))
     whole, samples = demo(0, 300), demo(300, 400, size=8) // 8 * 7
     real, fake = (Pooling()(torch.from_numpy(x).permute(0, 3, 1, 2))[0].double().numpy() for x in (whole, samples))
@@ -195,3 +196,10 @@ def test_a_tokenizer_with_continuous_latents_is_scored_with_adms_crop(shared):
     error = (golden["reconstruction"].clamp(-1, 1) - golden["pictures"]).square().mean((1, 2, 3))
     assert scores.keys() == {"psnr", "ssim"} and settings["crop"] == "adm"
     assert scores["psnr"] == pytest.approx(float(-10 * (error / 4).log10().mean()), abs=0.01)
+
+
+def test_path_length_keeps_float32_under_amp(run, monkeypatch):
+    monkeypatch.setattr(networks, "load_distance", lambda *_: Distance("plain", lambda x: [x]))
+    flags = ["demo --features none --n_real 4 --n_sample 4 --ckpt", FORMATS / "gan/snapshot/000002.pt"]
+    texts = (run("evaluate", flags, "--amp", amp).ok().text for amp in ("off", "bf16"))
+    assert len({json.loads(text.splitlines()[-1])["ppl_plain"] for text in texts}) == 1

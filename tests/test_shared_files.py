@@ -111,10 +111,10 @@ def test_the_manuals_five_commands(jobs, shared, write_images):
     assert first.tobytes() == again.tobytes()
 
 
-def test_a_kl_model_reconstructs_and_is_scored_but_gives_no_codes(jobs, shared, write_images):
+def test_a_kl_model_reconstructs_and_is_scored_and_gives_latents(jobs, shared, write_images):
     write_images(names=2, size=(32, 32))
     vae = ["--ckpt", shared / "upstream/published/diffusers_kl"]
     jobs.run("sample.py", vae, "--input data out.png").ok()
     scores = jobs.run("evaluate.py", vae, "data", "--features none --perceptual none").ok().text
     assert json.loads(scores.splitlines()[-1])["settings"]["crop"] == "adm" and "psnr" in scores
-    jobs.run("extract_code.py", "data", vae, "--name codes").refused("continuous")
+    assert "code 8x8, latents" in jobs.run("extract_code.py", "data", vae, "--name codes").ok().text

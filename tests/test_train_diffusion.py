@@ -115,6 +115,7 @@ def test_a_sample_follows_from_its_seed_and_each_mode_works(jobs, run, pairs):
     assert [(x["settings"]["steps"], x["settings"]["guidance"]) for x in records] == [(1, 1), (1, 2), (2, 1), (2, 2)]
     alone = run("evaluate", "data --features none --n_sample 8 --guidance 2 --steps 2 --batch 3 --ckpt", last).ok().text
     assert json.loads(alone.splitlines()[-1])["fd_pixels"] == pytest.approx(records[3]["fd_pixels"], rel=1e-3)
+    run("evaluate", "data --features none --n_sample 10000000 --sampler euler,huen --ckpt", last).refused("huen")
     assert "come from" not in text and Image.open("guidance.png").width > 500
     for flags, *words in [
         ("--sampler rk4", "euler or heun or sde"),

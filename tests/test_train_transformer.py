@@ -22,6 +22,7 @@ import media
 import train_transformer
 from clips import read_video
 from dataset import Pictures
+from errors import UserError
 from model import load
 from model.precision import amp_name, default_precision
 from model.spec import DataSpec
@@ -30,6 +31,7 @@ from model.transformer_config import TransformerConfig
 from sources.codes import Codes, code_row, open_codes
 from sources.database import writing
 from sources.loader import Reader
+from training.generators import micro_batch_cap
 
 VQVAE = ROOT / "tests/formats/vqvae/checkpoint/000002.pt"
 OBJECTIVES = pytest.mark.parametrize("objective", ["ar", "masked"])
@@ -230,7 +232,7 @@ def test_only_lfq_and_fsq_are_split_and_plain_image_codes_get_llamagens_network(
     learnt, lfq = config(load(VQVAE), (4, 4)), config(load(MAGVIT), (2, 4, 4))
     assert (learnt.radices, learnt.style, lfq.radices, lfq.style) == ([2**14], "llamagen", [128, 128], "lockstep")
     assert config(load(VQVAE), (4, 4), max_digit=200).radices == [128, 128]
-    with pytest.raises(train_transformer.UserError, match=r"codes: a sample has 90,000 codes.*extract_code"):
+    with pytest.raises(UserError, match=r"codes: a sample has 90,000 codes.*extract_code"):
         config(None, (300, 300))
 
 
@@ -251,7 +253,7 @@ def test_on_a_gpu_the_precision_and_the_micro_batch_follow_the_device(monkeypatc
 
     def cap(gb, deterministic=False):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gb * 10**9))
-        return train_transformer.micro_batch_cap(Namespace(device=gpu, amp="bf16", deterministic=deterministic), xl)
+        return micro_batch_cap(Namespace(device=gpu, amp="bf16", deterministic=deterministic), xl, 256 * 1280 * 36)
 
     assert 8 <= cap(40) < 32 <= cap(80) and cap(40, True) == cap(80, True)
 

@@ -1,5 +1,6 @@
 """What train_transformer.py and train_diffusion.py share: flags, and the micro-batch size."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import torch
@@ -11,8 +12,8 @@ from cli.console import notice
 from . import flags
 from .run import Run
 
-# Bytes of activations for each token, channel and block, by the value of --amp.
-_CELL_BYTES = {"off": 90, "bf16": 56, "fp16": 56}
+# Bytes for each token, channel and block, by the value of --amp.
+_ACTIVATION_BYTES = {"off": 90, "bf16": 56, "fp16": 56}
 
 
 def add_generator_flags(parser: flags.TrainingParser) -> None:
@@ -42,18 +43,17 @@ def add_generator_flags(parser: flags.TrainingParser) -> None:
     add("--n_sample", type=flags.samples, default=10, help="samples in each sample grid")
 
 
-def micro_batch_cap(model: nn.Module, cells: int, amp: str, deterministic: bool) -> int:
+def micro_batch_cap(args: Namespace, model: nn.Module, activations: int) -> int:
     """How many samples fit in the smallest GPU, beside the weights and the optimiser's state.
 
-    `cells` is the product of a sample's tokens, the width and the depth.
+    `activations` is the product of a sample's tokens, the width and the depth.
     """
-    device = next(model.parameters()).device
-    if device.type != "cuda" or deterministic:  # results must not depend on GPU memory
-        return 2**26 // cells  # 28 samples of 256 tokens with --cfg B
-    memory = min(dist.all_gather(torch.cuda.get_device_properties(device).total_memory))
+    if args.device.type != "cuda" or args.deterministic:  # results must not depend on GPU memory
+        return 2**26 // activations  # 28 samples of 256 tokens with --cfg B
+    memory = min(dist.all_gather(torch.cuda.get_device_properties(args.device).total_memory))
     # Weights, their EMA and half-precision copy, gradients and their buffer, and two moments.
     state = 26 * sum(p.numel() for p in model.parameters())
-    return int(0.8 * memory - state) // (cells * _CELL_BYTES[amp])
+    return int(0.8 * memory - state) // (activations * _ACTIVATION_BYTES[args.amp])
 
 
 def suggest_sampling(run: Run, video: bool) -> None:

@@ -78,7 +78,7 @@ class Run:
         self._val = None if val is None else as_data(val, str(args.val))
         self._state = TrainingState(state, args.shard)
 
-        # How the global batch is cut into micro-batches, and which rank takes which.
+        # How the global batch is cut into micro-batches. Each rank takes adjacent ones.
         self.plan = make_plan(
             args.batch,
             args.micro_batch,
@@ -116,7 +116,7 @@ class Run:
         self._loop: str | None = None  # "train" or "val", inside a loop over this rank's batches
         self._val_count = 0  # the samples in the current validation batch
         self._ended = False
-        self._stopping: bool | None = None  # None until an all-reduce says whether a rank asked
+        self._agreed_stop: bool | None = None  # None until an all-reduce says whether a rank asked
         self._phases: set[str] = set()  # the names of the micro-batch loops so far
         self._new_phase = False
         self._loop_cut_short = False
@@ -148,7 +148,8 @@ class Run:
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1. After each it logs, saves, and stops if asked.
 
-        The data is read ahead, so the loop must not change the dataset.
+        The data is read ahead, so the loop must not change the dataset. If a stop cut a step's
+        validation short, that step is yielded again, and whatever it changes before that is undone.
         """
         record, whole = self._record, self._whole
         if whole.in_step and (script.on_success is None or whole.left_by_exception):
@@ -187,12 +188,12 @@ class Run:
                             notice(f"Step {step} is not saved until the script calls run.finish().")
                     raise
                 whole.end_repeat()
-                if self._stopping is None or self._samples() or self._validates():
-                    self._stopping = dist.any_rank(prefetcher.stopping)
-                    if self._stopping and dist.any_rank(self._grid_was_cut):
-                        self._abandon_validation()
-                self._end_step(last=self._stopping)
-                if self._stopping and step < self.total_steps:
+                if self._agreed_stop is None or self._samples() or self._validates():
+                    self._agreed_stop = dist.any_rank(prefetcher.stopping)
+                    if self._agreed_stop and dist.any_rank(self._grid_was_cut):
+                        self._save_unfinished_and_exit()
+                self._end_step(last=self._agreed_stop)
+                if self._agreed_stop and step < self.total_steps:
                     self._report_stop()
                     break
         self.batches = []
@@ -223,7 +224,7 @@ class Run:
     def _begin_step(self, step: int) -> None:
         self._record.step = step
         self.batches = self.receive(more=step < self.total_steps)
-        self._stopping = None
+        self._agreed_stop = None
         self._whole.begin_step()
         self._calls.clear()
         self._seed("step")
@@ -304,7 +305,10 @@ class Run:
 
     @property
     def eval_due(self) -> bool:
-        """Whether to validate in this step. It is the same on all ranks."""
+        """Whether to validate in this step. It is the same on all ranks.
+
+        If so it also copies the state, which a stop saves in place of waiting for the validation.
+        """
         return self._stoppable(self._validates())
 
     @property
@@ -315,10 +319,10 @@ class Run:
     def _stoppable(self, due: bool) -> bool:
         between_updates = self._whole.in_step and not (self._loop or self._updater.pending)
         if due and between_updates and self._whole.prepare_for_stop():
-            stop.abandon_validation = self._abandon_validation
+            stop.abandon_validation = self._save_unfinished_and_exit
         return due
 
-    def _abandon_validation(self) -> NoReturn:
+    def _save_unfinished_and_exit(self) -> NoReturn:
         """Save the step as it was before its validation and sampling, which a resume will do."""
         self._whole.save_unvalidated()
         self._report_stop()
@@ -447,6 +451,7 @@ class Run:
         context = EvalContext(self._device, self.micro_batch, self.args.workers)
         self._loop = "val"
         try:
+            # Between batches, a stop request saves and exits through `_save_unfinished_and_exit`.
             for indices, batch in context.read(
                 self._val, "validation", self._record.means.failures
             ):
@@ -489,7 +494,7 @@ class Run:
         )
         if parameters := [p for p in dict.fromkeys(everything) if p.requires_grad]:
             # A rank's stop request travels with the gradients, which saves a collective.
-            self._stopping = self._updater.average(parameters, self._prefetcher.stopping)
+            self._agreed_stop = self._updater.average(parameters, self._prefetcher.stopping)
 
     def step(self, optimizer: Optimizer) -> bool:
         """Update the weights and clear the gradients. If those are not finite, skip the update."""

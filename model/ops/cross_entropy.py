@@ -38,6 +38,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         rows = max(1, (_CPU_LOGITS if x.is_cpu else _GPU_LOGITS) // len(weight))
         d_weight = None
         d_bias = None if bias is None else torch.zeros_like(bias)
+        gain = share.sum().clamp(min=1).rsqrt()  # or a sum over many rows would overflow fp16
         nats, d_x = [], []
         for part, index, factor in zip(
             *(y.split(rows) for y in (x, target[:, None], share[:, None]))
@@ -51,15 +52,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
             slope = logs.exp_().scatter_(1, index, own.exp() - (1 - smoothing))
             slope = (slope.sub_(smoothing / len(weight)) if smoothing else slope).to(x.dtype)
             d_x.append(factor * linear(slope, weight.T))
+            factor = factor * gain
             more = transposed_product(slope, (factor * part).to(x.dtype)).to(exact)
             d_weight = more if d_weight is None else d_weight.add_(more)
             if d_bias is not None:
                 d_bias += (factor.T.to(x.dtype) @ slope)[0]
-        ctx.save_for_backward(torch.cat(d_x), d_weight, d_bias)
+        ctx.save_for_backward(torch.cat(d_x), gain, d_weight, d_bias)
         return torch.cat(nats).sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = (None if x is None else gradient * x for x in ctx.saved_tensors)
-        return *scaled, None, None, None
+        d_x, gain, d_weight, d_bias = ctx.saved_tensors
+        factor = gradient / gain
+        d_bias = None if d_bias is None else factor * d_bias
+        return gradient * d_x, factor * d_weight, d_bias, None, None, None
