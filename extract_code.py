@@ -22,7 +22,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torchvision.transforms.functional import five_crop
 
 import distributed as dist
 import media
@@ -58,11 +57,12 @@ def views_of(
     images: torch.Tensor, size: Sequence[int], scales: Sequence[float], mirror: bool
 ) -> torch.Tensor:
     """The batch once for each view: five crops at each scale, if any, and then the same flipped."""
-    enlarged = (
-        F.interpolate(images, scaled(size, scale), mode="bicubic", antialias=True).clamp(-1, 1)
-        for scale in scales
-    )
-    views = [crop for x in enlarged for crop in five_crop(x, list(size))] or [images]
+    views = [] if scales else [images]
+    for scale in scales:
+        from torchvision.transforms.functional import five_crop  # slow to import
+
+        large = F.interpolate(images, scaled(size, scale), mode="bicubic", antialias=True)
+        views += five_crop(large.clamp(-1, 1), list(size))
     return torch.cat(views + [x.flip(3) for x in views if mirror])
 
 

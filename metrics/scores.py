@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distributed.shares import Table
+from model.ops.linear import linear
 from sources.passes import EvalContext
 
 NEIGHBOUR = 3  # the k of precision and recall
@@ -128,7 +129,7 @@ def frechet_error(real: Tensor, fake: Tensor, rows: Tensor, classes: Tensor | No
 def mmd(x: Tensor, y: Tensor) -> Tensor:
     """The unbiased squared MMD of two equally large sets (Bińkowski et al. 2018, eq. 4)."""
     count, width = x.shape
-    xx, yy, xy = (((a @ b.T).double() / width + 1) ** 3 for a, b in ((x, x), (y, y), (x, y)))
+    xx, yy, xy = ((linear(a, b).double() / width + 1) ** 3 for a, b in ((x, x), (y, y), (x, y)))
     return (xx.sum() - xx.trace() + yy.sum() - yy.trace()) / (count * (count - 1)) - 2 * xy.mean()
 
 
@@ -156,7 +157,7 @@ def manifold_share(points: Tensor, centres: Tensor, work: EvalContext) -> float:
     block = max(1, _MAX_DISTANCES // len(centres))
 
     def squared_distances(x: Tensor) -> Tensor:
-        return torch.addmm(norms, x, centres.T, alpha=-2).add_(x.square().sum(1, keepdim=True))
+        return linear(-2 * x, centres, norms).add_(x.square().sum(1, keepdim=True))
 
     radii, hits = Table(len(centres)), Table(len(points))
     for part in work.deal(len(centres), "nearest neighbours", block):

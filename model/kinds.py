@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from . import exporters
 from .checkpoint import Checkpoint
@@ -124,6 +125,18 @@ def sampling_options(network: nn.Module) -> dict[str, Any]:
     return {name: x.default for name, x in keywords(generate, 2).items()}
 
 
+class _WithoutInitialisation(TorchFunctionMode):
+    """Skips the random filling of parameters, which takes longer than loading them."""
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        if isinstance(target, nn.Parameter) and func.__name__.endswith(("uniform_", "normal_")):
+            return target
+        return func(*args, **kwargs or {})
+
+
 def build(file: Checkpoint, state: str | None = None, **changes: Any) -> tuple[Any, list[str]]:
     """The network, and the names of the saved states that fit it, first the one that it holds."""
     kind = kind_of(file)
@@ -132,7 +145,7 @@ def build(file: Checkpoint, state: str | None = None, **changes: Any) -> tuple[A
         raise ValueError(f"{file.path} has no setting `{unknown[0]}`. It has {', '.join(known)}.")
     try:
         # Opening a file leaves the caller's random numbers as they were.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), _WithoutInitialisation():
             network = kind.network(kind.config(**file.architecture | changes))
         names = _load_weights(network, kind, file.state, state)
     except (RuntimeError, TypeError) as error:

@@ -1,6 +1,7 @@
 """An autoencoder goes back to diffusers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -38,8 +39,14 @@ def test_it_gives_the_same_pixels_there_and_opens_here_again(jobs, run, quantize
         assert opened(jobs.cwd / "other").config.scaling_factor == 0.5
 
 
-def test_a_fine_tuned_model_keeps_its_scaling_factor(jobs, run, shared):
-    original = shared / "upstream/published/diffusers_kl"
+@pytest.mark.parametrize("stated", [{}, {"scaling_factor": 0.13025}])
+def test_a_fine_tuned_model_keeps_its_scaling_factor(jobs, run, shared, stated):
+    original = shutil.copytree(
+        shared / "upstream/published/diffusers_kl", jobs.cwd / "it", copy_function=shutil.copyfile
+    )
+    options = json.loads((original / "config.json").read_text())
+    del options["scaling_factor"]  # as in sd-vae-ft-mse
+    (original / "config.json").write_text(json.dumps(options | stated))
     flags = "--iter 1 --batch 1 --d_width 4 --sample_every 0 --freeze encoder --out run --finetune"
     jobs.run("train_vqgan.py", "demo", flags, original).ok()
     run("convert_weight", "run", "vae").ok()

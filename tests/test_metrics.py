@@ -278,7 +278,7 @@ def test_path_length_is_torch_fidelitys(monkeypatch):
     expected = metric_ppl.calculate_ppl(1, input1=theirs, input1_model_num_samples=210, cuda=False, verbose=False)
     task = SimpleNamespace(seeds=range(210), labels=torch.zeros(210), sampling={"truncation": 1}, settings={})
     task.scorer = SimpleNamespace(distance=distance, work=WORK)
-    ours = models.path_length(SimpleNamespace(network=g), task)["ppl_pixels"]
+    ours = models.path_length(SimpleNamespace(network=g, dtype=torch.float32), task)["ppl_pixels"]
     assert ours == pytest.approx(expected["perceptual_path_length_mean"], rel=1e-6)
 
 

@@ -134,7 +134,7 @@ def _config(weights: Weights, tensors: dict[str, Any], path: Path) -> VQGANConfi
 def _diffusers_fields(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ValueError("diffusers' weights need their config.json beside them.")
-    options = json.loads(path.read_bytes())
+    options = {"scaling_factor": 0.18215} | json.loads(path.read_bytes())  # diffusers' default
     kind, activation = options.get("_class_name"), options.get("act_fn", "silu")
     if kind not in ("VQModel", "AutoencoderKL") or activation not in ("silu", "swish"):
         raise ValueError(
