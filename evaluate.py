@@ -35,7 +35,8 @@ from cli.model_flags import add_model_flags, add_option_flags, open_models, read
 from cli.models import LoadedModel
 from cli.script import command
 from errors import UserError
-from metrics.models import Evaluation, save_statistics, scores_of, trial_sample, two_sets
+from metrics.evaluation import Evaluation, save_statistics, two_sets
+from metrics.models import scores_of, trial_sample
 from metrics.report import Result, differing, plot_sweep, table
 from metrics.scorer import Scores
 from model.precision import amp_name, eval_context

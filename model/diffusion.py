@@ -17,39 +17,12 @@ from .conditioning import Condition, Conditioned
 from .diffusion_config import DiffusionConfig
 from .diffusion_sampler import FAMILIES, SAMPLERS, ddim_times, flow_times, integrate, is_guided
 from .ops.linear import Linear
+from .positions import patch_rotation, sine_angles, sine_table
 from .precision import autocast, compile_layers, default_precision
 from .seeds import derive
 from .spec import Levels
 
 _TIME_FEATURES = 256
-
-
-def _angles(places: Tensor, count: int, divisor: float) -> Tensor:
-    return places[..., None] * 10000 ** (-torch.arange(count, device=places.device) / divisor)
-
-
-def _places(config: DiffusionConfig) -> Tensor:
-    """Each token's frame, row and column."""
-    return torch.cartesian_prod(*map(torch.arange, config.tokens)).double().T
-
-
-def sine_table(config: DiffusionConfig) -> Tensor:
-    """DiT's, which has the column first. A clip's tokens also get their frame's."""
-    quarter = config.width // 4
-    frame, row, column = _angles(_places(config), quarter, quarter)
-    table = torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], 1)
-    return (table + torch.cat([frame.sin(), frame.cos() - 1] * 2, 1).flip(1)).float()
-
-
-def _rotation(config: DiffusionConfig) -> tuple[Tensor, Tensor]:
-    """A head's pairs turn by the row, then by the column, and in clips also by the frame."""
-    pairs = config.width // config.heads // 2
-    frame, row, column = _places(config)
-    each = pairs // (3 if config.tokens[0] > 1 else 2)
-    counts = ((row, each), (column, each), (frame, pairs - 2 * each))
-    angles = torch.cat([_angles(places, count, max(1, count)) for places, count in counts], 1)
-    angles = angles.float()[:, None, None, :, None]
-    return angles.cos(), torch.cat([-angles.sin(), angles.sin()], 4)
 
 
 def _patches(images: Tensor, patch: int, overlap: int) -> Tensor:
@@ -156,7 +129,7 @@ class Diffusion(Conditioned):
         self._initialise(zero_init)
 
         self.register_buffer("position", sine_table(config))  # a published EMA has its own
-        for name, factor in zip(("cos", "sin"), _rotation(config)):
+        for name, factor in zip(("cos", "sin"), patch_rotation(config)):
             self.register_buffer(name, factor, persistent=False)
         for name in ("latent_mean", "latent_std"):
             by_channel = torch.tensor(getattr(config, name))[:, None, None]
@@ -197,7 +170,7 @@ class Diffusion(Conditioned):
         config = self.config
         half = _TIME_FEATURES // 2
         divisor = half - (config.family == "diffusers_dit")
-        angles = _angles(config.time_scale * time, half, divisor)
+        angles = sine_angles(config.time_scale * time, half, divisor)
         vector = self.time(torch.cat([angles.cos(), angles.sin()], 1)) + condition.vector
         vector = F.silu(vector)[:, None]
 

@@ -10,57 +10,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .attention import Rotation, SwiGLU, Words, attend
 from .conditioning import Condition, Conditioned, Labels
 from .decoding import check_options, stepwise_attention, streams
 from .dropout import Dropout
+from .ops.convolution import manual_precision
 from .ops.cross_entropy import linear_cross_entropy
 from .ops.linear import Linear
+from .positions import code_rotation
 from .precision import autocast, default_precision
 from .spec import Levels
 from .transformer_config import TransformerConfig
 from .transformer_sampler import Sampler
 
 _SCORING_STEPS = 8
-
-
-def _rotary_angles(config: TransformerConfig) -> Tensor:
-    """Rotary position embeddings (Su et al. 2021), as angles [length, head width / 2].
-
-    Positions are measured in cells of the finest level, so that the levels line up. Successive
-    channel pairs cycle through the axes (time, row, column), at ever longer wavelengths.
-    """
-    finest, levels = max(grid[-2] for grid in config.grids), []
-    time = torch.arange(config.frames, dtype=torch.float32)
-    for *_, height, width in config.grids:
-        space = [(torch.arange(side) + 0.5) * finest / height for side in (height, width)]
-        levels.append(torch.stack(torch.meshgrid(time, *space, indexing="ij"), 3).flatten(1, 2))
-    places = torch.cat(levels, 1).flatten(0, 1)[:, 0 if config.frames > 1 else 1 :]
-    pairs, axes = torch.arange(config.width // config.heads // 2), places.shape[1]
-    return places[:, pairs % axes] * 100 ** (-(pairs // axes * axes) / len(pairs)) * math.pi / 2
-
-
-def _rotation(config: TransformerConfig) -> tuple[Tensor, Tensor]:
-    """Factors for each position's query and key, and for their copies with each pair swapped."""
-    if config.style == "llamagen":
-        # Half the pairs turn by the input code's row and half by its column. The first input is
-        # the class, whose query and key are zeroed.
-        quarter = config.width // config.heads // 4
-        cells = torch.cartesian_prod(*map(torch.arange, config.grids[0][-2:]))
-        angles = (cells[..., None] * 10000 ** (-torch.arange(quarter) / quarter)).flatten(1)
-        cos, sin = (
-            F.pad(x, (0, 0, 1, -1))[:, None, None, :, None] for x in (angles.cos(), angles.sin())
-        )
-        return cos, torch.cat([-sin, sin], 4)
-    # An autoregressive model's input is the previous code. So its key is rotated to that code's
-    # position, and its query to the position that it predicts.
-    queries = _rotary_angles(config)
-    keys = queries.roll(1, 0) if config.objective == "ar" else queries
-    angles = torch.stack([queries, keys], 1)[:, :, None, None]
-    return angles.cos(), torch.cat([-angles.sin(), angles.sin()], 3)
 
 
 def _norm(config: TransformerConfig) -> nn.Module:
@@ -148,7 +113,7 @@ class Transformer(Conditioned):
         self.add_text_layers()
         self._initialise()
 
-        for name, factor in zip(("cos", "sin"), _rotation(config)):
+        for name, factor in zip(("cos", "sin"), code_rotation(config)):
             self.register_buffer(name, factor, persistent=False)
         level = [number for number, count in enumerate(self.cells) for _ in range(count)]
         self.register_buffer("level", torch.tensor(level * config.frames), persistent=False)
@@ -220,10 +185,10 @@ class Transformer(Conditioned):
             place = self.place(positions % cells) + self.time(positions // cells)
             x = torch.where(missing, self.unknown, x) + place + condition.vector[:, None]
         x = self.token_dropout(x)
+        with manual_precision(x.device) as half:  # or each block would rotate in float32, and cast
+            cos, sin = (factor[span].to(half or factor.dtype) for factor in (self.cos, self.sin))
         # LlamaGen rotates neighbouring channels together. We pair a head's two halves.
-        rotation = Rotation(
-            self.cos[span], self.sin[span], 5 if self.config.style == "llamagen" else 4
-        )
+        rotation = Rotation(cos, sin, 5 if self.config.style == "llamagen" else 4)
         for block, cache, words in itertools.zip_longest(self.blocks, caches, condition.words):
             x = block(x, rotation, span, cache, words)
         return x

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import Checkpoint
-from ..diffusion import Diffusion, sine_table
+from ..diffusion import Diffusion
 from ..diffusion_config import DiffusionConfig
+from ..positions import sine_table
 from .weights import Weights, count, imported, renamed, unwrapped
 
 # Applied in order, these substitutions turn any format's key into ours.
@@ -92,7 +93,7 @@ def convert(content: dict[str, Any], path: Path, settings: Mapping[str, Any] = {
         own = path.parent.parent / "vae"
         vae = str(own) if own.is_dir() else vae
     fields["level"] = "code" if vae else ""
-    config = DiffusionConfig(**dict(fields, heads=fields["heads"] or 1))
+    config = DiffusionConfig(**dict[str, Any](fields, heads=fields["heads"] or 1))
 
     spec: dict[str, Any] = {"size": config.grid, "channels": config.channels}
     if vae:
