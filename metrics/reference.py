@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,8 +58,8 @@ def write_reference(data: Data, statistics: Statistics, out: Path) -> None:
     for index in with_progress(spread(len(data), _IMAGES)):
         with suppress(UnreadableError):  # the pass for the statistics has named it
             images.append(to_uint8(rgb(data[index].input[None] / 127.5 - 1)).permute(0, 2, 3, 1))
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for field, (mu, sigma, _) in _ARRAYS.items():
         arrays[mu], arrays[sigma] = mean_and_covariance(getattr(statistics, field))
     with open(out, "wb") as file:
-        np.savez(file, torch.cat(images).contiguous(), allow_pickle=False, **arrays)
+        np.savez(file, torch.cat(images).contiguous(), **arrays)

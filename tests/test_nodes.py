@@ -133,9 +133,11 @@ def test_an_elastic_job_that_loses_the_disk_with_its_checkpoints_refuses_to_star
 
 
 def test_the_demo_starts_where_the_hosts_name_does_not_resolve(jobs, cluster):
-    options = re.search(r"torchrun (.*) train_vqvae.py", (ROOT / "Makefile").read_text())[1]
+    options = re.search(r"python train_vqvae.py (.*)", (ROOT / "Makefile").read_text())[1]
+    node, tiny = cluster(1, resolves=False), "--size 16 --channel 8 --iter 1"
+    assert "2 ranks" in node.torchrun(0, "python", ROOT / "train_vqvae.py", options, tiny).wait(90).ok().text
     script = jobs.script("import distributed as dist; dist.init(); assert dist.all_gather(1) == [1, 1]")
-    cluster(1, resolves=False).torchrun(0, options, script).wait(90).ok()
+    node.torchrun(0, "--local-addr=127.0.0.1 --nproc_per_node=2", script).wait(90).ok()  # the manual's cure
 
 
 def test_n_gpu_listens_on_loopback_only(jobs, trainer):

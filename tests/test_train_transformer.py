@@ -263,7 +263,9 @@ def test_amp_reaches_the_transformer_and_the_tokenizer_in_all_three_scripts(run,
     for name, real in (("linear", torch.nn.functional.linear), ("conv2d", torch.nn.functional.conv2d)):
 
         def spy(*inputs, name=name, real=real):
-            seen[name] = (out := real(*inputs)).dtype
+            out = real(*inputs)
+            if isinstance(inputs[1], torch.nn.Parameter):  # and not a score's arithmetic
+                seen[name] = out.dtype
             return out
 
         monkeypatch.setattr(torch.nn.functional, name, spy)

@@ -78,4 +78,6 @@ if __name__ == "__main__":
         assert ctypes.CDLL(None).setns(os.open(f"/proc/{holder}/ns/{kind}", os.O_RDONLY), 0) == 0
     os.chdir(disk)
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+    if arguments[0] == "python":  # with no launcher
+        os.execv(sys.executable, [sys.executable, *arguments[1:]])
     main(arguments)
