@@ -77,9 +77,9 @@ def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs, write_
     flags = "--deterministic --mirror --micro_batch 4 --save_every 2 --keep 2 --log_every 3 --sample_every 3 --lr 1e-4"
     flags += f" --ema_decay 0.9 --eval_every 2 --val {write_images(names=40)}"  # so stops fall in those too
     os.mkfifo(pipe)
-    # Half the launches write their checkpoints in the background, as large models do.
-    background = "    training.save.BACKGROUND_BYTES = 0\n    cap = 2**21"
-    scripts, partial_saves = ["train_vqvae.py", jobs.edited("train_vqvae.py", ("    cap = 2**21", background))], 0
+    # Half the launches save in the background, as large models do. It is one script: an edit would restart best.pt.
+    background = "    training.save.BACKGROUND_BYTES *= 'BACKGROUND' not in __import__('os').environ\n    cap = 2**21"
+    script, partial_saves = jobs.edited("train_vqvae.py", ("    cap = 2**21", background)), 0
     in_validation = 0
     for number in range(stops):
         kind, before = KINDS[number % len(KINDS)], max(saved_steps(jobs), default=0)
@@ -87,7 +87,8 @@ def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs, write_
         reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
         words = [ENDLESS, flags, "--workers", workers]
         words += ["--shard"] * choose.randint(0, 1)
-        job = jobs.start(choose.choice(scripts), words, ranks=choose.randint(1, 3), stdout=pipe if piped else None)
+        env = choose.choice([{}, {"BACKGROUND": "1"}])
+        job = jobs.start(script, words, ranks=choose.randint(1, 3), stdout=pipe if piped else None, env=env)
         at_start = kind in ("SIGKILL", "SIGTERM") and choose.random() < 0.3
         wait_for(lambda at_start=at_start, before=before: at_start or max(saved_steps(jobs), default=0) > before)
         time.sleep(choose.uniform(0, 0.1))
@@ -115,11 +116,11 @@ def test_random_stops_end_with_the_bits_and_rows_of_an_unbroken_run(jobs, write_
     print(f"{stops} stops, {partial_saves} left a partial save, {in_validation} a step to validate; {end[1]} steps")
     unbroken = jobs.start("train_vqvae.py", "demo", TINY, flags, end, "--out unbroken --save_every 0")
     unbroken.wait(60 + end[1]).ok()
-    assert_same_bits(train(jobs, "run", flags, end, ranks=2), *jobs.cwd.glob("unbroken/checkpoint/0*"))
+    assert_same_bits(train(jobs, "run", flags, end, ranks=2, script=script), *jobs.cwd.glob("unbroken/checkpoint/0*"))
     assert_same_bits(*jobs.cwd.glob("*/checkpoint/best.pt"))
     assert grids(jobs.cwd / "run") == grids(jobs.cwd / "unbroken")
     assert losses(jobs.cwd / "run") == losses(jobs.cwd / "unbroken")
-    pinned = torch.load(max(jobs.cwd.glob("run/checkpoint/0*")))["run"]["pinned"]  # where the script or --iter changed
+    pinned = torch.load(max(jobs.cwd.glob("run/checkpoint/0*")))["run"]["pinned"]  # where --iter changed
     assert len(set(saved_steps(jobs)) - set(pinned)) <= 2 + 4
 
 
