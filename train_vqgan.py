@@ -150,7 +150,7 @@ def dependent_defaults(args: Namespace) -> dict[str, Any]:
     defaults = {"attn_levels": (len(args.widths) - 1,), "commit_weight": 0.25 * cls.latent_weight}
     if cls.width_option != "embed_dim":  # LFQ takes one channel for each bit
         defaults["embed_dim"] = getattr(args, cls.width_option)
-    if args.cfg or args.path == "demo":  # a preset would win over the rules below
+    if args.cfg or args.path == "demo":  # not in SMALL, which would override the rules below
         defaults["z_channels"] = 16
         defaults["chroma_weight"] = 2.0 if args.channels > 1 and not args.finetune else 0.0
     if cls.continuous:
@@ -190,8 +190,10 @@ def make_parser() -> flags.TrainingParser:
     add("--d_width", type=flags.up_to(2**16, 4), default=64, help="base width of the discriminator")
     styles, places = ("patchgan", "fine"), ("last_layer", "pixels")
     add("--d_style", choices=styles, default="patchgan", help="the discriminator's layers")
-    add("--gan_weight_at", choices=places, default="last_layer", help="where it is adapted")
-    add("--freeze", choices=("none", "encoder"), default="none", help="keeps codes and latents")
+    add(
+        "--gan_weight_at", choices=places, default="last_layer", help="where gradients are compared"
+    )
+    add("--freeze", choices=("none", "encoder"), default="none", help="train only the decoder")
     add(
         "--restart_after",
         type=flags.natural,

@@ -25,7 +25,7 @@ from .inputs import (
     renumber,
 )
 from .reference import read_reference
-from .scorer import FID_IMAGES, FVD_CLIPS, Scores
+from .scorer import FID_IMAGES, FVD_CLIPS, Scores, exact_means
 from .scores import score_name
 from .statistics import ScoringContext, gather_lists
 
@@ -59,8 +59,8 @@ def generation(model: LoadedModel, task: Evaluation) -> Scores:
         wanted = "sources. Give paired" if source_size else "text. Give captioned"
         raise UserError(f"{task.path} has none of what {model} takes: {wanted} data.")
 
-    _, channels, *frames, height, width = trial_sample(model, task.sampling).shape
     if not hasattr(task, "scorer"):  # the columns of a sweep share it, with the real features
+        _, channels, *frames, height, width = trial_sample(model, task.sampling).shape
         spec = task.spec(model.pixels, channels=channels, resample=GENERATION_FILTER, frames=None)
         if frames:
             spec = replace(spec, frames=frames[0], frame_stride=model.spec.frame_stride or 1)
@@ -72,7 +72,7 @@ def generation(model: LoadedModel, task: Evaluation) -> Scores:
         raise UserError(f"{model} needs a source for each image. Give --source or --source_column.")
 
     count = task.n_sample or (len(data) if source_size else 0)
-    count = count or (FVD_CLIPS if frames else FID_IMAGES)
+    count = count or (FVD_CLIPS if task.settings["frames"] else FID_IMAGES)
     task.seeds = seeds = range(task.seed * count, (task.seed + 1) * count)
     if seeds.stop > 2**32:
         raise UserError(
@@ -147,7 +147,7 @@ def _mean_bits(
         }
 
     nats = gather_lists(values for _, values in work.map("codes", losses, batches))
-    bits = {level: math.fsum(x) / len(x) / math.log(2) for level, x in nats.items()}
+    bits = {level: x / math.log(2) for level, x in exact_means(nats).items()}
     return bits, max(map(len, nats.values()), default=0)
 
 

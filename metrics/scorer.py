@@ -206,7 +206,7 @@ class Scorer:
             if count_of(real.spatial_moments) and count_of(fake.spatial_moments):
                 scores[name("sfd")] = frechet_distance(real.spatial_moments, fake.spatial_moments)
             scores = _with_errors(scores, name, real, fake, collector, labels)
-            scores |= _means(gather_lists(compared))
+            scores |= exact_means(gather_lists(compared))
             if self.reference:
                 self.counts["n_real"] = count_of(own.moments)  # behind the other scores
             if count_of(real.clip_moments):
@@ -281,7 +281,7 @@ def _as_saved(out: Tensor) -> Tensor:
     return (out.float() * 127.5 + 128).clamp(0, 255).floor() / 127.5 - 1
 
 
-def _means(values: dict[str, list[float]]) -> Scores:
+def exact_means(values: dict[str, list[float]]) -> Scores:
     """fsum is exact, so a mean does not depend on which rank had which batch."""
     return {name: math.fsum(x) / len(x) for name, x in values.items()}
 
@@ -370,7 +370,7 @@ class Reconstructions:
         scorer = self._scorer
         if not (values := gather_lists(self._values)):
             raise UserError(f"none of the samples in {scorer.data} can be read. Repair them.")
-        scores = _means(values)
+        scores = exact_means(values)
         for level in max(dist.all_gather(list(self._code_counts)), key=len):
             counts: Any = summed(self._code_counts.get(level))
             entropy = torch.special.entr(counts.double() / counts.sum()).sum()

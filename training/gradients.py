@@ -78,14 +78,16 @@ class Updater:
         if self._may_overlap and phase not in self._watched and dist.is_primary():
             self._watched.add(phase)
             trained = (p for p in parameters if p.requires_grad)
-            self._hooks += [p.register_post_accumulate_grad_hook(self._note) for p in trained]
+            self._hooks += [
+                p.register_post_accumulate_grad_hook(self._record_arrival) for p in trained
+            ]
         if self._overlapping:  # the script did not ask for those gradients after all
             self._overlapping.wait()
             self._expected[self._last_phase] = None
         self._overlapping = self._expected.get(phase)
         self._last_phase = phase
 
-    def _note(self, parameter: Tensor) -> None:
+    def _record_arrival(self, parameter: Tensor) -> None:
         self._arrivals[parameter] = next(self._clock)
 
     def before_last_micro_batch(self) -> None:

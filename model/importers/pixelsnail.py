@@ -1,6 +1,5 @@
 """Imports the PixelSNAIL checkpoints of rosinality/vq-vae-2-pytorch."""
 
-import re
 from pathlib import Path
 
 import torch
@@ -10,7 +9,7 @@ from torch.optim.optimizer import StateDict
 
 from ..checkpoint import Checkpoint
 from ..pixelsnail import CausalConv, Conv, Normed, PixelSNAIL, PriorConfig
-from .weights import Weights, count, imported, unwrapped
+from .weights import Weights, count, imported, substitute, unwrapped
 
 _ABOVE, _LEFT = "horizontal.conv.conv", "vertical.conv.conv"
 
@@ -48,8 +47,7 @@ def convert(content: StateDict, path: Path) -> Checkpoint:
     for ours, layer in prior.named_modules():
         if isinstance(layer, Normed):
             theirs = f"out.{config.n_out_res_block + 1}.conv" if ours == "to_logits" else ours
-            for pattern, replacement in _RENAMES:
-                theirs = re.sub(pattern, replacement, theirs)
+            theirs = substitute(theirs, _RENAMES)
             state |= {f"{ours}.{key}": x for key, x in _layer(weights, theirs, layer).items()}
     weights.check_all_used()
     return imported("pixelsnail", config, {"model": state}, content="codes", n_embed=config.n_embed)

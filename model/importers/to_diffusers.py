@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from ..vqgan import VQGAN, VQGANConfig
+from .weights import substitute
 
 # Applied in order, these substitutions turn our key into diffusers'.
 _RENAMES = (
@@ -25,20 +26,19 @@ _RENAMES = (
 )
 
 
-def _check_fits(config: VQGANConfig) -> None:
-    is_kl = config.quantizer == "kl"
-    lacking = {
-        f"the quantiser {config.quantizer}": config.quantizer in ("fsq", "lfq", "dot"),
-        f"the style {config.style}": config.style != "vqgan",
-        "a first convolution of another width": config.stem,
-        "--z_channels that differs from --embed_dim": is_kl
-        and config.z_channels != config.embed_dim,
-        "a quantiser without 1x1 layers": not (
-            is_kl or (config.quant_conv and config.post_quant_conv)
-        ),
-    }
-    for feature in (feature for feature, found in lacking.items() if found):
-        raise ValueError(f"diffusers has no autoencoder with {feature}. Export a .safetensors.")
+def _unsupported(config: VQGANConfig) -> str | None:
+    """A feature of this network that diffusers' autoencoders lack."""
+    if config.quantizer in ("fsq", "lfq", "dot"):
+        return f"the quantiser {config.quantizer}"
+    if config.style != "vqgan":
+        return f"the style {config.style}"
+    if config.stem:
+        return "a first convolution of another width"
+    if config.quantizer == "kl" and config.z_channels != config.embed_dim:
+        return "--z_channels that differs from --embed_dim"
+    if config.quantizer != "kl" and not (config.quant_conv and config.post_quant_conv):
+        return "a quantiser without 1x1 layers"
+    return None
 
 
 def _options(config: VQGANConfig) -> dict[str, object]:
@@ -77,14 +77,13 @@ def to_diffusers(network: VQGAN, out: Path, scaling_factor: float | None) -> str
         raise ValueError("diffusers' format needs a package: pip install safetensors") from error
 
     config, weights = network.config, {}
-    _check_fits(config)
+    if feature := _unsupported(config):
+        raise ValueError(f"diffusers has no autoencoder with {feature}. Export a .safetensors.")
     last = len(config.widths) - 1
     for key, tensor in network.state_dict().items():
         name = re.sub(r"(?<=^decoder\.levels\.)\d+", lambda n: str(last - int(n[0])), key)
-        for pattern, replacement in _RENAMES:
-            name = re.sub(pattern, replacement, name)
         if not key.startswith("quantizer."):
-            weights[name] = tensor.contiguous()
+            weights[substitute(name, _RENAMES)] = tensor.contiguous()
     if not network.continuous:  # of unit-length entries, the nearest has the largest cosine too
         entries = network.quantizer.lookup(torch.arange(config.n_embed))
         weights["quantize.embedding.weight"] = entries.contiguous()

@@ -39,13 +39,10 @@ _CLASSES = {"IBQ": "dot", "VQModel": "nearest", "VQModelInterface": "nearest"}
 
 def _state_dict(content: dict[str, Any]) -> dict[str, Any]:
     """A transformer's or a diffusion model's file has its tokenizer as the `first_stage_model`."""
-    state, prefix = (
-        unwrapped(content.get("state_dict", content.get("model", content))),
-        "first_stage_model.",
-    )
-    return {
-        key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)
-    } or state
+    state = unwrapped(content.get("state_dict", content.get("model", content)))
+    prefix = "first_stage_model."
+    inner = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
+    return inner or state
 
 
 def matches(content: dict[str, Any]) -> bool:

@@ -61,15 +61,16 @@ class Weights:
         return state
 
 
+def substitute(name: str, rules: Sequence[tuple[str, str]]) -> str:
+    """`name` after these regular-expression substitutions, applied in order."""
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def renamed(tensors: Mapping[str, object], rules: Sequence[tuple[str, str]]) -> Weights:
-    """Each key gets our name from these substitutions, applied in order."""
-    names = {}
-    for theirs in tensors:
-        ours = theirs
-        for pattern, replacement in rules:
-            ours = re.sub(pattern, replacement, ours)
-        names[ours] = theirs
-    return Weights(tensors, names)
+    """The tensors under our names, which `rules` make from their keys."""
+    return Weights(tensors, {substitute(key, rules): key for key in tensors})
 
 
 def checked(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -44,19 +44,23 @@ class _LinearCrossEntropy(torch.autograd.Function):
             *(y.split(rows) for y in (x, target[:, None], share[:, None]))
         ):
             logits = linear(part, weight, None if bias is None else bias.to(x))
-            logs = logits.log_softmax(1, exact)
-            own = logs.gather(1, index)
-            nats.append(-factor * (own.lerp(logs.mean(1, True), smoothing) if smoothing else own))
+            log_probs = logits.log_softmax(1, exact)
+            own = log_probs.gather(1, index)
+            nats.append(
+                -factor * (own.lerp(log_probs.mean(1, True), smoothing) if smoothing else own)
+            )
 
             # The logits' gradient is their softmax, minus the smoothed one-hot target.
-            slope = logs.exp_().scatter_(1, index, own.exp() - (1 - smoothing))
-            slope = (slope.sub_(smoothing / len(weight)) if smoothing else slope).to(x.dtype)
-            d_x.append(factor * linear(slope, weight.T))
+            d_logits = log_probs.exp_().scatter_(1, index, own.exp() - (1 - smoothing))
+            d_logits = (d_logits.sub_(smoothing / len(weight)) if smoothing else d_logits).to(
+                x.dtype
+            )
+            d_x.append(factor * linear(d_logits, weight.T))
             factor = factor * gain
-            more = transposed_product(slope, (factor * part).to(x.dtype)).to(exact)
+            more = transposed_product(d_logits, (factor * part).to(x.dtype)).to(exact)
             d_weight = more if d_weight is None else d_weight.add_(more)
             if d_bias is not None:
-                d_bias += (factor.T.to(x.dtype) @ slope)[0]
+                d_bias += (factor.T.to(x.dtype) @ d_logits)[0]
         ctx.save_for_backward(torch.cat(d_x), gain, d_weight, d_bias)
         return torch.cat(nats).sum()
 
